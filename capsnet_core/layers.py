@@ -1,0 +1,39 @@
+"""Capsule layers."""
+
+import torch
+from torch import Tensor, nn
+
+from capsnet_core.routing import Routed, dynamic_routing, squash
+
+
+class PrimaryCapsules(nn.Module):
+    """A convolution whose channels are read as capsules: `[batch, channels, h, w]` to `[batch, capsules, dim]`."""
+
+    def __init__(self, in_channels: int, types: int, dim: int, *, kernel_size: int = 9, stride: int = 2) -> None:
+        super().__init__()
+        self.dim = dim
+        self.conv = nn.Conv2d(in_channels, types * dim, kernel_size, stride)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return squash(self.conv(features).permute(0, 2, 3, 1).reshape(len(features), -1, self.dim))
+
+
+class DenseCapsules(nn.Module):
+    """Every input votes for every output through a matrix of its own: `vote[o, i] = input[i] @ W[i, o]`.
+
+    Takes `[batch, inputs, in_dim]` and routes it to `[batch, outputs, out_dim]`.
+    """
+
+    def __init__(self, inputs: int, in_dim: int, outputs: int, out_dim: int, *, iterations: int = 3) -> None:
+        super().__init__()
+        self.iterations = iterations
+        # A sum of `inputs` votes, each coupled at 1 / outputs, then starts near the middle of squash's range.
+        spread = outputs / (inputs * out_dim) ** 0.5
+        self.weight = nn.Parameter(torch.randn(inputs, in_dim, outputs, out_dim) * spread)
+
+    def votes(self, capsules: Tensor) -> Tensor:
+        """`[batch, outputs, inputs, out_dim]`, from one batched product."""
+        return torch.einsum("bic,icod->boid", capsules, self.weight).contiguous()
+
+    def forward(self, capsules: Tensor) -> Routed:
+        return dynamic_routing(self.votes(capsules), self.iterations)

@@ -1,0 +1,95 @@
+"""The paper's CapsNet, and a pooling CNN of the same size as its control."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from capsnet_core.layers import DenseCapsules, PrimaryCapsules
+from capsnet_core.losses import margin_loss
+from capsnet_core.mnist.tasks import Scenes
+
+CLASSES = 10
+
+
+class CapsNet(nn.Module):
+    """Conv 256 x 9 x 9, 32 types of 8-D primary capsules, ten 16-D digit capsules, and a decoder.
+
+    `reconstruction` weighs the summed squared error of the decoder; at 0 there is no decoder.
+    """
+
+    def __init__(self, size: int = 28, *, iterations: int = 3, reconstruction: float = 0.003) -> None:
+        super().__init__()
+        self.size, self.reconstruction = size, reconstruction
+        self.conv = nn.Conv2d(1, 256, 9)
+        self.primary = PrimaryCapsules(256, 32, 8)
+        grid = (size - 17) // 2 + 1
+        self.digits = DenseCapsules(32 * grid**2, 8, CLASSES, 16, iterations=iterations)
+        if reconstruction:
+            self.decoder = nn.Sequential(
+                nn.Linear(CLASSES * 16, 512),
+                nn.ReLU(),
+                nn.Linear(512, 1024),
+                nn.ReLU(),
+                nn.Linear(1024, size**2),
+                nn.Sigmoid(),
+            )
+
+    def primary_capsules(self, images: Tensor) -> Tensor:
+        return self.primary(self.conv(images).relu())
+
+    def capsules(self, images: Tensor) -> Tensor:
+        return self.digits(self.primary_capsules(images)).capsules.float()
+
+    def decode(self, capsules: Tensor, labels: Tensor) -> Tensor:
+        """Draw each of `labels` `[n, digits]` from its own capsule alone: `[n, digits, size, size]`."""
+        masked = capsules[:, None] * _one_hot(labels)[..., None]
+        return self.decoder(masked.flatten(2)).unflatten(2, (self.size, self.size))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.capsules(images).norm(dim=-1)
+
+    def loss(self, scenes: Scenes) -> tuple[Tensor, Tensor]:
+        """The loss, and the class scores that it came from."""
+        capsules = self.capsules(scenes.images)
+        lengths = capsules.norm(dim=-1)
+        loss = margin_loss(lengths, _one_hot(scenes.labels).sum(dim=1))
+        if self.reconstruction:
+            squared = (self.decode(capsules, scenes.labels) - scenes.parts).square()
+            loss = loss + self.reconstruction * squared.sum(dim=(2, 3)).mean()
+        return loss, lengths.detach()
+
+
+class PoolingCnn(nn.Module):
+    """Two convolutions with max pooling, and a hidden layer sized to match CapsNet without its decoder."""
+
+    def __init__(self, size: int = 28) -> None:
+        super().__init__()
+        with torch.device("meta"):
+            budget = count_parameters(CapsNet(size, reconstruction=0))
+        convolutions = nn.Sequential(
+            nn.Conv2d(1, 64, 5, padding=2),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+            nn.Conv2d(64, 128, 5, padding=2),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+            nn.Flatten(),
+        )
+        features = 128 * (size // 4) ** 2
+        hidden = (budget - count_parameters(convolutions)) // (features + 1 + CLASSES)
+        self.layers = nn.Sequential(convolutions, nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, CLASSES))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(images).float()
+
+    def loss(self, scenes: Scenes) -> tuple[Tensor, Tensor]:
+        scores = self(scenes.images)
+        return functional.cross_entropy(scores, _one_hot(scenes.labels).mean(dim=1)), scores.detach()
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def _one_hot(labels: Tensor) -> Tensor:
+    return (labels[..., None] == torch.arange(CLASSES, device=labels.device)).float()

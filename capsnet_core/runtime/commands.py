@@ -1,0 +1,52 @@
+"""Command-line habits: progress on stderr, and bad input as one line with exit status 2."""
+
+import argparse
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import NoReturn
+
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from capsnet_core.runtime import SetupError
+
+
+def printable(text: object) -> str:
+    """Escape control characters, so that text from a file can't add lines or drive the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {printable(message)} (see {self.prog} --help)\n")
+
+
+class _OneLine(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + printable(record.getMessage())
+
+
+def run_command(command: Callable[[], None], *expected: type[Exception], quiet: bool = False) -> int:
+    """Run `command` and return its exit status."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine())
+    logging.basicConfig(handlers=[handler], force=True)
+    for package in ("capsnet_core", "mindrec"):
+        logging.getLogger(package).setLevel(logging.ERROR if quiet else logging.INFO)
+    try:
+        with warnings.catch_warnings(), logging_redirect_tqdm():
+            warnings.showwarning = lambda message, *_, **__: logging.getLogger(__name__).warning("%s", message)
+            command()
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has what it wanted; keep the interpreter's last flush quiet too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (SetupError, OSError, *expected) as error:
+        print(f"error: {printable(error)}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,29 @@
+"""Choosing where to compute."""
+
+import logging
+import re
+
+import torch
+
+from capsnet_core.runtime import SetupError
+
+log = logging.getLogger(__name__)
+
+
+def choose_device(name: str) -> torch.device:
+    """Resolve "auto", "cpu", "cuda" or "cuda:N". Only "auto" falls back to the CPU."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+        log.info("device: %s", name)
+    if not re.fullmatch(r"cpu|cuda(:\d{1,2})?", str(name)):
+        raise SetupError(f"unknown device {name!r}: use auto, cpu, cuda or cuda:N")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise SetupError(f"device {name!r} is not available: torch sees {torch.cuda.device_count()} CUDA GPUs; use cpu")
+    return device
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    """bfloat16 on GPUs that have it. A CPU without the hardware would be many times slower than in float32."""
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.autocast(device.type, torch.bfloat16, enabled=native)
