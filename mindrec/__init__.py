@@ -1,0 +1,34 @@
+"""Multi-interest recommendation by capsule routing."""
+
+from mindrec.config import Config
+from mindrec.data.demo import Dataset, demo_data
+from mindrec.data.movielens import load_movielens
+from mindrec.data.reading import read_features, read_interactions
+from mindrec.data.splits import Holdout, split
+from mindrec.errors import ConfigError, DataError, MindrecError, MindrecWarning, ModelError, TrainingError
+from mindrec.evaluation.baselines import BuyAgain, ItemKNN, Popular
+from mindrec.evaluation.scoring import evaluate, summarize
+from mindrec.recommender import Recommender
+
+__all__ = [
+    "BuyAgain",
+    "Config",
+    "ConfigError",
+    "DataError",
+    "Dataset",
+    "Holdout",
+    "ItemKNN",
+    "MindrecError",
+    "MindrecWarning",
+    "ModelError",
+    "Popular",
+    "Recommender",
+    "TrainingError",
+    "demo_data",
+    "evaluate",
+    "load_movielens",
+    "read_features",
+    "read_interactions",
+    "split",
+    "summarize",
+]

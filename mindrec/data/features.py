@@ -1,0 +1,201 @@
+"""Item and user features: from a loose frame to a typed table, and from there to arrays."""
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mindrec.data.ids import Vocabulary, clean_ids, spelling
+from mindrec.data.sequences import Sequences
+from mindrec.errors import DataError, listing
+from mindrec.limits import MAX_VALUES_PER_CELL, require_memory
+
+TITLE, CATEGORIES, NUMBER, VECTOR = pa.string(), pa.list_(pa.string()), pa.float64(), pa.list_(pa.float32())
+
+
+class Encoded(NamedTuple):
+    """`tokens` and their `weights` are `[rows, slots]`, padded with weight 0; `numbers` is `[rows, width]`."""
+
+    tokens: np.ndarray
+    weights: np.ndarray
+    numbers: np.ndarray
+
+
+def is_title_column(name: str) -> bool:
+    """Titles label items in explanations; they are not features."""
+    return bool(re.fullmatch(r"(?i)((item|product|movie)[ _]?)?(title|name|description)", name))
+
+
+def check_features(frame: object, key: str) -> pd.DataFrame:
+    name = f"{key.removesuffix('_id')}_features"
+    if not isinstance(frame, pd.DataFrame):
+        raise DataError(f"{name} must be a DataFrame, not {type(frame).__name__}")
+    frame = frame.rename(columns=str)
+    if key not in frame or frame.columns.has_duplicates:
+        raise DataError(f"{name} needs a {key} column and distinct column names, not {listing(frame.columns)}")
+    ids = clean_ids(frame[key])
+    if ids.duplicated().any():
+        raise DataError(f"{name} has several rows for {key} {listing(ids[ids.duplicated()].tolist())}: keep one each")
+    return frame.assign(**{key: ids})
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """A row for each code of a vocabulary, null where nothing is known.
+
+    `tokens` lists the category values that have an embedding, as "column=value". `scales` gives each numeric
+    column's centre and spread. Both only grow, so weights stay valid when rows are added.
+    """
+
+    rows: int = 0
+    columns: dict[str, pa.Array] = field(default_factory=dict)
+    tokens: list[str] = field(default_factory=list)
+    scales: dict[str, tuple[list[float], list[float]]] = field(default_factory=dict)
+
+    def merged(self, frame: pd.DataFrame | None, key: str, vocabulary: Vocabulary) -> "Features":
+        """Rows for all of `vocabulary`. Where a checked frame has an id and a column, its value wins."""
+        source = np.full(len(vocabulary), -1)
+        source[: self.rows] = np.arange(self.rows)
+        columns = self.take(source).columns
+        if frame is not None:
+            codes = vocabulary.codes(frame[key])
+            source = np.arange(len(vocabulary))
+            source[codes[codes >= 0]] = len(vocabulary) + np.flatnonzero(codes >= 0)
+            for name in frame.columns.drop(key):
+                old = columns.get(name)
+                new = _typed(frame[name], None if old is None else old.type)
+                old = pa.nulls(len(vocabulary), new.type) if old is None else old
+                columns[name] = pa.concat_arrays([old.cast(new.type), new]).take(source)
+        return Features(len(vocabulary), columns, self.tokens, self.scales)
+
+    def take(self, rows: np.ndarray) -> "Features":
+        """Some rows; -1 gives an empty one."""
+        index = pa.array(rows, pa.int64(), mask=rows < 0)
+        columns = {name: column.take(index) for name, column in self.columns.items()}
+        return Features(len(rows), columns, self.tokens, self.scales)
+
+    def require_known_columns(self, frame: pd.DataFrame, key: str) -> None:
+        if new := [name for name in frame.columns.drop(key) if name not in self.columns]:
+            raise DataError(f"the model was fitted without the features {listing(new)}: drop them, or fit again")
+
+    def fitted(self) -> "Features":
+        """Give embeddings to the category values that rows share, and scales to the numeric columns."""
+        tokens, scales = dict.fromkeys(self.tokens), dict(self.scales)
+        for name, column in self.columns.items():
+            if column.type == CATEGORIES:
+                counts = pc.value_counts(column.flatten())
+                # A value that only one row has is just another id.
+                shared = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+                tokens |= dict.fromkeys(f"{name}={value}" for value in shared.to_pylist())
+            elif column.type != TITLE and name not in scales:
+                values = np.ma.masked_invalid(_matrix(name, column, None))
+                spread = values.std(axis=0).filled(0) * values.shape[1] ** 0.5
+                scales[name] = (values.mean(axis=0).filled(0).tolist(), np.where(spread > 0, spread, 1).tolist())
+        return Features(self.rows, self.columns, list(tokens), scales)
+
+    def encode(self) -> Encoded:
+        rows, tokens, weights = [np.zeros(0, np.int64)], [np.zeros(0, np.int32)], [np.zeros(0, np.float32)]
+        for name in self.category_columns:
+            column = self.columns[name]
+            labels = pc.binary_join_element_wise(name, column.flatten(), "=")
+            codes = pc.index_in(labels, self._token_array).fill_null(-1).to_numpy()
+            parents = pc.list_parent_indices(column).to_numpy()
+            known = codes >= 0
+            rows.append(parents[known])
+            tokens.append(codes[known])
+            weights.append((1 / np.bincount(parents)[parents[known]]).astype(np.float32))
+        # Entry 0 is the padding.
+        owners = np.concatenate(rows)
+        entries = Sequences.from_pairs(owners, np.arange(1, len(owners) + 1), self.rows)
+        width = int(entries.lengths.max(initial=0))
+        require_memory(self.rows * width * 24, "the feature table", "shorten its longest lists", DataError)
+        slots = entries.padded(width)
+        numbers = [np.zeros((self.rows, 0))]
+        for name, (centre, spread) in self.scales.items():
+            standard = (_matrix(name, self.columns[name], len(centre)) - centre) / spread
+            # Missing values take the mean, and an outlier can't drown the other features.
+            numbers.append(np.nan_to_num(standard).clip(-5, 5))
+        return Encoded(
+            np.concatenate([[0], *tokens]).astype(np.int32)[slots],
+            np.concatenate([[0], *weights]).astype(np.float32)[slots],
+            np.concatenate(numbers, axis=1, dtype=np.float32),
+        )
+
+    @cached_property
+    def _token_array(self) -> pa.Array:
+        return pa.array(self.tokens, pa.string())
+
+    @property
+    def category_columns(self) -> list[str]:
+        return [name for name, column in self.columns.items() if column.type == CATEGORIES]
+
+    @cached_property
+    def categories(self) -> dict[str, Sequences]:
+        """For each category column, every row's values as small integers."""
+        return {
+            name: Sequences.from_lengths(
+                self.columns[name].flatten().dictionary_encode().indices.to_numpy(),
+                pc.list_value_length(self.columns[name]).fill_null(0).to_numpy(),
+            )
+            for name in self.category_columns
+        }
+
+    @property
+    def titles(self) -> pa.Array | None:
+        return next((column for column in self.columns.values() if column.type == TITLE), None)
+
+
+def _typed(column: pd.Series, kind: pa.DataType | None) -> pa.Array:
+    """Convert a column to `kind`, or to the kind that its values suggest."""
+    name = str(column.name)
+    if column.dtype.kind == "M":
+        column = (column - pd.Timestamp(0, tz=column.dt.tz)).dt.total_seconds()
+    try:
+        values = pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # cells of several types
+        values = pa.array([_mixed_cell(cell) for cell in column], pa.string())
+    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    is_list = hasattr(values.type, "value_field")
+    inner = values.type.value_type if is_list else values.type
+    if kind is None:
+        numeric = pa.types.is_floating(inner) or pa.types.is_decimal(inner)
+        kind = (VECTOR if is_list else NUMBER) if numeric else CATEGORIES
+        kind = TITLE if is_title_column(name) and not is_list else kind
+    try:
+        if values.null_count == len(values):
+            return pa.nulls(len(values), kind)
+        if kind == CATEGORIES and not is_list:
+            text = pc.replace_substring_regex(values.cast(pa.string()), r"^[\s|]+|[\s|]+$", "")
+            values = pc.split_pattern_regex(pc.if_else(pc.equal(text, ""), None, text), r"\s*\|[\s|]*")
+        values = values.cast(kind, safe=False)
+    except pa.ArrowException as error:
+        raise DataError(f"can't use the feature {name!r} as {kind}: {error}") from error
+    if kind == CATEGORIES and (pc.max(pc.list_value_length(values)).as_py() or 0) > MAX_VALUES_PER_CELL:
+        raise DataError(f"the feature {name!r} has a cell with more than {MAX_VALUES_PER_CELL} values: shorten it")
+    if kind in (NUMBER, VECTOR) and pc.any(pc.is_inf(values.flatten() if kind == VECTOR else values)).as_py():
+        raise DataError(f"the feature {name!r} holds an infinite value: replace it, or leave the cell empty")
+    return values
+
+
+def _mixed_cell(cell: Any) -> str | None:
+    if pd.api.types.is_list_like(cell):
+        return "|".join(map(spelling, cell))
+    return None if pd.isna(cell) else spelling(cell)
+
+
+def _matrix(name: str, column: pa.Array, width: int | None) -> np.ndarray:
+    """`[rows, width]`, NaN where a value is missing."""
+    if column.type == NUMBER:
+        return column.to_numpy(zero_copy_only=False)[:, None]
+    sizes = set(pc.list_value_length(column).drop_null().unique().to_pylist()) | ({width} if width else set())
+    if len(sizes) > 1:
+        raise DataError(f"the vectors in the feature {name!r} differ in length: {listing(sorted(sizes))}")
+    matrix = np.full((len(column), max(sizes, default=0)), np.nan, np.float32)
+    present = column.is_valid().to_numpy(zero_copy_only=False)
+    matrix[present] = column.flatten().to_numpy(zero_copy_only=False).reshape(present.sum(), matrix.shape[1])
+    return matrix

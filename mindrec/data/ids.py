@@ -1,0 +1,112 @@
+"""Raw ids, and their dense integer codes."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mindrec.errors import DataError
+
+# No leading zeros and no plus sign: those are part of how an id is written.
+_WHOLE = r"^(0|-?[1-9][0-9]{0,18})(\.0+)?$"
+
+
+def parse_ids(text: pa.Array) -> pa.Array:
+    """Integers if every value is a plain whole number, such as 17850 or 17850.0; otherwise the text as written."""
+    if pc.all(pc.match_substring_regex(text, _WHOLE)).as_py():
+        try:
+            return pc.replace_substring_regex(text, r"\.0+$", "").cast(pa.int64())
+        except pa.ArrowInvalid:  # past 64 bits
+            pass
+    return text
+
+
+def spelling(value: object) -> str:
+    """The form in which 196, 196.0 and "196" are one id."""
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        return str(int(value))
+    return str(value)
+
+
+def clean_ids(column: pd.Series) -> pd.Series:
+    """Ids as integers or as text, the two types that a saved model returns unchanged."""
+    if column.isna().any():
+        raise DataError(
+            f"{column.name} is missing in {column.isna().sum():,} rows: drop them, or let read_interactions do it"
+        )
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        column = column.astype(column.cat.categories.dtype)
+    kind = pd.api.types.infer_dtype(column)
+    if kind == "string" or column.empty:
+        return column
+    if kind in ("floating", "mixed-integer-float"):
+        exact = 2**24 if column.dtype == np.float32 else 2**53
+        if (column.abs() > exact).any():
+            raise DataError(f"{column.name} holds floats too large to be exact: read the ids as integers or text")
+        kind = "integer" if (column % 1 == 0).all() else kind
+    if kind == "integer" and column.min() >= -(2**63) and column.max() < 2**63:
+        return column.astype(np.int64)
+    if not all(map(pd.api.types.is_hashable, column)):
+        raise DataError(f"{column.name} holds lists: pass one id a row, or let read_interactions unpack them")
+    return column.map(spelling)
+
+
+def as_id_list(values: Any, name: str) -> list[Any]:
+    if isinstance(values, str | bytes | dict | pd.DataFrame) or not isinstance(values, Iterable):
+        raise DataError(f"{name} must be a list of ids, not {type(values).__name__}")
+    ids = values.tolist() if hasattr(values, "tolist") else list(values)
+    if not all(map(pd.api.types.is_hashable, ids)):
+        raise DataError(f"{name} must be a flat list of ids")
+    return ids
+
+
+class Vocabulary:
+    """Distinct ids. A code is an id's position: the order of first appearance, never the id's value."""
+
+    def __init__(self, ids: Iterable[Any] = ()) -> None:
+        self.ids = pd.Index(ids)
+        self.is_integer = self.ids.dtype.kind == "i"
+        if not self.is_integer:
+            # Look-ups in Arrow-backed text would convert the whole index on every call.
+            self.ids = self.ids.astype(object)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def codes(self, values: Any) -> np.ndarray:
+        """The code of each value, or -1."""
+        if getattr(values, "dtype", None) == np.int64 and self.is_integer:
+            return self.ids.get_indexer(values)
+        if isinstance(values, pd.Series):
+            positions, distinct = pd.factorize(values, use_na_sentinel=False)
+            return self.codes(distinct.tolist())[positions]
+        if not self.is_integer:
+            return self.ids.get_indexer(pd.Index([spelling(value) for value in values], dtype=object))
+        numbers = [_as_integer(value) for value in values]
+        found = self.ids.get_indexer(np.array([number or 0 for number in numbers], np.int64))
+        return np.where([number is None for number in numbers], -1, found)
+
+    def extended(self, column: pd.Series) -> "Vocabulary":
+        """This vocabulary, then the new ids of a cleaned column. Existing codes stay as they are."""
+        distinct = pd.Series(column.unique())
+        if not len(self):
+            return Vocabulary(distinct)
+        new = distinct[self.codes(distinct) < 0].tolist()
+        if not new:
+            return self
+        if self.is_integer and None not in (numbers := [_as_integer(value) for value in new]):
+            return Vocabulary(self.ids.append(pd.Index(numbers).unique()))
+        return Vocabulary([spelling(value) for value in [*self.ids, *new]])
+
+
+def _as_integer(value: object) -> int | None:
+    if type(value) is not int:
+        match = re.fullmatch(_WHOLE, spelling(value))
+        if not match:
+            return None
+        value = int(match[1])
+    return value if -(2**63) <= value < 2**63 else None

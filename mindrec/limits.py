@@ -1,0 +1,36 @@
+"""Sizes past which input is refused, and the checks that refuse it."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+
+import psutil
+
+from mindrec.errors import ConfigError, MindrecError, suggestion
+
+MAX_K = 100_000
+MAX_HISTORY = 1_000_000
+MAX_LINE_BYTES = 16 * 2**20
+MAX_UNPACKED_BYTES = 32 * 2**30
+MAX_COMPRESSION_RATIO = 200
+MAX_COLUMNS = 4096
+MAX_VALUES_PER_CELL = 256
+
+
+def require_number(name: str, value: object, low: float, high: float, *, whole: bool = False) -> None:
+    kind = Integral if whole else Real
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
+        raise ConfigError(f"{name} must be a {'whole ' * whole}number from {low:,} to {high:,}, not {value!r}")
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ConfigError(f"unknown {name} {value!r}: {suggestion(value, choices)}")
+
+
+def require_memory(
+    needed: float, what: str, advice: str, kind: type[MindrecError] = ConfigError, total: int | None = None
+) -> None:
+    """Refuse work that clearly can't fit in `total` bytes, by default the machine's memory."""
+    total = total or psutil.virtual_memory().total
+    if needed > total:
+        raise kind(f"{what} needs about {needed / 2**30:,.1f} GiB of the {total / 2**30:,.1f} GiB here: {advice}")

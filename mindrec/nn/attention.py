@@ -1,0 +1,14 @@
+"""Label-aware attention."""
+
+import torch
+from torch import Tensor
+
+
+def attention_weights(scores: Tensor, active: Tensor, power: float | None) -> Tensor:
+    """MIND's `softmax(pow(interest . label, p))` over the last axis; with no power, all on the best interest."""
+    if power is None or power == torch.inf:
+        best = scores.masked_fill(~active, -torch.inf).argmax(dim=-1, keepdim=True)
+        return torch.zeros_like(scores).scatter(-1, best, 1.0)
+    # The sign is kept, or a very negative score would win at even powers.
+    powered = scores.sign() * scores.abs().clamp(1e-6, 1e30 ** (1 / max(power, 1))).pow(power)
+    return powered.masked_fill(~active, -torch.inf).softmax(dim=-1)

@@ -1,0 +1,89 @@
+"""Vectors for items and for user profiles."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mindrec.config import X
+from mindrec.data.features import Encoded, Features
+
+INITIAL_SPREAD = X.get("init", 0.05)
+
+
+class FeatureEmbedding(nn.Module):
+    """The sum over columns of a category's embedding, a list's mean embedding, or a projection of numbers."""
+
+    tokens: Tensor
+    weights: Tensor
+    numbers: Tensor
+
+    def __init__(self, features: Features, dim: int) -> None:
+        super().__init__()
+        self.dim, self.columns = dim, len(features.category_columns) + len(features.scales)
+        for name, array in features.encode()._asdict().items():
+            self.register_buffer(name, torch.from_numpy(array), persistent=False)
+        self.categories = self.projection = None
+        if self.tokens.shape[1] or features.tokens:
+            self.categories = nn.EmbeddingBag(len(features.tokens), dim, mode="sum")
+            nn.init.normal_(self.categories.weight, std=INITIAL_SPREAD)
+        if self.numbers.shape[1]:
+            self.projection = nn.Parameter(torch.randn(self.numbers.shape[1], dim) * INITIAL_SPREAD)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.categories is None and self.projection is None
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """Embed stored rows: `[n]` to `[n, dim]`."""
+        return self._embed(self.tokens[rows], self.weights[rows], self.numbers[rows])
+
+    def of_users(self, rows: np.ndarray) -> Tensor:
+        """Like `forward`, with zeros for -1 and for rows that were added since."""
+        known = np.flatnonzero((rows >= 0) & (rows < len(self.tokens)))
+        profiles = self.numbers.new_zeros(len(rows), self.dim)
+        if len(known) and not self.is_empty:
+            profiles[known] = self(torch.from_numpy(rows[known]))
+        return profiles
+
+    def keep_rows(self, rows: np.ndarray) -> None:
+        for name in Encoded._fields:
+            setattr(self, name, getattr(self, name)[rows])
+
+    def embed(self, encoded: Encoded) -> Tensor:
+        """Embed features that arrive with a query."""
+        return self._embed(*(torch.from_numpy(array).to(self.tokens.device) for array in encoded))
+
+    def _embed(self, tokens: Tensor, weights: Tensor, numbers: Tensor) -> Tensor:
+        total = numbers.new_zeros(len(numbers), self.dim)
+        if self.categories is not None and tokens.shape[1]:
+            total = total + self.categories(tokens.long(), per_sample_weights=weights)
+        if self.projection is not None:
+            total = total + numbers @ self.projection
+        return total
+
+
+class ItemTower(nn.Module):
+    """`vector = mean(id embedding, feature embeddings)`, the same for a click, a label and the index."""
+
+    def __init__(self, features: Features, dim: int, *, unit_length: bool) -> None:
+        super().__init__()
+        self.unit_length = unit_length
+        self.ids = nn.Embedding.from_pretrained(torch.randn(features.rows, dim).mul_(INITIAL_SPREAD), freeze=False)
+        self.features = FeatureEmbedding(features, dim)
+
+    def forward(self, items: Tensor) -> Tensor:
+        """`[n]` to `[n, dim]`."""
+        vectors = self.ids(items)
+        if X.get("iddrop") and self.training:
+            vectors = functional.dropout(vectors, X["iddrop"])
+        if not self.features.is_empty:
+            vectors = (vectors + self.features(items)) / (1 + self.features.columns)
+        return functional.normalize(vectors, dim=-1, eps=1e-6) if self.unit_length else vectors
+
+    @torch.no_grad()
+    def table(self) -> Tensor:
+        table = torch.empty_like(self.ids.weight)
+        for items in torch.arange(len(table), device=table.device).split(65_536):
+            table[items] = self(items)
+        return table

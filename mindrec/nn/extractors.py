@@ -1,0 +1,120 @@
+"""Ways to turn clicks into interests, behind one interface."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from capsnet_core import dynamic_routing
+from mindrec.config import Config, X
+from mindrec.nn.band import Band
+
+
+class Interests(NamedTuple):
+    vectors: Tensor  # [..., interests, dim]
+    active: Tensor  # [..., interests]
+    coupling: Tensor  # [..., interests, span]: each click's part in each interest
+
+
+class Extractor(nn.Module):
+    """Maps `states` `[rows, length, dim]` and a `Band` to `Interests` with leading axes `[blocks, size]`."""
+
+    block_size = 16
+
+    def __init__(self, config: Config, reach: int) -> None:
+        super().__init__()
+        self.config = config
+
+    def active(self, band: Band) -> Tensor:
+        """The adaptive count is `max(1, min(K, floor(log2 n)))` for `n` clicks."""
+        needed = [2 ** min(k + 1, 30) if k and self.config.adaptive_interests else 0 for k in range(self.config.interests)]
+        return band.counts[:, :, None] >= band.counts.new_tensor(needed)
+
+    def switched_off(self, logits: Tensor, active: Tensor) -> Tensor:
+        return logits + torch.where(active, 0.0, -torch.inf)[..., None] if self.config.adaptive_interests else logits
+
+
+class BehaviorToInterest(Extractor):
+    """MIND's routing: `vote = click @ S` with one shared matrix, and initial logits from N(0, 1).
+
+    The logits are drawn once, by the click's age, so a history always gives the same interests. With
+    `recency_prior`, each interest is a mean weighted by `coupling * exp(prior[age, interest])`. With `residual`,
+    the logits are seeded by queries from the newest click.
+    """
+
+    initial_logits: Tensor
+
+    def __init__(self, config: Config, reach: int) -> None:
+        super().__init__(config, reach)
+        self.vote = nn.Linear(config.dim, config.dim, bias=False)
+        self.register_buffer("initial_logits", torch.randn(reach, config.interests) * X.get("il", 1))
+        if config.recency_prior:
+            decay = torch.linspace(*X.get("decay", (1.5, 0.25)), config.interests) if config.interests > 1 else torch.ones(1)
+            self.prior = nn.Parameter(-torch.arange(reach).log1p()[:, None] * decay)
+        if config.residual:
+            self.queries = nn.Linear(config.dim, config.interests * config.dim)
+
+    def forward(self, states: Tensor, band: Band) -> Interests:
+        config, active = self.config, self.active(band)
+        votes = band.gather(self.vote(states) * X.get("vs", 1))
+        logits, weights = band.by_age(self.initial_logits), band.visible[:, :, None]
+        if config.recency_prior:
+            weights = weights * band.by_age(self.prior.exp())
+        if config.residual:
+            queries = self.queries(band.newest(states)).unflatten(-1, (config.interests, -1))
+            logits = logits + torch.einsum("btkd,bsd->btks", queries, votes * (config.dim**-0.5 * X.get("qs", 1)))
+        logits = self.switched_off(logits, active)
+        routed = dynamic_routing(
+            votes[:, None, None], config.iterations, logits, weights, normalize=config.recency_prior, detach=True
+        )
+        return Interests(routed.capsules * config.dim**0.5, active, routed.coupling)
+
+
+class ComiRecRouting(Extractor):
+    """ComiRec-DR: CapsNet's routing, with a matrix for each position and interest."""
+
+    block_size = 1  # a click's vote depends on its age, so positions can't share votes
+
+    def __init__(self, config: Config, reach: int) -> None:
+        super().__init__(config, reach)
+        self.weight = nn.Parameter(torch.randn(reach, config.dim, config.interests, config.dim) / config.dim**0.5)
+
+    def forward(self, states: Tensor, band: Band) -> Interests:
+        active = self.active(band)
+        votes = torch.einsum("bsc,sckd->bksd", band.gather(states), self.weight).contiguous()[:, None]
+        logits = self.switched_off(votes.new_zeros(votes.shape[:-1]), active)
+        routed = dynamic_routing(votes, self.config.iterations, logits, band.visible[:, :, None], detach=True)
+        return Interests(routed.capsules * self.config.dim**0.5, active, routed.coupling)
+
+
+class ComiRecAttention(Extractor):
+    """ComiRec-SA: `softmax over clicks of W2 tanh(W1 (click + position))` pools the clicks for each interest."""
+
+    block_size = 1
+
+    def __init__(self, config: Config, reach: int) -> None:
+        super().__init__(config, reach)
+        self.positions = nn.Parameter(torch.zeros(reach, config.dim))
+        self.hidden = nn.Linear(config.dim, 4 * config.dim, bias=False)
+        self.heads = nn.Linear(4 * config.dim, config.interests, bias=False)
+
+    def forward(self, states: Tensor, band: Band) -> Interests:
+        scores = self.heads((band.gather(self.hidden(states)) + self.hidden(self.positions)).tanh())
+        attention = (scores.mT + band.visible.log()).softmax(dim=-1)
+        return Interests((attention @ band.gather(states))[:, None], self.active(band), attention[:, None])
+
+
+class NewestState(Extractor):
+    """No routing: the newest click's state is the only vector. The control for what capsules add."""
+
+    def forward(self, states: Tensor, band: Band) -> Interests:
+        coupling = (band.ages == 0) * band.visible
+        return Interests(band.newest(states)[:, :, None], self.active(band)[..., :1], coupling[:, :, None])
+
+
+EXTRACTORS: dict[str, type[Extractor]] = {
+    "b2i": BehaviorToInterest,
+    "comirec-dr": ComiRecRouting,
+    "comirec-sa": ComiRecAttention,
+    "none": NewestState,
+}

@@ -1,0 +1,23 @@
+"""Standard layers, in forms that are faster on a CPU."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Relu(nn.LeakyReLU):
+    """ReLU. With slope 0 the leaky kernel computes the same, and its backward pass is several times faster."""
+
+    def __init__(self) -> None:
+        super().__init__(0.0)
+
+
+class Dropout(nn.Dropout):
+    """Dropout that spends one random byte on each value; on a CPU, torch's own is mostly random-number time."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training or not self.p or input.is_cuda:
+            return super().forward(input)
+        words = torch.empty((input.numel() + 7) // 8, dtype=torch.int64).random_(-(2**63), None)
+        dropped = round(self.p * 256)
+        noise = words.view(torch.uint8)[: input.numel()].view(input.shape).to(input.dtype)
+        return input * noise.sub_(dropped - 1).clamp_(0, 1).mul_(256 / (256 - dropped))

@@ -1,0 +1,97 @@
+"""The two towers."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mindrec.config import Config, X
+from mindrec.data.features import Features
+from mindrec.nn.band import Band
+from mindrec.nn.embeddings import FeatureEmbedding, ItemTower
+from mindrec.nn.encoder import CausalEncoder
+from mindrec.nn.layers import Dropout, Relu
+from mindrec.nn.extractors import EXTRACTORS, Interests
+
+# Behind an encoder, older clicks arrive through the states of newer ones.
+REACH_WITH_ENCODER = 32
+
+
+class UserTower(nn.Module):
+    """Click vectors and a profile to interests: encoder, extractor, then ReLU layers."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        assert config.window and config.temperature and config.dropout is not None, "fit_to_data sets these"
+        self.config, self.window, self.temperature = config, config.window, config.temperature
+        self.reach = min(self.window, REACH_WITH_ENCODER) if config.encoder_layers else self.window
+        dim = config.dim
+        self.prepare = nn.Sequential(nn.LayerNorm(dim), Dropout(config.dropout))
+        self.encoder = None
+        if config.encoder_layers:
+            self.encoder = CausalEncoder(dim, config.encoder_layers, self.window, config.dropout)
+        self.extractor = EXTRACTORS[config.extractor](config, self.reach)
+        self.has_residual = config.residual and config.extractor != "none"
+        if self.has_residual:
+            gate = torch.full((config.interests, dim), float(X.get("gate", 0)))
+            gate[0] = 1
+            self.residual_gate = nn.Parameter(gate)
+        self.head = None
+        if not config.extractor.startswith("comirec"):
+            self.head = nn.Sequential(nn.Linear(dim, 2 * dim), Relu(), nn.Linear(2 * dim, dim))
+        if X.get("kb"):
+            self.kb = nn.Parameter(torch.randn(config.interests, dim) * X["kb"])
+        if X.get("kw"):
+            self.kw = nn.Parameter(torch.randn(dim, config.interests * dim) * X["kw"] / 8)
+
+    def forward(self, clicks: Tensor, lengths: Tensor, profiles: Tensor) -> Interests:
+        """The interests of whole histories.
+
+        `clicks` is `[rows, length, dim]`, padded on the left, `lengths` is `[rows]` and `profiles` `[rows, dim]`.
+        """
+        counts = lengths[:, None] + torch.arange(1 - clicks.shape[1], 1, device=clicks.device)
+        counts = counts.clamp(1, self.window)
+        interests = self._route(clicks, counts, profiles, Band.whole_history(counts, self.reach))
+        return Interests(*(part[:, 0] for part in interests))
+
+    def prefixes(self, clicks: Tensor, counts: Tensor, profiles: Tensor) -> Interests:
+        """The interests after every click, as `[rows * length, ...]`. Position `t` has a history of `counts[:, t]`."""
+        counts = counts.clamp_max(self.window)
+        band = Band.every_prefix(counts, self.reach, self.extractor.block_size)
+        return Interests(*(part.flatten(0, 1) for part in self._route(clicks, counts, profiles, band)))
+
+    def _route(self, clicks: Tensor, counts: Tensor, profiles: Tensor, band: Band) -> Interests:
+        states = self.prepare(clicks)
+        if self.encoder is not None:
+            states = self.encoder(states, counts)
+        vectors, active, coupling = self.extractor(states, band)
+        if self.has_residual:
+            vectors = vectors + self.residual_gate * band.newest(states)[:, :, None]
+        if X.get("kb"):
+            vectors = vectors + self.kb
+        if X.get("kw"):
+            vectors = vectors + (band.newest(states) @ self.kw).view(vectors.shape)
+        # Adding the profile before a linear layer is the paper's concatenation, with its matrix folded in.
+        joined = vectors + profiles.view(-1, vectors.shape[1], 1, vectors.shape[3])
+        if self.head is None:
+            vectors = joined
+        else:
+            vectors = self.head(joined) + vectors if self.has_residual or X.get("skip") else self.head(joined)
+        vectors = vectors.float()
+        if self.config.similarity == "cosine":
+            return Interests(vectors * (vectors.square().sum(-1, keepdim=True) + 1e-12).rsqrt().div(self.temperature), active, coupling)
+        return Interests(vectors / self.temperature, active, coupling)
+
+
+class Network(nn.Module):
+    """An item's score for a user is its best dot product with any active interest."""
+
+    def __init__(self, config: Config, item_features: Features, user_features: Features) -> None:
+        super().__init__()
+        self.config = config
+        self.items = ItemTower(item_features, config.dim, unit_length=config.similarity == "cosine")
+        self.profiles = FeatureEmbedding(user_features, config.dim)
+        self.users = UserTower(config)
+
+    @property
+    def device(self) -> torch.device:
+        return self.items.ids.weight.device

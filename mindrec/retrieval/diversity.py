@@ -1,0 +1,24 @@
+"""Sharing a list among interests or categories."""
+
+import numpy as np
+
+from mindrec.data.sequences import Sequences
+from mindrec.retrieval.index import Lists
+
+
+def diversify(pool: Lists, groups: Sequences, k: int, strength: float) -> Lists:
+    """Choose `k` of one user's `pool`, which is sorted by score. `groups` lists each entry's groups.
+
+    An item's turn is its best rank within any of its groups. At strength 1 the groups take turns; at 0 the order
+    is the score's; in between, the two ranks are blended. Items without a group form one of their own.
+    """
+    entries = np.concatenate([groups.rows(), np.flatnonzero(groups.lengths == 0)])
+    labels = np.concatenate([groups.items, np.full(len(entries) - len(groups.items), -1)])
+    order = np.argsort(labels, kind="stable")
+    entries, labels = entries[order], labels[order]
+    turns = np.full(len(groups), len(groups))
+    np.minimum.at(turns, entries, np.arange(len(labels)) - np.searchsorted(labels, labels))
+    # Logarithms, because the step from rank 1 to 10 costs about as much accuracy as that from 10 to 100.
+    blend = (1 - strength) * np.log1p(np.arange(len(turns))) + strength * np.log1p(turns)
+    chosen = np.argsort(blend, kind="stable")[:k]
+    return Lists(*(part[chosen] for part in pool))

@@ -1,0 +1,100 @@
+"""Files that serve a model with onnxruntime and faiss alone."""
+
+import copy
+import logging
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor, nn
+
+from capsnet_core.runtime.files import publish, require_writable
+from mindrec.errors import ModelError, needing_extra, setup_errors_as
+from mindrec.nn.network import UserTower
+from mindrec.recommender import Recommender
+from mindrec.retrieval.faiss_index import FaissIndex, import_faiss
+from mindrec.retrieval.index import searchable
+
+EXPORTED = {"user_tower.onnx", "user_tower.onnx.data", "items.parquet", "profiles.parquet", "index.faiss"}
+_ONNX_FILE_LIMIT = 2**31 - 2**28
+
+
+class _ExportedTower(nn.Module):
+    """`clicks` `[batch, length]` holds rows of items.parquet, oldest first, padded on the left with -1."""
+
+    table: Tensor
+
+    def __init__(self, tower: UserTower, table: Tensor) -> None:
+        super().__init__()
+        self.tower = copy.deepcopy(tower).cpu()
+        self.register_buffer("table", table.cpu())
+
+    def forward(self, clicks: Tensor, profile: Tensor | None = None) -> Tensor:
+        # Padding first and then cutting gives the rest of the graph one fixed length.
+        window = self.tower.window
+        clicks = nn.functional.pad(clicks, (window, 0), value=-1)[:, -window:]
+        vectors = nn.functional.embedding(clicks.clamp_min(0), self.table)
+        profile = torch.zeros_like(vectors[:, 0]) if profile is None else profile
+        return searchable(*self.tower(vectors, (clicks >= 0).sum(dim=1), profile)[:2])
+
+
+def export(model: Recommender, folder: Path) -> list[str]:
+    """Write the files, and return their names."""
+    with needing_extra("onnx"):
+        import onnxscript  # noqa: F401
+    import_faiss()
+    with setup_errors_as(ModelError):
+        require_writable(folder)
+    present = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
+    if present and "user_tower.onnx" not in present:
+        raise ModelError(f"{folder} holds other files than an earlier export: choose an empty or new folder")
+    state, log = model._fitted, model._log
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as name:
+        scratch = Path(name)
+        has_profiles = not state.network.profiles.is_empty
+        _write_tower(_ExportedTower(state.network.users, state.table).eval(), has_profiles, scratch / "user_tower.onnx")
+        _write_vectors("item_id", log.items.ids[: log.catalogue], state.table, scratch / "items.parquet")
+        if has_profiles:
+            profiles = state.network.profiles.of_users(np.arange(len(log.users)))
+            _write_vectors("user_id", log.users.ids, profiles, scratch / "profiles.parquet")
+        index = state.index if isinstance(state.index, FaissIndex) else FaissIndex.flat(state.table)
+        (scratch / "index.faiss").write_bytes(index.serialized().data)
+        written = sorted((path.name for path in scratch.iterdir()), reverse=True)
+        for file in written:
+            publish(scratch / file, folder / file)
+    for stale in EXPORTED - set(written):
+        (folder / stale).unlink(missing_ok=True)
+    return written
+
+
+def _write_tower(tower: _ExportedTower, has_profiles: bool, path: Path) -> None:
+    batch = torch.export.Dim("batch")
+    # The exporter takes an example size of 1 to be fixed.
+    inputs = {"clicks": torch.zeros(2, 3, dtype=torch.int64)}
+    shapes = {"clicks": {0: batch, 1: torch.export.Dim("length")}}
+    if has_profiles:
+        inputs["profile"], shapes["profile"] = torch.zeros(2, tower.table.shape[1]), {0: batch}
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the exporter's remarks on its own internals
+        torch.onnx.export(
+            tower,
+            tuple(inputs.values()),
+            path,
+            input_names=list(inputs),
+            output_names=["interests"],
+            dynamic_shapes=shapes,
+            dynamo=True,
+            external_data=tower.table.nbytes > _ONNX_FILE_LIMIT,
+            verbose=False,
+        )
+
+
+def _write_vectors(key: str, ids: pd.Index, vectors: Tensor, path: Path) -> None:
+    column = pa.FixedSizeListArray.from_arrays(vectors.cpu().numpy().ravel(), vectors.shape[1])
+    pq.write_table(pa.table({key: pa.array(ids), "vector": column}), path)

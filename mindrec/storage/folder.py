@@ -1,0 +1,150 @@
+"""A folder of files that changes from one whole state to the next.
+
+Each file is named by its hash, so writing a new state disturbs nothing of the old. Replacing `model.json`, which
+names the files, is the one step that switches; only then are the old files removed.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from capsnet_core.runtime.downloads import sha256
+from capsnet_core.runtime.files import PARTIAL, publish, replacing, require_writable, scratch_file
+from mindrec.errors import ModelError, listing, setup_errors_as
+
+FORMAT_VERSION = 1
+MANIFEST = "model.json"
+CHECKPOINTS = ("checkpoint.pt", "checkpoint-refit.pt")
+LOCK = ".lock"
+_STORED_NAME = re.compile(r"[a-z_]+-[0-9a-f]{16}\.(parquet|safetensors|json|faiss)")
+_SCRATCH_NAME = re.compile(r"[0-9a-f]{16}" + re.escape(PARTIAL))
+
+
+def prepare_folder(folder: Path) -> None:
+    """Make sure that a model can be saved to `folder` without overwriting anything but an older model."""
+    with setup_errors_as(ModelError):
+        require_writable(folder)
+    names = [entry.name for entry in folder.iterdir()]
+    if MANIFEST in names:
+        manifest = _parse((folder / MANIFEST).read_bytes())
+        if manifest is not None:
+            _require_supported(manifest, folder)
+            return
+        if any(map(_STORED_NAME.fullmatch, names)):  # a model whose manifest is damaged
+            return
+    if foreign := sorted(name for name in names if name not in (LOCK, *CHECKPOINTS) and not _is_ours(name)):
+        raise ModelError(f"{folder} is not a model folder and holds {listing(foreign, 3)}: choose an empty or new one")
+
+
+def changing(folder: Path) -> AbstractContextManager[object]:
+    """Hold this from loading a model until saving it, so that two changes can't undo each other."""
+    return _lock(folder) if (folder / MANIFEST).exists() else nullcontext()
+
+
+def _lock(folder: Path) -> FileLock:
+    return FileLock(folder.resolve() / LOCK, is_singleton=True)
+
+
+def write_folder(folder: Path, settings: dict[str, Any], writers: Mapping[str, Callable[[Path], object]]) -> None:
+    """`writers` maps names such as "items.parquet" to functions that write that file to a given path."""
+    prepare_folder(folder)
+    try:
+        with _lock(folder):
+            before = {entry.name for entry in folder.iterdir()}
+            old_manifest = read_manifest_bytes(folder)
+            try:
+                files = {name: _store(folder, name, write) for name, write in writers.items()}
+                manifest = {"format": "mindrec", "format_version": FORMAT_VERSION, "library_version": library_version()}
+                manifest |= {**settings, "files": files}
+                with replacing(folder / MANIFEST) as scratch:
+                    scratch.write_text(json.dumps({**manifest, "sha256": _digest(manifest)}, indent=2), "utf-8")
+            except BaseException:
+                if read_manifest_bytes(folder) == old_manifest:
+                    _remove_except(folder, before)
+                raise
+            _remove_except(folder, {entry["name"] for entry in files.values()})
+    except OSError as error:
+        raise ModelError(f"could not save to {folder}: {error.strerror or error}; any earlier model is intact") from error
+
+
+def read_folder(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The manifest and each file's verified content. Safe while another process saves."""
+    while True:
+        raw = read_manifest_bytes(folder)
+        if raw is None:
+            raise ModelError(f"no model at {folder}: it has no readable {MANIFEST}")
+        manifest = _parse(raw)
+        if manifest is not None:
+            _require_supported(manifest, folder)
+        if manifest is None or manifest.pop("sha256", None) != _digest(manifest):
+            raise ModelError(f"{folder / MANIFEST} is damaged or not mindrec's: restore it from a backup")
+        try:
+            return manifest, {name: _read_verified(folder, entry) for name, entry in manifest["files"].items()}
+        except OSError as error:
+            if read_manifest_bytes(folder) == raw:
+                raise ModelError(f"the model at {folder} is damaged: {error}; restore it from a backup") from error
+
+
+def read_manifest_bytes(folder: Path) -> bytes | None:
+    try:
+        return (folder / MANIFEST).read_bytes()
+    except OSError:
+        return None
+
+
+def library_version() -> str:
+    try:
+        return metadata.version("mindrec")
+    except metadata.PackageNotFoundError:  # run from a checkout that was never installed
+        return "unknown"
+
+
+def _store(folder: Path, name: str, write: Callable[[Path], object]) -> dict[str, str]:
+    with scratch_file(folder) as scratch:
+        write(scratch)
+        digest = sha256(scratch)
+        stored = name.replace(".", f"-{digest[:16]}.")
+        publish(scratch, folder / stored)
+    return {"name": stored, "sha256": digest}
+
+
+def _read_verified(folder: Path, entry: dict[str, str]) -> bytes:
+    content = (folder / entry["name"]).read_bytes() if _STORED_NAME.fullmatch(entry["name"]) else b""
+    if hashlib.sha256(content).hexdigest() != entry["sha256"]:
+        raise OSError(f"{entry['name']} does not match its hash")
+    return content
+
+
+def _parse(raw: bytes) -> dict[str, Any] | None:
+    try:
+        manifest = json.loads(raw)
+    except (ValueError, RecursionError):
+        return None
+    ours = isinstance(manifest, dict) and manifest.get("format") == "mindrec"
+    return manifest if ours and isinstance(manifest.get("format_version"), int) else None
+
+
+def _require_supported(manifest: dict[str, Any], folder: Path) -> None:
+    if (version := manifest["format_version"]) > FORMAT_VERSION:
+        raise ModelError(f"{folder} has format version {version}, newer than {FORMAT_VERSION}: upgrade mindrec")
+
+
+def _digest(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def _is_ours(name: str) -> bool:
+    return bool(_STORED_NAME.fullmatch(name) or _SCRATCH_NAME.fullmatch(name))
+
+
+def _remove_except(folder: Path, kept: set[str]) -> None:
+    for entry in folder.iterdir():
+        if _is_ours(entry.name) and entry.name not in kept:
+            entry.unlink(missing_ok=True)

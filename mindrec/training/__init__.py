@@ -1,0 +1,1 @@
+"""Batches, negatives, the loss and the loop."""

@@ -1,0 +1,55 @@
+"""Saving a run in progress, and recognising it again."""
+
+import hashlib
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from capsnet_core.runtime import SetupError
+from capsnet_core.runtime.files import load_checkpoint, require_writable, save_checkpoint
+from mindrec.config import Config
+from mindrec.errors import ConfigError, ModelError, setup_errors_as
+from mindrec.training.workers import Workers
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoints:
+    """One file, replaced whole. Only rank 0 touches it, so machines need no shared disk."""
+
+    def __init__(self, path: Path, config: Config, data: list[np.ndarray], *, resume: bool) -> None:
+        digest = hashlib.sha256()
+        for array in data:
+            digest.update(np.ascontiguousarray(array).ravel().view(np.uint8).data)
+        self.path, self.resume, self.workers = path, resume, Workers.current()
+        self.identity = {**asdict(config), "data": digest.hexdigest(), "workers": self.workers.size}
+
+    def save(self, state: dict[str, Any]) -> None:
+        if self.workers.rank == 0:
+            save_checkpoint({**state, "identity": self.identity}, self.path)
+
+    def load(self) -> dict[str, Any] | None:
+        """The state to continue from, if any."""
+        found: dict[str, Any] | SetupError | None = None
+        if self.workers.rank == 0:
+            try:
+                require_writable(self.path.parent)
+                found = load_checkpoint(self.path) if self.resume and self.path.exists() else None
+            except SetupError as error:
+                found = error
+        found = self.workers.from_leader(found)
+        if isinstance(found, SetupError):
+            with setup_errors_as(ModelError):
+                raise found
+        if found is None:
+            if self.resume:
+                log.info("no checkpoint at %s: starting from the beginning", self.path)
+            return None
+        if changed := [name for name, value in self.identity.items() if found.get("identity", {}).get(name) != value]:
+            raise ConfigError(
+                f"{self.path} is from a run that differs in {', '.join(changed[:5])}: repeat that run, or delete it"
+            )
+        return found

@@ -1,0 +1,79 @@
+"""Weight updates and weight averaging, at a cost per step that does not grow with the catalogue."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mindrec.config import X
+
+SPARSE_FROM_ROWS = 50_000
+BETAS = (0.9, 0.98)
+WEIGHT_DECAY = X.get("wd", 0.05)
+AVERAGED_WEIGHTS_PER_STEP = 250_000
+
+
+class Optimizer:
+    """Fused AdamW, with row-wise Adam for large embedding tables, and a moving average of all weights."""
+
+    def __init__(self, network: nn.Module, *, allow_sparse: bool, memory: int) -> None:
+        """The average spans about `memory` steps."""
+        tables = [module for module in network.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+        for table in tables:
+            table.sparse = allow_sparse and table.num_embeddings >= SPARSE_FROM_ROWS
+        sparse = [table.weight for table in tables if table.sparse]
+        self.parameters = list(network.parameters())
+        dense = [weight for weight in self.parameters if not any(weight is other for other in sparse)]
+        self.optimizers: list[torch.optim.Optimizer] = [
+            torch.optim.AdamW(dense, betas=BETAS, weight_decay=WEIGHT_DECAY, fused=True)
+        ]
+        if sparse:
+            self.optimizers.append(torch.optim.SparseAdam(sparse, betas=BETAS))
+        self.average = [weight.detach().clone() for weight in self.parameters]
+        # A larger model is averaged less often.
+        self.interval = math.ceil(sum(weight.numel() for weight in self.parameters) / AVERAGED_WEIGHTS_PER_STEP)
+        self.memory, self.steps, self.averaged_at = memory, 0, 0
+
+    def step(self, rate: float) -> None:
+        for optimizer in self.optimizers:
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
+            optimizer.zero_grad()
+        self.steps += 1
+        if self.steps - self.averaged_at >= self.interval:
+            self._update_average()
+
+    @torch.no_grad()
+    def _update_average(self) -> None:
+        # Early on the memory is short, so that the random initial weights are soon forgotten.
+        decay = 1 - 1 / min(self.memory, 1 + self.steps / 8)
+        share = 1 - decay ** (self.steps - self.averaged_at)
+        for average, weight in zip(self.average, self.parameters, strict=True):
+            average.lerp_(weight, share)
+        self.averaged_at = self.steps
+
+    def swap_average(self) -> None:
+        """Exchange the network's weights with their average. A second call undoes the first."""
+        if self.steps > self.averaged_at:
+            self._update_average()
+        for index, weight in enumerate(self.parameters):
+            weight.data, self.average[index] = self.average[index], weight.data
+
+    def state_dict(self) -> dict[str, Any]:
+        optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
+        weights = [weight.data for weight in self.parameters]
+        return {"optimizers": optimizers, "weights": weights, "average": self.average, "steps": (self.steps, self.averaged_at)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+        copy_weights(self.parameters, state["weights"])
+        copy_weights(self.average, state["average"])
+        self.steps, self.averaged_at = state["steps"]
+
+
+@torch.no_grad()
+def copy_weights(destination: list[Any], source: list[Tensor]) -> None:
+    for target, value in zip(destination, source, strict=True):
+        target.copy_(value)

@@ -1,0 +1,77 @@
+"""The held-out clicks that early stopping watches."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from mindrec.data.clicklog import ClickLog
+from mindrec.data.sequences import Sequences
+from mindrec.data.splits import Holdout
+from mindrec.errors import DataError
+from mindrec.metrics import find_hits, ranking_metrics
+from mindrec.nn.inference import infer_interests
+from mindrec.nn.network import Network
+from mindrec.retrieval.index import ExactIndex, searchable
+
+# Deeper than the usual 10, which makes the figure steadier on a sample of users.
+DEPTH = 50
+MAX_USERS = 4000
+MIN_USERS = 30
+MAX_SCORES = 500_000_000
+MAX_SHARE_OF_CLICKS = 0.02
+
+
+@dataclass(frozen=True)
+class Validation:
+    """`users` are codes in the log, or -1. A target that its history holds too is a repeat, and may be listed."""
+
+    users: np.ndarray
+    histories: Sequences
+    targets: Sequences
+
+    def ndcg(self, lists: np.ndarray) -> float:
+        return float(ranking_metrics(find_hits(lists, self.targets), self.targets.lengths, DEPTH)["ndcg"].mean())
+
+    def excluded(self) -> Sequences:
+        return self.histories.keep(~np.isin(self.histories.keys(), self.targets.keys()))
+
+    @torch.no_grad()
+    def score(self, network: Network) -> float:
+        table, profiles = network.items.table(), network.profiles.of_users(self.users)
+        vectors, active, _ = infer_interests(network.users, table, self.histories, profiles)
+        return self.ndcg(ExactIndex(table).search(searchable(vectors, active), DEPTH, self.excluded())[0])
+
+
+def prepare_validation(log: ClickLog, holdout: Holdout | None, seed: int) -> tuple[Sequences, Validation | None]:
+    """The histories to train on, and what to validate with.
+
+    Without a holdout, the last clicks of a sample of users are withheld. A log too small for a meaningful
+    sample gets no validation.
+    """
+    limit = int(np.clip(MAX_SCORES // log.catalogue, 500, MAX_USERS))
+    if holdout is not None:
+        return log.histories, _from_holdout(log, holdout, limit, seed)
+    histories = log.histories
+    eligible = np.flatnonzero(histories.lengths > 2)
+    count = min(limit, len(eligible), int(len(histories.items) * MAX_SHARE_OF_CLICKS))
+    if count < MIN_USERS:
+        return histories, None
+    users = np.sort(np.random.default_rng(seed).choice(eligible, count, replace=False))
+    trained = np.ones(len(histories.items), bool)
+    trained[histories.offsets[users + 1] - 1] = False
+    remaining = histories.keep(trained)
+    return remaining, Validation(users, remaining.take(users), histories.take(users, last=1))
+
+
+def _from_holdout(log: ClickLog, holdout: Holdout, limit: int, seed: int) -> Validation:
+    if not isinstance(holdout, Holdout):
+        raise DataError(f"valid must be a Holdout, as split returns, not {type(holdout).__name__}")
+    holdout = holdout.sample(limit, seed=seed)
+    users = holdout.users()
+    histories, targets = (log.encode(frame, users) for frame in (holdout.history, holdout.targets))
+    histories, targets = histories.keep(histories.items >= 0), targets.keep(targets.items >= 0).distinct()
+    rows = np.flatnonzero((histories.lengths > 0) & (targets.lengths > 0))
+    if not len(rows):
+        raise DataError("no user in valid has both a history and a target among the training items")
+    return Validation(log.users.codes(users.ids[rows]), histories.take(rows), targets.take(rows))
