@@ -1,14 +1,11 @@
 """Settings, presets, and the rules that fit the open settings to the data."""
 
 import math
-import os, json
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from mindrec.errors import ConfigError
 from mindrec.limits import require_choice, require_number
-
-X = json.loads(os.environ.get("X", "{}"))
 
 CHOICES = {
     "extractor": ("b2i", "comirec-dr", "comirec-sa", "none"),
@@ -22,12 +19,11 @@ RANGES: dict[str, tuple[float, float]] = {
     "window": (1, 2048),
     "iterations": (1, 20),
     "encoder_layers": (0, 24),
-    "attention_power": (0.0, math.inf),
+    "attention_power": (0.01, 1000.0),
     "temperature": (0.001, 100.0),
     "dropout": (0.0, 0.95),
     "negatives": (0, 1_000_000),
-    "horizon": (1, 64),
-    "specialization": (0.0, 1.0),
+    "horizon": (1, 10_000),
     "epochs": (1, 100_000),
     "batch_size": (1, 1_048_576),
     "learning_rate": (1e-9, math.inf),
@@ -42,7 +38,7 @@ class Config:
     """How a `Recommender` is built and trained. A setting left at None is chosen from the data by `fit`."""
 
     interests: int = 4
-    dim: int = 64
+    dim: int | None = None
     window: int | None = None
     extractor: str = "b2i"
     iterations: int = 3
@@ -52,28 +48,30 @@ class Config:
     encoder_layers: int | None = None
     attention: str = "calibrated"
     attention_power: float | None = None
-    specialization: float = 0.0
     similarity: str = "cosine"
     temperature: float | None = None
     dropout: float | None = None
-    negatives: int = 512
+    negatives: int | None = None
+    mask_seen: bool | None = None
     horizon: int | None = None
     epochs: int | None = None
     batch_size: int | None = None
-    learning_rate: float = 0.004
-    patience: int = 5
+    learning_rate: float | None = None
+    patience: int = 4
     time_budget: float | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
         for field in fields(self):
             name, value = field.name, getattr(self, field.name)
+            if value is None and field.default is None:
+                continue
             if name in CHOICES:
                 require_choice(name, value, CHOICES[name])
             elif name not in RANGES:
                 if not isinstance(value, bool):
                     raise ConfigError(f"{name} must be True or False, not {value!r}")
-            elif value is not None or field.default is not None:
+            else:
                 low, high = RANGES[name]
                 require_number(name, value, low, high, whole=isinstance(low, int))
                 # NumPy's numbers would not survive JSON.
@@ -89,6 +87,7 @@ class Config:
 
 
 _PUBLISHED: dict[str, Any] = {
+    "dim": 64,
     "window": 20,
     "recency_prior": False,
     "residual": False,
@@ -97,26 +96,46 @@ _PUBLISHED: dict[str, Any] = {
     "similarity": "dot",
     "dropout": 0.0,
     "horizon": 1,
+    "negatives": 512,
+    "mask_seen": False,
+    "learning_rate": 0.004,
 }
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
-    "large": {"dim": 128, "negatives": 8192, "epochs": 200, "patience": 15, "learning_rate": 0.002},
+    "large": {"dim": 128, "negatives": 4096, "epochs": 60, "patience": 8},
     "paper": {**_PUBLISHED, "adaptive_interests": True},
     "comirec-dr": {**_PUBLISHED, "extractor": "comirec-dr"},
     "comirec-sa": {**_PUBLISHED, "extractor": "comirec-sa"},
 }
 
 
-def fit_to_data(config: Config, *, users: int, items: int, events: int) -> Config:
-    """Fill the open settings from the log's size and density."""
-    long_histories = events / users >= 30
+class LogShape(NamedTuple):
+    users: int
+    items: int
+    events: int
+    repeat_share: float = 0.0  # of clicks on an item that the user has clicked before
+    basket_share: float = 0.0  # of clicks with the same timestamp as the user's click before
+
+
+def fit_to_data(config: Config, shape: LogShape) -> Config:
+    """Fill the open settings from the log's size and density. docs/model.md gives the reasons."""
+    long_histories, dense = shape.events / shape.users >= 30, shape.events / shape.items >= 80
+    layers = config.encoder_layers
+    if layers is None:
+        layers = 2 if long_histories and shape.events >= 500_000 else 0
+    # A small sparse log has few steps to train, and so the time for wider vectors and more negatives.
+    wide = not long_histories and 50_000 <= shape.events <= 400_000
     chosen: dict[str, Any] = {
-        "window": 96 if long_histories else 24,
-        "encoder_layers": 2 if long_histories else 0,
-        "temperature": 0.08 if config.similarity == "cosine" else 1.0,
-        "dropout": 0.2 if events / items >= 100 else 0.5,
-        "horizon": 1,
-        "batch_size": min(2048, max(64, events // 100)),
-        "epochs": None if config.time_budget else min(25, max(2, round(20e6 / events))),
+        "dim": 128 if wide else 64,
+        "negatives": 1024 if wide else 512,
+        "encoder_layers": layers,
+        "window": (96 if layers else 50) if long_histories else 24,
+        "temperature": 1.0 if config.similarity == "dot" else 0.11 if long_histories and not dense else 0.08,
+        "dropout": 0.2 if dense else 0.5 if wide else 0.4,
+        "mask_seen": shape.repeat_share < 0.01,
+        "horizon": 200 if shape.basket_share > 0.8 else 3 if long_histories else 1,
+        "epochs": None if config.time_budget else min(14, max(2, round(12e6 / shape.events))),
+        "batch_size": max(64, min(1024, shape.events // 100), min(4096, shape.events // 1000)),
+        "learning_rate": 0.004 if layers else 0.008,
     }
     return replace(config, **{name: value for name, value in chosen.items() if getattr(config, name) is None})

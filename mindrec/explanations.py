@@ -26,6 +26,12 @@ def click_weights(model: Fitted, query: Query, top: int | None) -> pd.DataFrame:
         heaviest = np.argsort(np.where(clicks[:, None] < 0, 1, -weights), axis=2, kind="stable")[..., :top]
         user, interest, place = np.nonzero(active[..., None] & (np.take_along_axis(clicks[:, None], heaviest, 2) >= 0))
         position = heaviest[user, interest, place]
-        values = rows[user], interest, clicks[user, position], clicks.shape[1] - 1 - position, weights[user, interest, position]
+        values = (
+            rows[user],
+            interest,
+            clicks[user, position],
+            clicks.shape[1] - 1 - position,
+            weights[user, interest, position],
+        )
         frames.append(pd.DataFrame(dict(zip(columns, values, strict=True))))
     return pd.concat(frames, ignore_index=True)

@@ -137,12 +137,16 @@ class Ranker(ABC):
             self._fill_with_popular(lists, rows, excluded, options.candidates)
         return lists
 
-    def _fill_with_popular(self, lists: Lists, rows: np.ndarray, excluded: Sequences, candidates: np.ndarray | None) -> None:
+    def _fill_with_popular(
+        self, lists: Lists, rows: np.ndarray, excluded: Sequences, candidates: np.ndarray | None
+    ) -> None:
         short = np.flatnonzero(lists.items[rows, -1] < 0)
         if not len(short):
             return
         log, k = self._log, lists.items.shape[1]
-        popular = log.by_popularity if candidates is None else candidates[np.argsort(-log.counts[candidates], kind="stable")]
+        popular = (
+            log.by_popularity if candidates is None else candidates[np.argsort(-log.counts[candidates], kind="stable")]
+        )
         for position in short:
             items, scores = lists.items[rows[position]], lists.scores[rows[position]]
             filled = np.count_nonzero(items >= 0)

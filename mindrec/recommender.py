@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from capsnet_core.runtime.devices import choose_device
-from mindrec.config import Config
-from mindrec.data.clicklog import ClickLog
+from mindrec.config import Config, fit_to_data
+from mindrec.data.clicklog import ClickLog, shape_of
 from mindrec.data.events import as_events
 from mindrec.data.features import Features, check_features
 from mindrec.data.ids import as_id_list
@@ -81,10 +81,12 @@ class Recommender(Ranker):
         started = time.monotonic()
         if resume and checkpoint is None:
             raise ConfigError("resume needs the checkpoint to resume from")
-        log, features = _with_features(self._new_log(train), (Features(), Features()), item_features, user_features)
+        log = self._new_log(train)
+        config = fit_to_data(self._requested, shape_of(log, train))
+        log, features = _with_features(log, (Features(), Features()), item_features, user_features)
         log, path = log.all_learned(), None if checkpoint is None else Path(checkpoint)
         state = fit_network(
-            self._requested, log, features, valid, device=self._device, checkpoint=path, resume=resume, started=started
+            config, log, features, valid, device=self._device, checkpoint=path, resume=resume, started=started
         )
         if state.training["outcome"] == "diverged" and not state.training["best_epoch"]:
             raise diverged(state.network.config, "no epoch had finished")
@@ -107,7 +109,10 @@ class Recommender(Ranker):
             require_number("epochs", epochs, 1, 100_000, whole=True)
         if events is not None and len(events := as_events(events, allow_empty=True)):
             log = log.with_events(events)
-        for fitted, frame, key in (old.item_features, item_features, "item_id"), (old.user_features, user_features, "user_id"):
+        for fitted, frame, key in (
+            (old.item_features, item_features, "item_id"),
+            (old.user_features, user_features, "user_id"),
+        ):
             if frame is not None:
                 fitted.require_known_columns(check_features(frame, key), key)
         log, features = _with_features(log, (old.item_features, old.user_features), item_features, user_features)
@@ -177,7 +182,9 @@ class Recommender(Ranker):
         lists = self._lists(query, options)
         listed = self._frame(query, lists).assign(row=np.nonzero(lists.items >= 0)[0])
         # Nullable types keep ids exact where a popular item has no click.
-        weights = weights.astype({"age": "Int64"} | ({"clicked_item_id": "Int64"} if self._log.items.is_integer else {}))
+        weights = weights.astype(
+            {"age": "Int64"} | ({"clicked_item_id": "Int64"} if self._log.items.is_integer else {})
+        )
         return listed.merge(weights, how="left", on=["row", "interest"]).drop(columns="row")
 
     def similar_items(self, items: Ids, *, k: int = 10, on_unknown: str = "warn") -> pd.DataFrame:
@@ -195,7 +202,12 @@ class Recommender(Ranker):
         rows, ranks = np.nonzero(found >= 0)
         ids = log.items.ids.to_numpy()
         return pd.DataFrame(
-            {"query_item_id": ids[codes[rows]], "item_id": ids[found[rows, ranks]], "score": scores[rows, ranks], "rank": ranks + 1}
+            {
+                "query_item_id": ids[codes[rows]],
+                "item_id": ids[found[rows, ranks]],
+                "score": scores[rows, ranks],
+                "rank": ranks + 1,
+            }
         )
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -227,7 +239,9 @@ class Recommender(Ranker):
         require_choice("diversify_by", name, ["interest", *self._fitted.item_features.category_columns])
 
     def _rank(self, query: Query, excluded: Sequences, options: Options) -> Lists:
-        return self._fitted.rank(query, options.k, excluded, options.candidates, options.diversity, options.diversify_by)
+        return self._fitted.rank(
+            query, options.k, excluded, options.candidates, options.diversity, options.diversify_by
+        )
 
     def _titles(self, items: pd.Series) -> list[str]:
         """For showing items of the catalogue to people: the title, or else the id."""

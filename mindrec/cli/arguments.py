@@ -51,9 +51,18 @@ def load_model(args: argparse.Namespace) -> Recommender:
 
 def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = True, features: bool = True) -> None:
     add = parser.add_argument_group("data").add_argument
-    add("--data", required=required, metavar="NAME|PATH", help="demo, movielens, ml-1m and so on, or a file, folder or glob")
+    add(
+        "--data",
+        required=required,
+        metavar="NAME|PATH",
+        help="demo, movielens, ml-1m and so on, or a file, folder or glob",
+    )
     for role in ("user", "item", "time"):
-        add(f"--{role}-col", metavar="COLUMN", help="a name, or a position from 0" + ("; none for row order" * (role == "time")))
+        add(
+            f"--{role}-col",
+            metavar="COLUMN",
+            help="a name, or a position from 0" + ("; none for row order" * (role == "time")),
+        )
     add("--day-first", action="store_true", default=None, help="read 1/2/2024 as 1 February")
     add("--month-first", action="store_false", default=None, dest="day_first", help="read it as January 2")
     add("--where", action="append", default=[], metavar="CONDITION", help="keep rows such as 'Quantity>0'; repeatable")
@@ -72,7 +81,13 @@ def add_scoring_arguments(parser: argparse.ArgumentParser, splits: tuple[str, ..
     add("--test-fraction", type=float, default=0.1, metavar="F", help="of the events or users (default: 0.1)")
     add("-k", type=whole_number(1, MAX_K), nargs="+", default=[10, 50], help="list lengths (default: 10 50)")
     add("--repeats", action="store_true", help="let seen items be listed and be targets")
-    add("--test-users", type=whole_number(1, 10**12), default=50_000, metavar="N", help="score at most so many (default: 50,000)")
+    add(
+        "--test-users",
+        type=whole_number(1, 10**12),
+        default=50_000,
+        metavar="N",
+        help="score at most so many (default: 50,000)",
+    )
     add("--json", action="store_true", help="print one JSON object")
 
 
@@ -88,7 +103,9 @@ def load_events(args: argparse.Namespace) -> Dataset:
         data = demo_data()
     else:
         data = load_movielens(MOVIELENS[args.data])
-    return data if reader == LogReader(where=[], event_types=[]) else data._replace(events=reader.read(data.events).events)
+    return (
+        data if reader == LogReader(where=[], event_types=[]) else data._replace(events=reader.read(data.events).events)
+    )
 
 
 def load_features(args: argparse.Namespace, side: str, default: pd.DataFrame | None) -> pd.DataFrame | None:

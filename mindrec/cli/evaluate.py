@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     """Score a saved model beside the baselines."""
     model, events = load_model(args), load_events(args).events
     train, test = hold_out(events, args, model.config.seed if args.seed is None else args.seed)
-    comparison = Comparison.run(model, train, test, args.k, not args.repeats)
+    comparison = Comparison.run(model, train, test, args.split, args.k, not args.repeats)
     if args.json:
         print(json.dumps({"data": summarize_data(events), **comparison.to_json()}))
     else:

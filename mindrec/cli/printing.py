@@ -25,7 +25,9 @@ def print_comparison(comparison: Comparison, split: str) -> None:
     counts = comparison.counts
     print_lines(["", f"split by {split}: {counts['targets']:,} targets of {counts['users']:,} users, 95% intervals"])
     print_table(comparison.table().reset_index(names=""))
-    print_lines([", ".join(f"{name} {value:.2f}" for name, value in comparison.diagnostics.items()), *comparison.notes()])
+    print_lines(
+        [", ".join(f"{name} {value:.2f}" for name, value in comparison.diagnostics.items()), *comparison.notes()]
+    )
 
 
 def print_interests(model: Recommender, heading: str, weights: pd.DataFrame, listed: pd.DataFrame) -> None:
@@ -33,7 +35,10 @@ def print_interests(model: Recommender, heading: str, weights: pd.DataFrame, lis
     print_lines(["", heading])
     for interest, clicks in weights.groupby("interest"):
         print_lines([f"interest {interest}"])
-        print_lines(f"  clicked {weight:4.0%}  {label}" for weight, label in zip(clicks["weight"], _labels(model, clicks), strict=True))
+        print_lines(
+            f"  clicked {weight:4.0%}  {label}"
+            for weight, label in zip(clicks["weight"], _labels(model, clicks), strict=True)
+        )
         _print_ranks(model, listed[listed["interest"] == interest])
     if len(popular := listed[listed["interest"].isna()]):
         print_lines(["no known clicks, so popular items"])
@@ -41,7 +46,9 @@ def print_interests(model: Recommender, heading: str, weights: pd.DataFrame, lis
 
 
 def _print_ranks(model: Recommender, listed: pd.DataFrame) -> None:
-    print_lines(f"  -> rank {rank:4}  {label}" for rank, label in zip(listed["rank"], _labels(model, listed), strict=True))
+    print_lines(
+        f"  -> rank {rank:4}  {label}" for rank, label in zip(listed["rank"], _labels(model, listed), strict=True)
+    )
 
 
 def _labels(model: Recommender, rows: pd.DataFrame) -> list[Any]:

@@ -78,7 +78,9 @@ def run_recommend(args: argparse.Namespace) -> None:
         _print_json(next(blocks))
     else:
         listed = next(blocks)
-        shown = listed.assign(score=listed["score"].map("{:.3f}".format), interest=listed["interest"].astype(object).fillna("popular"))
+        shown = listed.assign(
+            score=listed["score"].map("{:.3f}".format), interest=listed["interest"].astype(object).fillna("popular")
+        )
         if model._fitted.item_features.titles is not None:
             shown["title"] = model._titles(listed["item_id"])
         print_table(shown if args.user else shown.drop(columns="user_id"))
@@ -98,8 +100,14 @@ def run_explain(args: argparse.Namespace) -> None:
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
     lists = {name: getattr(args, name) for name in ("history", "candidates", "exclude")}
-    options = {name: None if parts is None else [item for part in parts for item in part] for name, parts in lists.items()}
-    return options | {name: getattr(args, name) for name in ("k", "diversity", "diversify_by", "on_unknown")} | {"exclude_seen": not args.repeats}
+    options = {
+        name: None if parts is None else [item for part in parts for item in part] for name, parts in lists.items()
+    }
+    return (
+        options
+        | {name: getattr(args, name) for name in ("k", "diversity", "diversify_by", "on_unknown")}
+        | {"exclude_seen": not args.repeats}
+    )
 
 
 def _everyone(model: Recommender, args: argparse.Namespace) -> Iterator[pd.DataFrame]:
@@ -135,4 +143,6 @@ def _write_csv(blocks: Iterable[pd.DataFrame], file: TextIO) -> None:
                 guarded += (block[name] != ids).sum()
         block.to_csv(file, header=not number, index=False, lineterminator="\n")
     if guarded:
-        log.warning("%d ids that a spreadsheet would run as formulas got a leading '; Parquet keeps them exact", guarded)
+        log.warning(
+            "%d ids that a spreadsheet would run as formulas got a leading '; Parquet keeps them exact", guarded
+        )

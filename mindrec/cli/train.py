@@ -53,7 +53,11 @@ def run(args: argparse.Namespace) -> None:
     args.device = str(choose_device(args.device))
     model = Recommender(config, device=args.device, index=args.index or "auto")
     data = arguments.load_events(args)
-    data = Dataset(data.events, arguments.load_features(args, "item", data.items), arguments.load_features(args, "user", data.users))
+    data = Dataset(
+        data.events,
+        arguments.load_features(args, "item", data.items),
+        arguments.load_features(args, "user", data.users),
+    )
     summary = arguments.summarize_data(data.events)
     for line in arguments.describe_data(summary):
         print_lines([line]) if leader and not args.json else log.info("%s", line)
@@ -71,7 +75,9 @@ def run(args: argparse.Namespace) -> None:
     for checkpoint in CHECKPOINTS:
         (args.out / checkpoint).unlink(missing_ok=True)
     try:
-        result = None if test is None else (Comparison.run(model, train, test, args.k, not args.repeats), test)
+        result = (
+            None if test is None else (Comparison.run(model, train, test, args.split, args.k, not args.repeats), test)
+        )
     except DataError as error:
         raise DataError(f"the model is saved in {args.out}, but can't be scored: {error}") from error
 
@@ -82,7 +88,17 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         scores = result[0].to_json() if result else {"metrics": {}}
         training = {"epochs": len(model.learning_curve), "seconds": model.learning_curve["seconds"].max()}
-        print(json.dumps({"data": summary, **scores, "config": asdict(model.config), "training": training, "model": str(args.out)}))
+        print(
+            json.dumps(
+                {
+                    "data": summary,
+                    **scores,
+                    "config": asdict(model.config),
+                    "training": training,
+                    "model": str(args.out),
+                }
+            )
+        )
         return
     if result:
         print_comparison(result[0], args.split)
@@ -92,7 +108,9 @@ def run(args: argparse.Namespace) -> None:
     print_lines(["", f"model: {args.out}", f"report: {report}"])
 
 
-def _fit_and_save(model: Recommender, data: Dataset, train: pd.DataFrame, args: argparse.Namespace, checkpoint: Path) -> None:
+def _fit_and_save(
+    model: Recommender, data: Dataset, train: pd.DataFrame, args: argparse.Namespace, checkpoint: Path
+) -> None:
     """Saves whatever good weights there are, however training ends. The saved model knows all events."""
     workers = Workers.current()
     # torchrun restarts a failed job with the same command line.

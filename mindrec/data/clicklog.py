@@ -6,9 +6,12 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from mindrec.config import LogShape
 from mindrec.data.events import history_order
 from mindrec.data.ids import Vocabulary
 from mindrec.data.sequences import Sequences
+
+SHAPE_SAMPLE_USERS = 5000
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,3 +76,14 @@ class ClickLog:
     @cached_property
     def by_popularity(self) -> np.ndarray:
         return np.argsort(-self.counts, kind="stable")
+
+
+def shape_of(log: ClickLog, events: pd.DataFrame) -> LogShape:
+    """Describe the log that was built from `events`. The shares come from a sample of its users."""
+    sampled = np.arange(0, len(log.users), 1 + len(log.users) // SHAPE_SAMPLE_USERS)
+    histories = log.histories.take(sampled)
+    repeat_share, basket_share = 1 - len(histories.distinct().items) / len(histories.items), 0.0
+    if "timestamp" in events:
+        rows = events[Vocabulary(log.users.ids[sampled]).codes(events["user_id"]) >= 0]
+        basket_share = rows.duplicated(["user_id", "timestamp"]).mean()
+    return LogShape(len(log.users), len(log.items), len(events), repeat_share, basket_share)

@@ -95,7 +95,9 @@ class Query:
         return replace(self, features=features, feature_rows=owners.codes(ids))
 
     def take(self, rows: np.ndarray) -> "Query":
-        return Query(self.ids[rows], self.users[rows], self.histories.take(rows), self.feature_rows[rows], self.features)
+        return Query(
+            self.ids[rows], self.users[rows], self.histories.take(rows), self.feature_rows[rows], self.features
+        )
 
 
 def known_items(log: ClickLog, ids: Any, name: str, on_unknown: str) -> np.ndarray:

@@ -53,7 +53,8 @@ class ItemKNN(Ranker):
     Two items co-occur when they fall in the same run of 50 clicks of a history, which keeps the cost linear.
 
     Args:
-        recent: How many clicks to query with. By default it is chosen on validation, as a fair baseline needs.
+        recent: How many clicks to query with. By default it is chosen on validation, as a fair baseline needs;
+            after `fit`, the attribute of that name tells.
     """
 
     def __init__(self, *, recent: int | None = None, neighbours: int = 100) -> None:
@@ -72,14 +73,16 @@ class ItemKNN(Ranker):
         log = self._new_log(train)
         histories, validation = (log.histories, None) if self._wanted_recent else prepare_validation(log, valid, 0)
         self._similarities = _nearest_items(histories, log.catalogue, self._neighbours)
-        self._recent = self._wanted_recent or RECENT_WITHOUT_VALIDATION
+        self.recent = self._wanted_recent or RECENT_WITHOUT_VALIDATION
         if validation is not None:
-            excluded, options = validation.excluded(), Options(DEPTH)
+            excluded, options = validation.excluded, Options(DEPTH)
 
             def quality(recent: int) -> float:
-                return validation.ndcg(_best_per_row(self._scores(validation.histories, recent), excluded, options).items)
+                return validation.ndcg(
+                    _best_per_row(self._scores(validation.histories, recent), excluded, options).items
+                )
 
-            self._recent = max(RECENT_CHOICES, key=quality)
+            self.recent = max(RECENT_CHOICES, key=quality)
         self._clicks = log
         return self
 
@@ -88,7 +91,7 @@ class ItemKNN(Ranker):
         return _matrix(newest, self._similarities.shape[0], np.ones(len(newest.items))) @ self._similarities
 
     def _rank(self, query: Query, excluded: Sequences, options: Options) -> Lists:
-        return _best_per_row(self._scores(query.histories, self._recent), excluded, options)
+        return _best_per_row(self._scores(query.histories, self.recent), excluded, options)
 
 
 def _matrix(sequences: Sequences, items: int, weights: np.ndarray) -> sparse.csr_array:
@@ -127,7 +130,9 @@ def _best_per_row(scores: sparse.csr_array, excluded: Sequences, options: Option
     allowed = ~np.isin(found.keys(), excluded.keys())
     if options.candidates is not None:
         allowed &= np.isin(found.items, options.candidates)
-    rows, items, values, ranks = _top_entries(found.rows()[allowed], found.items[allowed], scores.data[allowed], options.k)
+    rows, items, values, ranks = _top_entries(
+        found.rows()[allowed], found.items[allowed], scores.data[allowed], options.k
+    )
     lists = Lists.empty(len(found), options.k)
     lists.items[rows, ranks], lists.scores[rows, ranks] = items, values
     return lists

@@ -1,5 +1,6 @@
 """A model beside the baselines, on one holdout."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,11 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mindrec.data.splits import Holdout
+from mindrec.data.splits import Holdout, split
+from mindrec.errors import DataError
 from mindrec.evaluation.baselines import BuyAgain, ItemKNN, Popular
 from mindrec.evaluation.scoring import evaluate, summarize
 from mindrec.ranker import Ranker
 from mindrec.recommender import Recommender
+
+log = logging.getLogger(__name__)
 
 LABELS = {"mind": "mindrec", "item_knn": "ItemKNN", "popular": "Popular", "buy_again": "BuyAgain"}
 _NOTES = {
@@ -30,9 +34,11 @@ class Comparison:
     exclude_seen: bool
 
     @classmethod
-    def run(cls, model: Recommender, train: pd.DataFrame, test: Holdout, k: Iterable[int], exclude_seen: bool) -> "Comparison":
+    def run(
+        cls, model: Recommender, train: pd.DataFrame, test: Holdout, by: str, k: Iterable[int], exclude_seen: bool
+    ) -> "Comparison":
         scores = {"mind": evaluate(model, test, k=k, exclude_seen=exclude_seen)}
-        baselines: dict[str, Ranker] = {"item_knn": ItemKNN(), "popular": Popular()}
+        baselines: dict[str, Ranker] = {"item_knn": _fair_item_knn(train, by), "popular": Popular()}
         for name, baseline in (baselines if exclude_seen else {**baselines, "buy_again": BuyAgain()}).items():
             scores[name] = evaluate(baseline.fit(train), test, k=k, exclude_seen=exclude_seen)
         return cls(scores, sorted(set(k)), exclude_seen)
@@ -55,7 +61,11 @@ class Comparison:
 
     def notes(self) -> list[str]:
         repeats = "targets repeat an earlier click" + (", and are not scored" if self.exclude_seen else "")
-        return [f"{self.counts[key]:,} {text}" for key, text in {**_NOTES, "repeat_targets": repeats}.items() if self.counts[key]]
+        return [
+            f"{self.counts[key]:,} {text}"
+            for key, text in {**_NOTES, "repeat_targets": repeats}.items()
+            if self.counts[key]
+        ]
 
     def table(self) -> pd.DataFrame:
         """Text cells, a row for each metric: the mean and half the width of its 95% interval."""
@@ -63,7 +73,9 @@ class Comparison:
         def cell(row: pd.Series) -> str:
             return f"{row['mean']:.4f}" + ("" if np.isnan(row["low"]) else f" ±{(row['high'] - row['low']) / 2:.4f}")
 
-        return pd.DataFrame({LABELS[name]: rows.loc[self.metrics].apply(cell, axis=1) for name, rows in self.summaries.items()})
+        return pd.DataFrame(
+            {LABELS[name]: rows.loc[self.metrics].apply(cell, axis=1) for name, rows in self.summaries.items()}
+        )
 
     def to_json(self) -> dict[str, Any]:
         kept = {name: summary.loc[self.metrics] for name, summary in self.summaries.items()}
@@ -73,3 +85,13 @@ class Comparison:
             "diagnostics": self.diagnostics,
             "evaluation": self.counts,
         }
+
+
+def _fair_item_knn(train: pd.DataFrame, by: str) -> ItemKNN:
+    """Targets far ahead call for more recent clicks than the next click does, so tune on the same kind of split."""
+    if by != "last":
+        try:
+            return ItemKNN(recent=ItemKNN().fit(*split(train, by)).recent)
+        except DataError as error:
+            log.info("tuning ItemKNN on last clicks, because the training events can't be split again: %s", error)
+    return ItemKNN()

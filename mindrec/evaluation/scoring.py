@@ -19,7 +19,6 @@ from mindrec.ranker import Ranker
 from mindrec.recommender import Recommender
 
 
-
 def evaluate(
     model: Ranker,
     test: Holdout,
@@ -55,10 +54,14 @@ def evaluate(
     targets = all_targets.keep(~repeated) if exclude_seen else all_targets
     rows = np.flatnonzero(targets.lengths)
     if not len(rows):
-        raise DataError("no user has both a history and a target to discover: if all are repeats, score with repeats on")
+        raise DataError(
+            "no user has both a history and a target to discover: if all are repeats, score with repeats on"
+        )
     histories, targets, codes = histories.take(rows), targets.take(rows), log.users.codes(users.ids[rows])
 
-    query = Query(users.ids.to_numpy()[rows], codes, histories.keep(histories.items < log.catalogue), np.full(len(rows), -1))
+    query = Query(
+        users.ids.to_numpy()[rows], codes, histories.keep(histories.items < log.catalogue), np.full(len(rows), -1)
+    )
     lists = model._lists(query, model._options(depths[-1], exclude_seen, None, None, diversity, diversify_by, "ignore"))
     hits = find_hits(lists.items, targets)
     columns, coverage = {}, {}

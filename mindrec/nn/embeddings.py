@@ -5,10 +5,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mindrec.config import X
 from mindrec.data.features import Encoded, Features
 
-INITIAL_SPREAD = X.get("init", 0.05)
+INITIAL_SPREAD = 0.05
 
 
 class FeatureEmbedding(nn.Module):
@@ -75,8 +74,6 @@ class ItemTower(nn.Module):
     def forward(self, items: Tensor) -> Tensor:
         """`[n]` to `[n, dim]`."""
         vectors = self.ids(items)
-        if X.get("iddrop") and self.training:
-            vectors = functional.dropout(vectors, X["iddrop"])
         if not self.features.is_empty:
             vectors = (vectors + self.features(items)) / (1 + self.features.columns)
         return functional.normalize(vectors, dim=-1, eps=1e-6) if self.unit_length else vectors

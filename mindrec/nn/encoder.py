@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from mindrec.config import X
 from mindrec.nn.layers import Dropout, Relu
 
 HEAD_WIDTH = 32
@@ -17,7 +16,7 @@ class CausalEncoder(nn.Module):
         heads = dim // HEAD_WIDTH if dim % HEAD_WIDTH == 0 else 1
         slopes = torch.linspace(1.5, 0.5, heads)
         self.distance_bias = nn.Parameter(-torch.arange(window).log1p()[:, None] * slopes)
-        self.layers = nn.ModuleList(_Layer(dim, heads, dropout * X.get("ed", 1)) for _ in range(layers))
+        self.layers = nn.ModuleList(_Layer(dim, heads, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(dim)
 
     def forward(self, states: Tensor, counts: Tensor) -> Tensor:
@@ -47,5 +46,3 @@ class _Layer(nn.Module):
         scores = (query * query.shape[-1] ** -0.5) @ key.mT + bias
         states = states + self.merge((scores.softmax(dim=-1) @ value).transpose(1, 2).flatten(2))
         return states + self.feed_forward(states)
-
-

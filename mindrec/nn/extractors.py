@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from capsnet_core import dynamic_routing
-from mindrec.config import Config, X
+from mindrec.config import Config
 from mindrec.nn.band import Band
 
 
@@ -20,15 +20,17 @@ class Extractor(nn.Module):
     """Maps `states` `[rows, length, dim]` and a `Band` to `Interests` with leading axes `[blocks, size]`."""
 
     block_size = 16
+    clicks_needed: Tensor
 
-    def __init__(self, config: Config, reach: int) -> None:
+    def __init__(self, config: Config, dim: int, reach: int) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.dim = config, dim
+        needed = [2 ** min(k + 1, 30) if k and config.adaptive_interests else 0 for k in range(config.interests)]
+        self.register_buffer("clicks_needed", torch.tensor(needed), persistent=False)
 
     def active(self, band: Band) -> Tensor:
         """The adaptive count is `max(1, min(K, floor(log2 n)))` for `n` clicks."""
-        needed = [2 ** min(k + 1, 30) if k and self.config.adaptive_interests else 0 for k in range(self.config.interests)]
-        return band.counts[:, :, None] >= band.counts.new_tensor(needed)
+        return band.counts[:, :, None] >= self.clicks_needed
 
     def switched_off(self, logits: Tensor, active: Tensor) -> Tensor:
         return logits + torch.where(active, 0.0, -torch.inf)[..., None] if self.config.adaptive_interests else logits
@@ -44,30 +46,30 @@ class BehaviorToInterest(Extractor):
 
     initial_logits: Tensor
 
-    def __init__(self, config: Config, reach: int) -> None:
-        super().__init__(config, reach)
-        self.vote = nn.Linear(config.dim, config.dim, bias=False)
-        self.register_buffer("initial_logits", torch.randn(reach, config.interests) * X.get("il", 1))
+    def __init__(self, config: Config, dim: int, reach: int) -> None:
+        super().__init__(config, dim, reach)
+        self.vote = nn.Linear(dim, dim, bias=False)
+        self.register_buffer("initial_logits", torch.randn(reach, config.interests))
         if config.recency_prior:
-            decay = torch.linspace(*X.get("decay", (1.5, 0.25)), config.interests) if config.interests > 1 else torch.ones(1)
+            decay = torch.linspace(1.5, 0.25, config.interests) if config.interests > 1 else torch.ones(1)
             self.prior = nn.Parameter(-torch.arange(reach).log1p()[:, None] * decay)
         if config.residual:
-            self.queries = nn.Linear(config.dim, config.interests * config.dim)
+            self.queries = nn.Linear(dim, config.interests * dim)
 
     def forward(self, states: Tensor, band: Band) -> Interests:
         config, active = self.config, self.active(band)
-        votes = band.gather(self.vote(states) * X.get("vs", 1))
+        votes = band.gather(self.vote(states))
         logits, weights = band.by_age(self.initial_logits), band.visible[:, :, None]
         if config.recency_prior:
             weights = weights * band.by_age(self.prior.exp())
         if config.residual:
             queries = self.queries(band.newest(states)).unflatten(-1, (config.interests, -1))
-            logits = logits + torch.einsum("btkd,bsd->btks", queries, votes * (config.dim**-0.5 * X.get("qs", 1)))
+            logits = logits + torch.einsum("btkd,bsd->btks", queries, votes * self.dim**-0.5)
         logits = self.switched_off(logits, active)
         routed = dynamic_routing(
             votes[:, None, None], config.iterations, logits, weights, normalize=config.recency_prior, detach=True
         )
-        return Interests(routed.capsules * config.dim**0.5, active, routed.coupling)
+        return Interests(routed.capsules * self.dim**0.5, active, routed.coupling)
 
 
 class ComiRecRouting(Extractor):
@@ -75,16 +77,16 @@ class ComiRecRouting(Extractor):
 
     block_size = 1  # a click's vote depends on its age, so positions can't share votes
 
-    def __init__(self, config: Config, reach: int) -> None:
-        super().__init__(config, reach)
-        self.weight = nn.Parameter(torch.randn(reach, config.dim, config.interests, config.dim) / config.dim**0.5)
+    def __init__(self, config: Config, dim: int, reach: int) -> None:
+        super().__init__(config, dim, reach)
+        self.weight = nn.Parameter(torch.randn(reach, dim, config.interests, dim) / dim**0.5)
 
     def forward(self, states: Tensor, band: Band) -> Interests:
         active = self.active(band)
         votes = torch.einsum("bsc,sckd->bksd", band.gather(states), self.weight).contiguous()[:, None]
         logits = self.switched_off(votes.new_zeros(votes.shape[:-1]), active)
         routed = dynamic_routing(votes, self.config.iterations, logits, band.visible[:, :, None], detach=True)
-        return Interests(routed.capsules * self.config.dim**0.5, active, routed.coupling)
+        return Interests(routed.capsules * self.dim**0.5, active, routed.coupling)
 
 
 class ComiRecAttention(Extractor):
@@ -92,11 +94,11 @@ class ComiRecAttention(Extractor):
 
     block_size = 1
 
-    def __init__(self, config: Config, reach: int) -> None:
-        super().__init__(config, reach)
-        self.positions = nn.Parameter(torch.zeros(reach, config.dim))
-        self.hidden = nn.Linear(config.dim, 4 * config.dim, bias=False)
-        self.heads = nn.Linear(4 * config.dim, config.interests, bias=False)
+    def __init__(self, config: Config, dim: int, reach: int) -> None:
+        super().__init__(config, dim, reach)
+        self.positions = nn.Parameter(torch.zeros(reach, dim))
+        self.hidden = nn.Linear(dim, 4 * dim, bias=False)
+        self.heads = nn.Linear(4 * dim, config.interests, bias=False)
 
     def forward(self, states: Tensor, band: Band) -> Interests:
         scores = self.heads((band.gather(self.hidden(states)) + self.hidden(self.positions)).tanh())

@@ -2,9 +2,8 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from mindrec.config import Config, X
+from mindrec.config import Config
 from mindrec.data.features import Features
 from mindrec.nn.band import Band
 from mindrec.nn.embeddings import FeatureEmbedding, ItemTower
@@ -21,27 +20,27 @@ class UserTower(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        assert config.window and config.temperature and config.dropout is not None, "fit_to_data sets these"
+        assert config.dim and config.window and config.temperature and config.dropout is not None, (
+            "fit_to_data sets these"
+        )
         self.config, self.window, self.temperature = config, config.window, config.temperature
         self.reach = min(self.window, REACH_WITH_ENCODER) if config.encoder_layers else self.window
         dim = config.dim
-        self.prepare = nn.Sequential(nn.LayerNorm(dim), Dropout(config.dropout))
+        self.prepare = nn.Sequential(
+            nn.LayerNorm(dim) if config.similarity == "cosine" else nn.Identity(), Dropout(config.dropout)
+        )
         self.encoder = None
         if config.encoder_layers:
             self.encoder = CausalEncoder(dim, config.encoder_layers, self.window, config.dropout)
-        self.extractor = EXTRACTORS[config.extractor](config, self.reach)
+        self.extractor = EXTRACTORS[config.extractor](config, dim, self.reach)
         self.has_residual = config.residual and config.extractor != "none"
         if self.has_residual:
-            gate = torch.full((config.interests, dim), float(X.get("gate", 0)))
-            gate[0] = 1
+            gate = torch.zeros(config.interests, dim)
+            gate[0] = 1  # given to every interest, the newest click would make them near copies
             self.residual_gate = nn.Parameter(gate)
         self.head = None
         if not config.extractor.startswith("comirec"):
             self.head = nn.Sequential(nn.Linear(dim, 2 * dim), Relu(), nn.Linear(2 * dim, dim))
-        if X.get("kb"):
-            self.kb = nn.Parameter(torch.randn(config.interests, dim) * X["kb"])
-        if X.get("kw"):
-            self.kw = nn.Parameter(torch.randn(dim, config.interests * dim) * X["kw"] / 8)
 
     def forward(self, clicks: Tensor, lengths: Tensor, profiles: Tensor) -> Interests:
         """The interests of whole histories.
@@ -66,20 +65,15 @@ class UserTower(nn.Module):
         vectors, active, coupling = self.extractor(states, band)
         if self.has_residual:
             vectors = vectors + self.residual_gate * band.newest(states)[:, :, None]
-        if X.get("kb"):
-            vectors = vectors + self.kb
-        if X.get("kw"):
-            vectors = vectors + (band.newest(states) @ self.kw).view(vectors.shape)
         # Adding the profile before a linear layer is the paper's concatenation, with its matrix folded in.
         joined = vectors + profiles.view(-1, vectors.shape[1], 1, vectors.shape[3])
         if self.head is None:
             vectors = joined
         else:
-            vectors = self.head(joined) + vectors if self.has_residual or X.get("skip") else self.head(joined)
+            vectors = self.head(joined) + vectors if self.has_residual else self.head(joined)
         vectors = vectors.float()
-        if self.config.similarity == "cosine":
-            return Interests(vectors * (vectors.square().sum(-1, keepdim=True) + 1e-12).rsqrt().div(self.temperature), active, coupling)
-        return Interests(vectors / self.temperature, active, coupling)
+        squared_length = vectors.square().sum(-1, keepdim=True) + 1e-12 if self.config.similarity == "cosine" else 1
+        return Interests(vectors * (squared_length**-0.5 / self.temperature), active, coupling)
 
 
 class Network(nn.Module):
@@ -87,6 +81,7 @@ class Network(nn.Module):
 
     def __init__(self, config: Config, item_features: Features, user_features: Features) -> None:
         super().__init__()
+        assert config.dim, "fit_to_data sets this"
         self.config = config
         self.items = ItemTower(item_features, config.dim, unit_length=config.similarity == "cosine")
         self.profiles = FeatureEmbedding(user_features, config.dim)

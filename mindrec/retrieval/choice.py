@@ -15,7 +15,9 @@ INDEXES = ("auto", "exact", "faiss", "ivf")
 APPROXIMATE_FROM_ITEMS = 100_000
 
 
-def build_index(kind: str, vectors: Tensor, sample_interests: Callable[[], Tensor], saved: bytes | None = None) -> Index:
+def build_index(
+    kind: str, vectors: Tensor, sample_interests: Callable[[], Tensor], saved: bytes | None = None
+) -> Index:
     """`saved` is an IVF index of these same vectors."""
     if kind == "auto":
         kind = "ivf" if len(vectors) >= APPROXIMATE_FROM_ITEMS else "exact"

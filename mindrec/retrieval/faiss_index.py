@@ -85,7 +85,9 @@ class FaissIndex:
                 break
             self.index.nprobe = min(self.index.nlist, int(self.index.nprobe * 1.4) + 1)
         probes, cells = self.index.nprobe, self.index.nlist
-        log.info("index: recall@%d %.3f against exact search, probing %d of %d cells", depth, recalls.mean(), probes, cells)
+        log.info(
+            "index: recall@%d %.3f against exact search, probing %d of %d cells", depth, recalls.mean(), probes, cells
+        )
 
     def search(self, interests: Tensor, k: int, excluded: Sequences) -> tuple[np.ndarray, np.ndarray]:
         items, scores, _ = Lists.empty(len(interests), k)

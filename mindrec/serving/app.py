@@ -53,12 +53,16 @@ def create_app(live: LiveModel, api_key: str | None) -> FastAPI:
     async def recommend(body: schemas.RecommendRequest) -> Response:
         """The best items for a known user or for a history."""
         model, quiet = live.current, _without_warning(body)
-        options = model._options(body.k, body.exclude_seen, body.candidates, body.exclude, body.diversity, body.diversify_by, quiet)
+        options = model._options(
+            body.k, body.exclude_seen, body.candidates, body.exclude, body.diversity, body.diversify_by, quiet
+        )
         lists = await batcher.lists(model, model._query(body.users, body.history, None, quiet), options)
         ids = model._log.items.ids.to_numpy()[lists.items[lists.items >= 0]].tolist()
         items = [
             {"item_id": item, "score": score, "rank": rank, "interest": None if interest < 0 else interest}
-            for rank, (item, score, interest) in enumerate(zip(ids, lists.scores.tolist(), lists.interests.tolist(), strict=False), 1)
+            for rank, (item, score, interest) in enumerate(
+                zip(ids, lists.scores.tolist(), lists.interests.tolist(), strict=False), 1
+            )
         ]
         return json_response({"items": items, **_unknown(model, body)})
 
@@ -66,10 +70,14 @@ def create_app(live: LiveModel, api_key: str | None) -> FastAPI:
     def explain(body: schemas.ExplainRequest) -> Response:
         """The same list, with the past clicks behind each item."""
         model = live.current
-        rows = model.explain(body.users, **body.model_dump(exclude={"user", "on_unknown"}), on_unknown=_without_warning(body))
+        rows = model.explain(
+            body.users, **body.model_dump(exclude={"user", "on_unknown"}), on_unknown=_without_warning(body)
+        )
         items: dict[int, dict[str, Any]] = {}
         for row in rows.to_dict("records"):
-            item = items.setdefault(row["rank"], {key: row[key] for key in schemas.Recommended.model_fields} | {"clicks": []})
+            item = items.setdefault(
+                row["rank"], {key: row[key] for key in schemas.Recommended.model_fields} | {"clicks": []}
+            )
             if not pd.isna(row["interest"]):
                 item["clicks"].append({"item_id": row["clicked_item_id"], "age": row["age"], "weight": row["weight"]})
         return json_response({"items": list(items.values()), **_unknown(model, body)})
@@ -113,7 +121,9 @@ async def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         # FastAPI's own answer echoes the input, which may be huge or not valid JSON.
         faults = error.errors()[:3]
-        detail = "; ".join(f"{'.'.join(map(str, fault['loc'][1:3]))[:80] or 'body'}: {fault['msg']}" for fault in faults)
+        detail = "; ".join(
+            f"{'.'.join(map(str, fault['loc'][1:3]))[:80] or 'body'}: {fault['msg']}" for fault in faults
+        )
     return json_response({"detail": detail}, 422)
 
 
@@ -125,7 +135,11 @@ def _without_warning(body: schemas.RecommendRequest) -> str:
 def _unknown(model: Recommender, body: schemas.RecommendRequest) -> dict[str, list[Any]]:
     unknown: list[Any] = []
     if body.on_unknown == "warn":
-        for ids, codes in (body.users, model._log.users.codes), (body.history, model._log.item_codes), (body.candidates, model._log.item_codes):
+        for ids, codes in (
+            (body.users, model._log.users.codes),
+            (body.history, model._log.item_codes),
+            (body.candidates, model._log.item_codes),
+        ):
             if ids:
                 unknown += [each for each, code in zip(ids, codes(ids), strict=True) if code < 0]
     return {"unknown": list(dict.fromkeys(unknown))} if unknown else {}

@@ -71,7 +71,9 @@ def write_folder(folder: Path, settings: dict[str, Any], writers: Mapping[str, C
                 raise
             _remove_except(folder, {entry["name"] for entry in files.values()})
     except OSError as error:
-        raise ModelError(f"could not save to {folder}: {error.strerror or error}; any earlier model is intact") from error
+        raise ModelError(
+            f"could not save to {folder}: {error.strerror or error}; any earlier model is intact"
+        ) from error
 
 
 def read_folder(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:

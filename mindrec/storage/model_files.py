@@ -24,7 +24,10 @@ from mindrec.storage.folder import read_folder, write_folder
 
 def save_model(folder: Path, model: Fitted, log: ClickLog, requested: Config, index: str) -> None:
     sides = {"item": (log.items, model.item_features), "user": (log.users, model.user_features)}
-    schema = {side: {"tokens": features.tokens, "scales": list(features.scales.items())} for side, (_, features) in sides.items()}
+    schema = {
+        side: {"tokens": features.tokens, "scales": list(features.scales.items())}
+        for side, (_, features) in sides.items()
+    }
     clicks = pa.LargeListArray.from_arrays(log.histories.offsets, log.histories.items)
     weights = {name: tensor.cpu() for name, tensor in model.network.state_dict().items()}
     writers: dict[str, Any] = {

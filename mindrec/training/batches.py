@@ -10,13 +10,16 @@ from torch import Tensor
 
 from mindrec.data.sequences import Sequences
 
+MAX_TARGET_SLOTS = 4
+DISTANCE_POWER = 1.0
+
 
 class Batch(NamedTuple):
     clicks: Tensor  # [rows, length]
     users: Tensor  # [rows, length]
     counts: Tensor  # [rows, length]: the clicks of this user in this row so far
-    targets: Tensor  # [rows, length, horizon]: the next clicks
-    present: Tensor  # [rows, length, horizon]: false past the end of a history
+    targets: Tensor  # [rows, length, slots]: later clicks
+    shares: Tensor  # [rows, length, slots]: their weights, which sum to 1; 0 past the end of a history
 
 
 class PackedBatches:
@@ -27,15 +30,24 @@ class PackedBatches:
     """
 
     def __init__(
-        self, histories: Sequences, *, length: int, batch_size: int, horizon: int, device: torch.device, workers: int = 1
+        self,
+        histories: Sequences,
+        *,
+        length: int,
+        batch_size: int,
+        horizon: int,
+        device: torch.device,
+        workers: int = 1,
     ) -> None:
         users = np.flatnonzero(histories.lengths > 1)
         self.items = torch.tensor(histories.items, device=device)
         self.users, self.starts, self.sizes = (
-            torch.tensor(array, device=device) for array in (users, histories.offsets[users], histories.lengths[users] - 1)
+            torch.tensor(array, device=device)
+            for array in (users, histories.offsets[users], histories.lengths[users] - 1)
         )
         self.targets = int((histories.lengths[users] - 1).sum())
-        self.length, self.horizon, self.workers = length, horizon, workers
+        self.length, self.workers = length, workers
+        self.nearest, self.farthest, self.weights = (torch.tensor(part, device=device) for part in _slots(horizon))
         self.rows_per_worker = max(1, round(batch_size / length / workers))
         self.steps = math.ceil(self.targets / (length * self.rows_per_worker * workers))
 
@@ -46,19 +58,39 @@ class PackedBatches:
         order = torch.randperm(len(self.users), generator=generator, device=device)
         ends = self.sizes[order].cumsum(0)
         rows = torch.randperm(self.steps * self.workers * self.rows_per_worker, generator=generator, device=device)
-        columns, ahead = torch.arange(self.length, device=device), torch.arange(1, self.horizon + 1, device=device)
+        columns = torch.arange(self.length, device=device)
         shift = torch.randint(self.length, (), generator=generator, device=device)
-        for step_rows in rows.view(self.steps, self.workers, -1)[first_step:, worker]:
+        for step in range(first_step, self.steps):
+            share = step * self.workers + worker
+            step_rows = rows.view(-1, self.rows_per_worker)[share]
             places = (step_rows[:, None] * self.length + columns + shift) % self.targets
             slots = torch.searchsorted(ends, places, right=True)
             owners, remaining = order[slots], ends[slots] - places
             within = self.sizes[owners] - remaining
             positions = self.starts[owners] + within
-            targets = positions[..., None] + torch.minimum(ahead, remaining[..., None])
+            # Seeded for each step, so that a run can resume in the middle of an epoch.
+            draws = torch.rand(
+                *places.shape, len(self.nearest), generator=generator.manual_seed(seed + 1 + share), device=device
+            )
+            choices = torch.minimum(self.farthest, remaining[..., None]) - self.nearest + 1
+            ahead = torch.where(choices > 0, self.nearest + (draws * choices).long(), 1)
+            weights = self.weights * (choices > 0)
             yield Batch(
                 self.items[positions].long(),
                 self.users[owners],
                 torch.minimum(within, columns) + 1,
-                self.items[targets].long(),
-                ahead <= remaining[..., None],
+                self.items[positions[..., None] + ahead].long(),
+                weights / weights.sum(dim=-1, keepdim=True),
             )
+
+
+def _slots(horizon: int) -> tuple[list[int], list[int], list[float]]:
+    """Cut the distances 1 to `horizon` into ranges of growing width; each range gives one random target.
+
+    Returns each range's nearest and farthest distance, and its weight. Nearer clicks weigh more.
+    """
+    count = min(horizon, MAX_TARGET_SLOTS)
+    farthest = [max(slot + 1, round(horizon ** (slot / max(1, count - 1)))) for slot in range(count)]
+    nearest = [1, *(distance + 1 for distance in farthest[:-1])]
+    ranges = (range(low, high + 1) for low, high in zip(nearest, farthest, strict=True))
+    return nearest, farthest, [sum(distance**-DISTANCE_POWER for distance in each) for each in ranges]

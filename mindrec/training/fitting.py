@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mindrec.config import Config, fit_to_data
+from mindrec.config import Config
 from mindrec.data.clicklog import ClickLog
 from mindrec.data.features import Features
 from mindrec.data.splits import Holdout
@@ -39,10 +39,9 @@ def fit_network(
     resume: bool,
     started: float,
 ) -> Fitted:
+    """`config` has been fitted to the data."""
     if clicks.histories.lengths.max() < 2:
         raise DataError("every user has a single click: training needs users with at least two")
-    active_users, active_items = np.count_nonzero(clicks.learned), np.count_nonzero(clicks.counts)
-    config = fit_to_data(config, users=int(active_users), items=int(active_items), events=len(clicks.histories.items))
     _require_memory(config, clicks, device)
     histories, validation = prepare_validation(clicks, valid, config.seed)
     if validation is None:
@@ -87,10 +86,12 @@ def update_network(
         kept = np.zeros(len(waiting), np.int64)
         kept[changed] = np.minimum(waiting + network.users.reach, histories.lengths)[changed]
         shuffled = np.random.default_rng([config.seed, len(histories.items)]).permutation(len(kept))
-        replayed = shuffled[: 1 + np.searchsorted(histories.lengths[shuffled].cumsum(), max(kept.sum(), MIN_REPLAYED_CLICKS))]
+        replayed = shuffled[
+            : 1 + np.searchsorted(histories.lengths[shuffled].cumsum(), max(kept.sum(), MIN_REPLAYED_CLICKS))
+        ]
         kept[replayed] = histories.lengths[replayed]
         if len(changed) and kept.max() > 1:
-            rate = config.learning_rate * UPDATE_RATE
+            rate = (config.learning_rate or 0) * UPDATE_RATE
             network.config = replace(config, epochs=epochs or UPDATE_EPOCHS, time_budget=None, learning_rate=rate)
             mixed, counts = histories.take(np.arange(len(kept)), last=kept), before.all_learned().counts
             outcome = Trainer(network, mixed, counts, validation=None, checkpoints=None, started=started).run().outcome
@@ -123,7 +124,7 @@ def _own_random_state(device: torch.device) -> AbstractContextManager[None]:
 
 def _require_memory(config: Config, clicks: ClickLog, device: torch.device) -> None:
     """A low estimate, so that only a run that clearly can't fit is refused."""
-    assert config.window and config.batch_size, "fit_to_data sets these"
+    assert config.dim and config.window and config.batch_size, "fit_to_data sets these"
     dim, interests, layers = config.dim, config.interests, config.encoder_layers or 0
     votes = config.window * interests * dim * (config.extractor == "comirec-dr")
     weights = (clicks.catalogue + 8 * dim * layers + interests * dim + votes) * dim

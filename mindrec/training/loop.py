@@ -14,7 +14,6 @@ import torch
 from tqdm import tqdm
 
 from capsnet_core.runtime.devices import mixed_precision
-from mindrec.config import X
 from mindrec.data.sequences import Sequences
 from mindrec.nn.network import Network
 from mindrec.training.batches import PackedBatches
@@ -28,7 +27,7 @@ from mindrec.training.workers import Workers
 log = logging.getLogger(__name__)
 
 WARMUP_STEPS = 30
-FINAL_RATE = X.get("final", 0.1)
+FINAL_RATE = 0.1
 CHECKPOINT_SECONDS = 300
 # Reading the loss makes the host wait for a GPU, so there it is read only now and then.
 GPU_STEPS_BETWEEN_CHECKS = 50
@@ -62,7 +61,10 @@ class Trainer:
         """`clicks` counts each item's clicks. The time budget runs from `started`, a `time.monotonic` reading."""
         self.network, self.validation, self.checkpoints, self.started = network, validation, checkpoints, started
         self.config = config = network.config
-        assert config.batch_size and config.horizon, "fit_to_data sets these"
+        assert config.batch_size and config.horizon and config.learning_rate and config.negatives is not None, (
+            "fit_to_data sets these"
+        )
+        self.peak_rate = config.learning_rate
         self.workers = Workers.current()
         self.batches = PackedBatches(
             histories,
@@ -73,8 +75,8 @@ class Trainer:
             workers=self.workers.size,
         )
         self.sampler = NegativeSampler(clicks, config.negatives, network.device)
-        self.optimizer = Optimizer(network, allow_sparse=self.workers.allows_sparse, memory=X.get("ema", 100))
-        self.objective = self.workers.wrap(Objective(network, mask_seen=not _has_repeats(histories)))
+        self.optimizer = Optimizer(network, allow_sparse=self.workers.allows_sparse)
+        self.objective = self.workers.wrap(Objective(network))
         self.progress, self.best = Progress(), list[torch.Tensor]()
         # What the budget must still cover after the last step: a validation, and building the index.
         self.validation_seconds = 0.0 if validation is None else len(validation.users) * (5e-4 + len(clicks) * 1e-8)
@@ -89,7 +91,10 @@ class Trainer:
         self.saved_at = time.monotonic()
         bar_format = "training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         hidden = True if self.workers.rank else None
-        with _deferred_interrupt() as interrupt, tqdm(total=1, bar_format=bar_format, disable=hidden, leave=False) as bar:
+        with (
+            _deferred_interrupt() as interrupt,
+            tqdm(total=1, bar_format=bar_format, disable=hidden, leave=False) as bar,
+        ):
             while not self.progress.outcome:
                 self._train_epoch(interrupt, bar)
         if self.best:
@@ -120,7 +125,7 @@ class Trainer:
                 loss = self.objective(batch, *self.sampler.draw())
             loss.backward()
             warmup = min(1, (progress.step + 1) / WARMUP_STEPS)
-            self.optimizer.step(self.config.learning_rate * warmup * (1 - (1 - FINAL_RATE) * min(1, done)))
+            self.optimizer.step(self.peak_rate * warmup * (1 - (1 - FINAL_RATE) * min(1, done)))
             losses += loss.detach()
             progress.step += 1
             if progress.step % check_every and progress.step % steps:
@@ -198,11 +203,6 @@ def seed_generator(device: torch.device, seed: int) -> None:
 
 def _seed(*parts: int) -> int:
     return int(np.random.SeedSequence(parts).generate_state(1)[0])
-
-
-def _has_repeats(histories: Sequences) -> bool:
-    sample = histories.take(np.arange(0, len(histories), 1 + len(histories) // 5000))
-    return len(sample.distinct().items) < 0.99 * len(sample.items)
 
 
 @contextmanager

@@ -3,9 +3,8 @@
 import numpy as np
 import torch
 from torch import Tensor
-from mindrec.config import X
 
-POPULARITY_POWER = X.get("pp", 0.5)
+POPULARITY_POWER = 0.75
 
 
 class NegativeSampler:

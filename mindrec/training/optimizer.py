@@ -6,19 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mindrec.config import X
 
 SPARSE_FROM_ROWS = 50_000
 BETAS = (0.9, 0.98)
-WEIGHT_DECAY = X.get("wd", 0.05)
+WEIGHT_DECAY = 0.05
+AVERAGED_STEPS = 100
 AVERAGED_WEIGHTS_PER_STEP = 250_000
 
 
 class Optimizer:
     """Fused AdamW, with row-wise Adam for large embedding tables, and a moving average of all weights."""
 
-    def __init__(self, network: nn.Module, *, allow_sparse: bool, memory: int) -> None:
-        """The average spans about `memory` steps."""
+    def __init__(self, network: nn.Module, *, allow_sparse: bool) -> None:
         tables = [module for module in network.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
         for table in tables:
             table.sparse = allow_sparse and table.num_embeddings >= SPARSE_FROM_ROWS
@@ -33,7 +32,7 @@ class Optimizer:
         self.average = [weight.detach().clone() for weight in self.parameters]
         # A larger model is averaged less often.
         self.interval = math.ceil(sum(weight.numel() for weight in self.parameters) / AVERAGED_WEIGHTS_PER_STEP)
-        self.memory, self.steps, self.averaged_at = memory, 0, 0
+        self.steps = self.averaged_at = 0
 
     def step(self, rate: float) -> None:
         for optimizer in self.optimizers:
@@ -47,7 +46,7 @@ class Optimizer:
     @torch.no_grad()
     def _update_average(self) -> None:
         # Early on the memory is short, so that the random initial weights are soon forgotten.
-        decay = 1 - 1 / min(self.memory, 1 + self.steps / 8)
+        decay = 1 - 1 / min(AVERAGED_STEPS, 1 + self.steps / 8)
         share = 1 - decay ** (self.steps - self.averaged_at)
         for average, weight in zip(self.average, self.parameters, strict=True):
             average.lerp_(weight, share)
@@ -63,7 +62,12 @@ class Optimizer:
     def state_dict(self) -> dict[str, Any]:
         optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
         weights = [weight.data for weight in self.parameters]
-        return {"optimizers": optimizers, "weights": weights, "average": self.average, "steps": (self.steps, self.averaged_at)}
+        return {
+            "optimizers": optimizers,
+            "weights": weights,
+            "average": self.average,
+            "steps": (self.steps, self.averaged_at),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):

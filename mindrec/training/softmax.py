@@ -1,64 +1,79 @@
-"""A softmax loss over `targets x interests x negatives` scores that never holds them all."""
+"""The softmax loss over `targets x interests x negatives` scores, without ever holding them all."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mindrec.nn.attention import attended_score
+
 SCORES_PER_CHUNK = 2**19
-LOG2_E = math.log2(math.e)
-
-# (log partitions [n, K], positive scores [n, K, horizon], which targets these are) -> their summed loss
-ChunkLoss = Callable[[Tensor, Tensor, slice], Tensor]
-# Which targets -> what to add to the negatives' scores, [n, negatives]
-Offsets = Callable[[slice], Tensor]
+# Far below any score, yet finite, so that it can be multiplied by a share of 0.
+MASKED = -1e4
+# Smaller probabilities would turn denormal in the products that follow, which is very slow on a CPU.
+NEGLIGIBLE = 1e-12
 
 
-def plain_softmax_loss(queries: Tensor, negatives: Tensor, positives: Tensor, offsets: Offsets, loss: ChunkLoss) -> Tensor:
-    """The readable form. `queries` is `[targets, K, dim]` and `negatives` `[negatives, dim]`."""
-    everything = slice(None)
-    scores = (queries @ negatives.T).float() + offsets(everything)[:, None]
-    return loss(scores.logsumexp(dim=-1), positives, everything)
+class Task(NamedTuple):
+    """The part of a softmax problem that needs no gradient."""
+
+    shares: Tensor  # [targets, slots]: the probability that each positive should get
+    corrections: Tensor  # [negatives]: added to the negatives' scores
+    masked: Tensor  # [targets, any]: negatives that don't count; one past the last masks nothing
+    power: float
+
+    def logits(self, negatives: Tensor, positives: Tensor, rows: slice) -> Tensor:
+        """A spare column for the masks that hit nothing stands between the negatives and the positives."""
+        positives = positives[rows].masked_fill(self.shares[rows] == 0, MASKED)
+        logits = torch.cat([negatives + self.corrections, torch.full_like(positives[:, :1], MASKED), positives], dim=1)
+        return logits.scatter_(1, self.masked[rows], MASKED)
 
 
-def chunked_softmax_loss(queries: Tensor, negatives: Tensor, positives: Tensor, offsets: Offsets, loss: ChunkLoss) -> Tensor:
+def plain_softmax_loss(interests: Tensor, negatives: Tensor, positives: Tensor, task: Task) -> Tensor:
+    """The readable form, summed over targets.
+
+    `interests` is `[targets, K, dim]`, `negatives` is `[negatives, dim]`, and `positives` holds their scores.
+    """
+    logits = task.logits(attended_score(interests @ negatives.T, task.power), positives, slice(None))
+    return -(task.shares * logits.log_softmax(dim=1)[:, -positives.shape[1] :]).sum()
+
+
+def chunked_softmax_loss(interests: Tensor, negatives: Tensor, positives: Tensor, task: Task) -> Tensor:
     """The same value and gradients, taking each chunk's gradient while its scores are still in the cache."""
-    return _Chunked.apply(queries, negatives, positives, offsets, loss)
+    return _Chunked.apply(interests, negatives, positives, task)
 
 
 class _Chunked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, negatives: Tensor, positives: Tensor, offsets: Offsets, loss: ChunkLoss) -> Tensor:
-        budget = SCORES_PER_CHUNK * (512 if queries.is_cuda else torch.get_num_threads())
-        step = max(64, budget // (queries.shape[1] * len(negatives)))
-        total = queries.new_zeros(())
-        query_grad, negative_grad = queries.new_empty(queries.shape), torch.zeros_like(negatives)
-        positive_grad = torch.empty_like(positives)
-        # Scores are kept in base 2, because exp2 is twice as fast as exp.
-        columns = negatives.T.contiguous() * LOG2_E
-        buffer = queries.new_empty(min(step, len(queries)), queries.shape[1], len(negatives))
-        for start in range(0, len(queries), step):
+    def forward(ctx: Any, interests: Tensor, negatives: Tensor, positives: Tensor, task: Task) -> Tensor:
+        (targets, count, _), width = interests.shape, len(negatives)
+        budget = SCORES_PER_CHUNK * (512 if interests.is_cuda else torch.get_num_threads())
+        step = max(64, budget // (count * width))
+        # Attention is computed in base 2, because exp2 is twice as fast as exp.
+        scale = task.power * math.log2(math.e) if count > 1 else 1.0
+        columns, buffer = negatives.T.contiguous() * scale, interests.new_empty(min(step, targets), count, width)
+        interest_grad, negative_grad = interests.new_empty(interests.shape), torch.zeros_like(negatives)
+        positive_grad, loss = torch.empty_like(positives), interests.new_zeros(())
+        for start in range(0, targets, step):
             rows = slice(start, start + step)
-            chunk = queries[rows]
-            scores = torch.matmul(chunk, columns, out=buffer[: len(chunk)]).add_(offsets(rows)[:, None], alpha=LOG2_E)
-            peak = scores.amax(dim=-1, keepdim=True)
-            # The floor keeps exp away from denormal results, which are very slow on a CPU.
-            exponentials = scores.sub_(peak).clamp_min_(-64).exp2_()
-            sums = exponentials.sum(dim=-1, keepdim=True)
-            with torch.enable_grad():
-                inputs = (sums.log() + peak / LOG2_E)[..., 0].requires_grad_(), positives[rows].detach().requires_grad_()
-                value = loss(*inputs, rows)
-                partition_grad, positive_grad[rows] = torch.autograd.grad(value, inputs)
-            total += value.detach()
-            scale = partition_grad[..., None] / sums
-            scale = scale * (scale.abs() > 1e-12)
-            query_grad[rows] = (exponentials @ negatives) * scale
-            negative_grad += exponentials.flatten(0, 1).T @ (chunk * scale).flatten(0, 1)
-        ctx.save_for_backward(query_grad, negative_grad, positive_grad)
-        return total
+            chunk = interests[rows]
+            scores = torch.matmul(chunk, columns, out=buffer[: len(chunk)])
+            attended = scores[:, 0]
+            if count > 1:
+                best = scores.amax(dim=1)
+                totals = scores.sub_(best[:, None]).clamp_min_(math.log2(NEGLIGIBLE)).exp2_().sum(dim=1)
+                attended = best.add_(totals.log2()).div_(scale)
+            log_chances = task.logits(attended, positives, rows).log_softmax(dim=1)
+            loss -= (task.shares[rows] * log_chances[:, width + 1 :]).sum()
+            chances = log_chances.clamp_min_(math.log(NEGLIGIBLE)).mul_(math.log2(math.e)).exp2_()
+            positive_grad[rows] = chances[:, width + 1 :] - task.shares[rows]
+            score_grad = scores.mul_((chances[:, :width] / totals)[:, None]) if count > 1 else chances[:, None, :width]
+            interest_grad[rows] = score_grad @ negatives
+            negative_grad += score_grad.flatten(0, 1).T @ chunk.flatten(0, 1)
+        ctx.save_for_backward(interest_grad, negative_grad, positive_grad)
+        return loss
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return *(saved * grads[0] for saved in ctx.saved_tensors), None, None
+        return *(saved * grads[0] for saved in ctx.saved_tensors), None

@@ -20,27 +20,36 @@ MAX_USERS = 4000
 MIN_USERS = 30
 MAX_SCORES = 500_000_000
 MAX_SHARE_OF_CLICKS = 0.02
+MIN_DISCOVERY_SHARE = 0.2
 
 
 @dataclass(frozen=True)
 class Validation:
-    """`users` are codes in the log, or -1. A target that its history holds too is a repeat, and may be listed."""
+    """`users` are codes in the log, or -1."""
 
     users: np.ndarray
     histories: Sequences
     targets: Sequences
+    excluded: Sequences
+
+    @classmethod
+    def of(cls, users: np.ndarray, histories: Sequences, targets: Sequences) -> "Validation":
+        """Score discovery, as the evaluation does, unless nearly all targets are repeats."""
+        new = targets.keep(~np.isin(targets.keys(), histories.keys()))
+        rows = np.flatnonzero(new.lengths)
+        if len(rows) < MIN_DISCOVERY_SHARE * len(users):
+            return cls(users, histories, targets, histories.take(np.arange(len(users)), last=0))
+        histories = histories.take(rows)
+        return cls(users[rows], histories, new.take(rows), histories)
 
     def ndcg(self, lists: np.ndarray) -> float:
         return float(ranking_metrics(find_hits(lists, self.targets), self.targets.lengths, DEPTH)["ndcg"].mean())
-
-    def excluded(self) -> Sequences:
-        return self.histories.keep(~np.isin(self.histories.keys(), self.targets.keys()))
 
     @torch.no_grad()
     def score(self, network: Network) -> float:
         table, profiles = network.items.table(), network.profiles.of_users(self.users)
         vectors, active, _ = infer_interests(network.users, table, self.histories, profiles)
-        return self.ndcg(ExactIndex(table).search(searchable(vectors, active), DEPTH, self.excluded())[0])
+        return self.ndcg(ExactIndex(table).search(searchable(vectors, active), DEPTH, self.excluded)[0])
 
 
 def prepare_validation(log: ClickLog, holdout: Holdout | None, seed: int) -> tuple[Sequences, Validation | None]:
@@ -61,7 +70,7 @@ def prepare_validation(log: ClickLog, holdout: Holdout | None, seed: int) -> tup
     trained = np.ones(len(histories.items), bool)
     trained[histories.offsets[users + 1] - 1] = False
     remaining = histories.keep(trained)
-    return remaining, Validation(users, remaining.take(users), histories.take(users, last=1))
+    return remaining, Validation.of(users, remaining.take(users), histories.take(users, last=1))
 
 
 def _from_holdout(log: ClickLog, holdout: Holdout, limit: int, seed: int) -> Validation:
@@ -74,4 +83,4 @@ def _from_holdout(log: ClickLog, holdout: Holdout, limit: int, seed: int) -> Val
     rows = np.flatnonzero((histories.lengths > 0) & (targets.lengths > 0))
     if not len(rows):
         raise DataError("no user in valid has both a history and a target among the training items")
-    return Validation(log.users.codes(users.ids[rows]), histories.take(rows), targets.take(rows))
+    return Validation.of(log.users.codes(users.ids[rows]), histories.take(rows), targets.take(rows))

@@ -58,7 +58,9 @@ def read_delimited(name: str, content: bytes, header_words: set[str]) -> Table:
     first, has_header = _find_start(rows, header_words)
     width = _usual_width(rows[first + has_header :]) or len(rows[first])
     header = rows[first] if has_header else []
-    if has_header and not (width == len(header) + 1 and not any(row[-1] for row in rows[first + 1 :] if len(row) == width)):
+    if has_header and not (
+        width == len(header) + 1 and not any(row[-1] for row in rows[first + 1 :] if len(row) == width)
+    ):
         # Some exports end only the header with a separator.
         width = width if width == len(header) - 1 and not header[-1] else len(header)
     if width > MAX_COLUMNS:
@@ -121,7 +123,10 @@ def _find_start(rows: list[list[str]], header_words: set[str]) -> tuple[int, boo
     below = [row for row in rows[first + 1 :] if len(row) == width and any(row)]
     # A header has words above a column of numbers or dates.
     has_header = any(
-        cell and not re.match(r"[-+.]?\d", cell) and below and all(re.fullmatch(r"[-+]?\d[-+\d.:/TZ ]*", row[at]) for row in below)
+        cell
+        and not re.match(r"[-+.]?\d", cell)
+        and below
+        and all(re.fullmatch(r"[-+]?\d[-+\d.:/TZ ]*", row[at]) for row in below)
         for at, cell in enumerate(rows[first][:width])
     )
     return first, has_header and not any(re.fullmatch(r"[\d.]+", cell) for cell in rows[first])
@@ -143,7 +148,12 @@ def _parse(name: str, body: pa.Buffer, separator: str, quoted: bool, width: int,
         data = pyarrow.csv.read_csv(
             pa.BufferReader(body),
             pyarrow.csv.ReadOptions(column_names=names, block_size=MAX_LINE_BYTES + 1, use_threads=False),
-            pyarrow.csv.ParseOptions(separator, '"' if quoted else False, newlines_in_values=quoted, invalid_row_handler=on_wrong_width),
+            pyarrow.csv.ParseOptions(
+                delimiter=separator,
+                quote_char='"' if quoted else False,
+                newlines_in_values=quoted,
+                invalid_row_handler=on_wrong_width,
+            ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except (pa.ArrowInvalid, ValueError) as error:
@@ -162,6 +172,10 @@ def _require_closed_quotes(name: str, body: pa.Buffer, separator: str) -> None:
     """A stray quote would silently swallow the rows after it into one cell."""
     edge = re.escape(separator.encode()) + rb"\n"
     # Each match is a cell that opens with a quote; the group is its proper end.
-    for cell in re.finditer(rb'(?<![^%b])"[^"]*+(?:""[^"]*+)*+(" *(?![^%b]))?' % (edge, edge), memoryview(body).cast("B")):
+    for cell in re.finditer(
+        rb'(?<![^%b])"[^"]*+(?:""[^"]*+)*+(" *(?![^%b]))?' % (edge, edge), memoryview(body).cast("B")
+    ):
         if cell[1] is None and b"\n" in cell[0]:
-            raise DataError(f"{name} has a quote that is never closed, at {listing([cell[0][:50].decode(errors='ignore')])}")
+            raise DataError(
+                f"{name} has a quote that is never closed, at {listing([cell[0][:50].decode(errors='ignore')])}"
+            )

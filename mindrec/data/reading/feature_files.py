@@ -36,7 +36,9 @@ def read_features(source: Source, of: str = "item", *, id: Column = None, numeri
         raise DataError(f"{other.name} has other columns than {first.name}")
     amounts = {named_column(names, name, first.name) for name in ([numeric] if isinstance(numeric, str) else numeric)}
     try:
-        columns = [cells.joined([cells.tidy(table.data.column(each)) for table in tables]) for each in range(len(names))]
+        columns = [
+            cells.joined([cells.tidy(table.data.column(each)) for table in tables]) for each in range(len(names))
+        ]
         has_id = columns[at].is_valid()
         features = {key: cells.as_ids(columns[at].filter(has_id), of, from_text=first.is_text)}
         for position, (name, column) in enumerate(zip(names, columns, strict=True)):

@@ -121,7 +121,11 @@ class LogReader:
         pa.default_memory_pool().release_unused()
         if +self._faulty:
             warnings.warn(f"rows left out of {name}: {describe_counts(self._faulty)}", MindrecWarning, stacklevel=4)
-        events.attrs["reading"] = {"files": len(parts), "columns": used, "left_out": dict(self._faulty + self._filtered)}
+        events.attrs["reading"] = {
+            "files": len(parts),
+            "columns": used,
+            "left_out": dict(self._faulty + self._filtered),
+        }
         return Dataset(events, items)
 
     def _require_some(self, events: int, name: str) -> None:
@@ -173,7 +177,9 @@ class LogReader:
             return []
         names = table.data.column_names
         if (at := usual_column(names, "event", "where= or --where")) is None:
-            raise DataError(f"{table.name} has no event-type column among {listing(names, 20)}: use --where COLUMN=VALUE")
+            raise DataError(
+                f"{table.name} has no event-type column among {listing(names, 20)}: use --where COLUMN=VALUE"
+            )
         return [Condition(names[at], "=", ",".join(map(str, _as_list(self.event_types))))]
 
     def _one_item_a_row(self, part: dict[str, pa.ChunkedArray], name: str) -> dict[str, pa.ChunkedArray]:

@@ -48,7 +48,9 @@ def named_column(names: Sequence[str], wanted: str | int, source: str) -> int:
 def usual_column(names: Sequence[str], role: str, option: str, taken: Sequence[int | None] = ()) -> int | None:
     """The position of the column with the most usual name for `role`. Rivals are named in a warning."""
     usual = USUAL_NAMES[role]
-    ranked = sorted((usual.index(plain(name)), at) for at, name in enumerate(names) if plain(name) in usual and at not in taken)
+    ranked = sorted(
+        (usual.index(plain(name)), at) for at, name in enumerate(names) if plain(name) in usual and at not in taken
+    )
     if len(ranked) > 1:
         best, *others = (names[position] for _, position in ranked)
         message = f"using {best!r} as the {role} column, though {listing(others)} could serve too: choose with {option}"

@@ -48,14 +48,18 @@ def find_roles(table: Table, user: Column, item: Column, time: Column | bool) ->
             found["time"] = free.pop(free.index(timed[-1]))
         found |= dict(zip([role for role in open_roles if role != "time"], free, strict=False))
         guess = ", ".join(f"{role} {position}" for role, position in found.items() if position is not None)
-        _warn(f"no header: taking the columns {guess}, counted from 0; choose with --user-col, --item-col and --time-col")
+        _warn(
+            f"no header: taking the columns {guess}, counted from 0; choose with --user-col, --item-col and --time-col"
+        )
     user_at, item_at, time_at = found.values()
     if user_at is None or item_at is None:
         role = "user" if user_at is None else "item"
         raise DataError(f"{table.name} has no {role} column among {listing(names, 20)}: name it with {option(role)}")
     if time_at is None and time is not False:
         unused = [at for at in range(len(names)) if at not in (user_at, item_at)]
-        if timely := [names[at] for at in unused if looks_like_time(columns[at]) or re.search("time|date", plain(names[at]))]:
+        if timely := [
+            names[at] for at in unused if looks_like_time(columns[at]) or re.search("time|date", plain(names[at]))
+        ]:
             _warn(f"column {listing(timely)} looks like a time, yet row order is used: name it with {option('time')}")
     return Roles(user_at, item_at, time_at, clock)
 

@@ -135,7 +135,9 @@ def _read_json(name: str, content: bytes) -> Table:
     if len(keys) > MAX_COLUMNS:
         raise DataError(f"{name} has {len(keys):,} different keys, more than the limit of {MAX_COLUMNS:,}")
     try:
-        return Table(name, pa.table({key: to_arrow([record.get(key) for record in records]) for key in keys}), left_out=left_out)
+        return Table(
+            name, pa.table({key: to_arrow([record.get(key) for record in records]) for key in keys}), left_out=left_out
+        )
     except (UnicodeError, RecursionError) as error:
         raise DataError(f"{name} holds text or nesting that can't be read: {type(error).__name__}") from error
 
@@ -154,7 +156,11 @@ def _sheet_as_csv(name: str, content: bytes, header_words: set[str]) -> bytes:
         for each in sheets:
             each.reset_dimensions()
         sheet = max(sheets, key=header_cells)
-        rows = [[_cell_text(cell) for cell in row] for row in sheet.iter_rows(values_only=True) if any(cell is not None for cell in row)]
+        rows = [
+            [_cell_text(cell) for cell in row]
+            for row in sheet.iter_rows(values_only=True)
+            if any(cell is not None for cell in row)
+        ]
     except Exception as error:  # openpyxl lets through whatever its parsers raise
         raise DataError(f"{name} is a damaged xlsx file: {str(error)[:200]}") from error
     if len(sheets) > 1:

@@ -32,7 +32,11 @@ def write_report(
     if result is not None:
         comparison, test = result
         means = np.column_stack([rows.loc[comparison.metrics, "mean"] for rows in comparison.summaries.values()])
-        page |= {"comparison": comparison, "best": means.argmax(axis=1), "slices": charts.slices(model, comparison, test)}
+        page |= {
+            "comparison": comparison,
+            "best": means.argmax(axis=1),
+            "slices": charts.slices(model, comparison, test),
+        }
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
     with replacing(path) as scratch:
         scratch.write_text(templates.get_template("report.html.jinja").render(page), "utf-8")

@@ -38,16 +38,30 @@ def slices(model: Recommender, comparison: Comparison, test: Holdout) -> str:
     metric, log = f"recall@{comparison.depths[-1]}", model._log
     users = Vocabulary(comparison.scores["mind"].index)
     codes = log.item_codes(test.targets["item_id"])
-    popularity = pd.Series(np.where(codes >= 0, log.counts[codes], 0)).groupby(users.codes(test.targets["user_id"])).median()
+    popularity = (
+        pd.Series(np.where(codes >= 0, log.counts[codes], 0)).groupby(users.codes(test.targets["user_id"])).median()
+    )
     lengths = pd.Series(users.codes(test.history["user_id"])).value_counts()
     figure, panels = _panels(2, 3.4)
-    for axes, values, label in zip(panels, (lengths, popularity), ("clicks in the history", "training clicks of the target"), strict=True):
+    for axes, values, label in zip(
+        panels, (lengths, popularity), ("clicks in the history", "training clicks of the target"), strict=True
+    ):
         values = values.reindex(range(len(users)))
         quarters = np.searchsorted(values.quantile([0.25, 0.5, 0.75]), values)
-        means = pd.DataFrame({name: scores[metric].to_numpy() for name, scores in comparison.scores.items()}).groupby(quarters).mean()
+        means = (
+            pd.DataFrame({name: scores[metric].to_numpy() for name, scores in comparison.scores.items()})
+            .groupby(quarters)
+            .mean()
+        )
         width = 0.8 / means.shape[1]
         for place, name in enumerate(means):
-            axes.bar(np.arange(len(means)) - 0.4 + (place + 0.5) * width, means[name], width, color=MODEL_COLOURS[place], label=LABELS[name])
+            axes.bar(
+                np.arange(len(means)) - 0.4 + (place + 0.5) * width,
+                means[name],
+                width,
+                color=MODEL_COLOURS[place],
+                label=LABELS[name],
+            )
         ranges = [f"{low:,.0f} to {high:,.0f}" for low, high in values.groupby(quarters).agg(["min", "max"]).to_numpy()]
         axes.set_xticks(range(len(ranges)), ranges)
         axes.set(title=f"{metric} by {label}")
@@ -67,13 +81,22 @@ def item_map(model: Recommender, user: Any) -> str | None:
     vectors, active, _ = state.interests(query)
     figure, (axes,) = _panels(1, 5.4)
     axes.scatter(*project(mapped).T, s=7, color="#d5dae3", linewidths=0, label="items")
-    axes.scatter(*project(table[query.histories[0][-50:]]).T, s=24, color="#222b38", marker="x", linewidths=1, label="recent clicks")
+    axes.scatter(
+        *project(table[query.histories[0][-50:]]).T,
+        s=24,
+        color="#222b38",
+        marker="x",
+        linewidths=1,
+        label="recent clicks",
+    )
     for interest in np.flatnonzero(active[0].cpu()):
         colour = INTEREST_COLOURS[interest % len(INTEREST_COLOURS)]
         if len(own := log.item_codes(listed["item_id"][listed["interest"] == interest])):
             axes.scatter(*project(table[own]).T, s=30, color=colour, linewidths=0)
         point = project(normalize(vectors[0, interest : interest + 1], dim=-1).cpu().numpy())
-        axes.scatter(*point.T, s=340, marker="*", color=colour, edgecolors="white", zorder=3, label=f"interest {interest}")
+        axes.scatter(
+            *point.T, s=340, marker="*", color=colour, edgecolors="white", zorder=3, label=f"interest {interest}"
+        )
     axes.set_axis_off()
     figure.legend(loc="outside right center", frameon=False, labelspacing=1.2)
     return _embedded(figure)

@@ -1,0 +1,107 @@
+"""Time and memory as generated logs grow. Each size runs in a process of its own."""
+
+import argparse
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+from common import hardware, isolated, peak_gib, print_table, timed
+
+import mindrec
+
+CLICKS_PER_USER, ITEMS_PER_TOPIC = 20, 500
+
+
+def generate(events: int, items: int) -> pd.DataFrame:
+    """Each user clicks in two topics, with a long tail inside each. Every item occurs."""
+    rng = np.random.default_rng(0)
+    users = np.arange(events) // CLICKS_PER_USER
+    topics = rng.integers(items // ITEMS_PER_TOPIC, size=(users[-1] + 1, 2))[users, rng.integers(2, size=events)]
+    clicks = topics * ITEMS_PER_TOPIC + (rng.random(events) ** 3 * ITEMS_PER_TOPIC).astype(int)
+    # The tail is completed within each topic, so that the topics stay pure.
+    order = np.argsort(topics, kind="stable")
+    turn = np.arange(events) - np.searchsorted(topics[order], topics[order])
+    sizes = np.bincount(topics)[topics[order]]
+    spread = turn % np.maximum(1, sizes // ITEMS_PER_TOPIC) == 0
+    slot = turn // np.maximum(1, sizes // ITEMS_PER_TOPIC)
+    chosen = spread & (slot < ITEMS_PER_TOPIC)
+    clicks[order[chosen]] = topics[order[chosen]] * ITEMS_PER_TOPIC + slot[chosen]
+    return pd.DataFrame({"user_id": users, "item_id": clicks, "timestamp": 1_700_000_000 + np.arange(events)})
+
+
+def train(events: int, epochs: int) -> dict[str, Any]:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    log = generate(events, events // 5)
+    train, test = mindrec.split(log)
+    model, test = mindrec.Recommender(mindrec.Config(epochs=epochs, dim=64)), test.sample(2000)
+    row: dict[str, Any] = {
+        "events": f"{events:,}",
+        "items": f"{log['item_id'].nunique():,}",
+        "fit s": timed(lambda: model.fit(train)),
+    }
+    row["of which index s"] = row["fit s"] - model.learning_curve["seconds"].max()
+    row["HR@50"] = mindrec.evaluate(model, test)["hit_rate@50"].mean()
+    row["baselines s"] = timed(
+        lambda: [mindrec.evaluate(each.fit(train), test) for each in (mindrec.Popular(), mindrec.ItemKNN())]
+    )
+    row["peak GiB"] = peak_gib()
+    users = range(200)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(folder)
+        exact = mindrec.Recommender.load(folder, index="exact")
+    for name, each in ("ms a call", model), ("exact ms", exact):
+        row[name] = 1000 * np.median([timed(lambda: each.recommend([user])) for user in users])  # noqa: B023
+    row["recall@10 of exact"] = (
+        len(model.recommend(users).merge(exact.recommend(users), on=["user_id", "item_id"])) / 2000
+    )
+    return row
+
+
+def write_log(events: int, path: Path) -> None:
+    rng = np.random.default_rng(0)
+    columns = {
+        "user_id": rng.integers(events // CLICKS_PER_USER, size=events),
+        "item_id": rng.integers(events // 50, size=events),
+    }
+    pyarrow.csv.write_csv(pa.table({**columns, "timestamp": 1_700_000_000 + np.arange(events)}), path)
+
+
+def prepare(path: Path) -> dict[str, Any]:
+    """Read a CSV file, split it, and build the integer histories that every model starts from."""
+    read: list[pd.DataFrame] = []
+    seconds = timed(lambda: read.append(mindrec.read_interactions(path)))
+    preparing = timed(lambda: mindrec.Popular().fit(mindrec.split(read[0])[0]))
+    return {"events": f"{len(read[0]):,}", "read s": seconds, "split and prepare s": preparing, "peak GiB": peak_gib()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["train", "prepare"])
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--shrink", type=int, default=1, help="divide all sizes by this")
+    args = parser.parse_args()
+    print(hardware())
+    if "train" in args.parts:
+        rows = [isolated(train, events // args.shrink, args.epochs) for events in (500_000, 5_000_000)]
+        print_table(with_ratios(rows))
+    if "prepare" in args.parts:
+        rows = []
+        with tempfile.TemporaryDirectory() as folder:
+            for events in (5_000_000, 50_000_000):
+                isolated(write_log, events // args.shrink, Path(folder) / "log.csv")
+                rows.append(isolated(prepare, Path(folder) / "log.csv"))
+        print_table(with_ratios(rows))
+
+
+def with_ratios(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    small, large = rows
+    return [*rows, {"events": "ratio"} | {key: large[key] / small[key] for key in small if key.endswith((" s", "GiB"))}]
+
+
+if __name__ == "__main__":
+    main()

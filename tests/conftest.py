@@ -1,0 +1,158 @@
+import functools
+import hashlib
+import http.server
+import os
+import subprocess
+import sys
+import threading
+import zipfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import mindrec
+from mindrec.cli import main
+
+settings.register_profile(
+    "quick", max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+ROOT = Path(__file__).parents[1]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def no_outside_hosts(monkeypatch):
+    monkeypatch.setenv("MINDREC_MIRROR", "no-downloads://")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    def find(name):
+        path = Path(os.environ.get("MINDREC_DATA", ROOT / "no-data")) / name
+        if not path.exists():
+            pytest.skip(f"needs {name} in the folder that MINDREC_DATA names")
+        return path
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def small():
+    """A log that trains in about a second, with features on both sides."""
+    data = mindrec.demo_data(users=120, items_per_topic=20)
+    return data._replace(users=pd.DataFrame({"user_id": range(1, 121), "plan": ["free", "paid"] * 60}))
+
+
+@pytest.fixture(scope="session")
+def fit_small(small):
+    def fit(events=None, *, preset="default", index="auto", device="cpu", options=None, **settings):
+        config = mindrec.Config.preset(preset, **{"dim": 16, "epochs": 2, "window": 12, "batch_size": 256, **settings})
+        arguments = {"item_features": small.items, "user_features": small.users, **(options or {})}
+        model = mindrec.Recommender(config, device=device, index=index)
+        return model.fit(small.events if events is None else events, **arguments)
+
+    return fit
+
+
+@pytest.fixture(scope="session")
+def model(fit_small):
+    """Shared between tests: don't change it."""
+    return fit_small(encoder_layers=1, epochs=5)
+
+
+@pytest.fixture
+def saved(model, tmp_path):
+    model.save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.fixture(scope="session")
+def planted():
+    """The default model on planted topics, without the features that name them: (data, holdout, model)."""
+    data = mindrec.demo_data()
+    train, test = mindrec.split(data.events)
+    return data, test, mindrec.Recommender(mindrec.Config(epochs=8), device="cpu").fit(train)
+
+
+@pytest.fixture
+def small_csv(small, tmp_path):
+    small.events.to_csv(tmp_path / "clicks.csv", index=False)
+    return tmp_path / "clicks.csv"
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run `mindrec ...` in this process: (status, stdout, stderr)."""
+
+    def run(*arguments, entry=main):
+        capsys.readouterr()
+        try:
+            status = entry([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def python():
+    """Run Python code in a new process, and return what it printed."""
+
+    def run(code, *arguments):
+        done = subprocess.run(
+            [sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, timeout=200
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """An empty data cache, and a folder that a loopback server offers as the download mirror."""
+    folder = tmp_path / "mirror"
+    folder.mkdir()
+
+    class Quiet(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Quiet, directory=folder))
+    threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
+    monkeypatch.setenv("MINDREC_MIRROR", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setenv("MINDREC_DATA", str(tmp_path / "cache"))
+    yield folder
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def local_wheel(tmp_path, monkeypatch):
+    """Offer pip a wheel with the given members, and return the (requirement, sha256) that pins it."""
+
+    def build(members):
+        path = tmp_path / "carrier-1.0-py3-none-any.whl"
+        with zipfile.ZipFile(path, "w") as wheel:
+            wheel.writestr("carrier-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: carrier\nVersion: 1.0\n")
+            wheel.writestr(
+                "carrier-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+            )
+            for name, content in members.items():
+                wheel.writestr(name, content)
+        monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+        return "carrier==1.0", hashlib.sha256(path.read_bytes()).hexdigest()
+
+    return build
