@@ -27,7 +27,7 @@ class DenseCapsules(nn.Module):
     def __init__(self, inputs: int, in_dim: int, outputs: int, out_dim: int, *, iterations: int = 3) -> None:
         super().__init__()
         self.iterations = iterations
-        # A sum of `inputs` votes, each coupled at 1 / outputs, then starts near the middle of squash's range.
+        # For inputs of unit length, the votes coupled at 1 / outputs then sum to about unit length too.
         spread = outputs / (inputs * out_dim) ** 0.5
         self.weight = nn.Parameter(torch.randn(inputs, in_dim, outputs, out_dim) * spread)
 

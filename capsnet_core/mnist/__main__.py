@@ -60,6 +60,7 @@ def _run(args: argparse.Namespace) -> None:
         train, test = train.take(slice(-held)), train.take(slice(-held, None))
     full = bool(args.epochs) or (device.type == "cuda" and not args.images)
     images = (args.epochs or task.full_epochs) * len(train.labels) if full else args.images or task.short_images
+    log.info("training on %s", device)
     if not full:
         log.info("short schedule: %d images. --epochs or a GPU gives the full one", images)
     test = test.take(slice(args.test_images or (None if full else task.short_test_images)))

@@ -1,20 +1,17 @@
 """Choosing where to compute."""
 
-import logging
 import re
 
 import torch
 
 from capsnet_core.runtime import SetupError
 
-log = logging.getLogger(__name__)
 
 
 def choose_device(name: str) -> torch.device:
-    """Resolve "auto", "cpu", "cuda" or "cuda:N". Only "auto" falls back to the CPU."""
+    """Resolve "auto", "cpu", "cuda" or "cuda:N". Only "auto" falls back to the CPU; callers log the result."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-        log.info("device: %s", name)
     if not re.fullmatch(r"cpu|cuda(:\d{1,2})?", str(name)):
         raise SetupError(f"unknown device {name!r}: use auto, cpu, cuda or cuda:N")
     device = torch.device(name)

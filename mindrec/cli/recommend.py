@@ -14,10 +14,11 @@ import pyarrow.parquet as pq
 from tqdm import tqdm
 
 from capsnet_core.runtime.files import replacing, require_writable
-from mindrec.cli.arguments import add_model_arguments, comma_list, load_model
+from mindrec.cli.arguments import add_model_arguments, comma_list, load_model, whole_number
 from mindrec.cli.printing import print_interests, print_table
 from mindrec.data.queries import ON_UNKNOWN
 from mindrec.errors import ConfigError
+from mindrec.limits import MAX_K
 from mindrec.recommender import Recommender
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ def _add_query_arguments(parser: argparse.ArgumentParser, *, everyone: bool) -> 
     if everyone:
         who("--all", action="store_true", help="every user, streamed as CSV or to --out")
     add = parser.add_argument
-    add("-k", type=int, default=10, help="list length (default: 10)")
+    add("-k", type=whole_number(1, MAX_K), default=10, help="list length (default: 10)")
     add("--repeats", action="store_true", help="let seen items be listed")
     add("--candidates", nargs="+", type=comma_list, metavar="ID", help="choose only among these items")
     add("--exclude", nargs="+", type=comma_list, metavar="ID", help="never list these items")
@@ -111,7 +112,7 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _everyone(model: Recommender, args: argparse.Namespace) -> Iterator[pd.DataFrame]:
-    users, step = model._log.users.ids, min(USERS_PER_BLOCK, max(1, ROWS_PER_BLOCK // max(1, args.k)))
+    users, step = model._log.users.ids, min(USERS_PER_BLOCK, max(1, ROWS_PER_BLOCK // args.k))
     for start in tqdm(range(0, max(1, len(users)), step), unit="block", disable=None, leave=False):
         yield model.recommend(users[start : start + step], **_options(args))
 

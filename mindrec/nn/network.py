@@ -26,9 +26,8 @@ class UserTower(nn.Module):
         self.config, self.window, self.temperature = config, config.window, config.temperature
         self.reach = min(self.window, REACH_WITH_ENCODER) if config.encoder_layers else self.window
         dim = config.dim
-        self.prepare = nn.Sequential(
-            nn.LayerNorm(dim) if config.similarity == "cosine" else nn.Identity(), Dropout(config.dropout)
-        )
+        self.norm = nn.LayerNorm(dim) if config.similarity == "cosine" else None
+        self.dropout = Dropout(config.dropout)
         self.encoder = None
         if config.encoder_layers:
             self.encoder = CausalEncoder(dim, config.encoder_layers, self.window, config.dropout)
@@ -59,7 +58,8 @@ class UserTower(nn.Module):
         return Interests(*(part.flatten(0, 1) for part in self._route(clicks, counts, profiles, band)))
 
     def _route(self, clicks: Tensor, counts: Tensor, profiles: Tensor, band: Band) -> Interests:
-        states = self.prepare(clicks)
+        # Either way the clicks are lengthened; fresh embeddings would be squashed to nothing.
+        states = self.dropout(clicks * clicks.shape[-1] ** 0.5 if self.norm is None else self.norm(clicks))
         if self.encoder is not None:
             states = self.encoder(states, counts)
         vectors, active, coupling = self.extractor(states, band)

@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 
 UPDATE_EPOCHS = 3
 UPDATE_RATE = 0.5  # of the first training's
-MIN_REPLAYED_CLICKS = 2000
+MIN_REPLAYED_CLICKS = 20_000
+LOGGED_SETTINGS = ("interests", "dim", "window", "encoder_layers", "horizon", "negatives", "epochs")
 
 
 def fit_network(
@@ -43,6 +44,7 @@ def fit_network(
     if clicks.histories.lengths.max() < 2:
         raise DataError("every user has a single click: training needs users with at least two")
     _require_memory(config, clicks, device)
+    log.info("training on %s: %s", device, ", ".join(f"{name} {getattr(config, name)}" for name in LOGGED_SETTINGS))
     histories, validation = prepare_validation(clicks, valid, config.seed)
     if validation is None:
         log.info("too few users to validate on: training without early stopping")

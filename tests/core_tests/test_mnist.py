@@ -32,7 +32,7 @@ def test_fresh_capsules_are_alive_and_the_loss_falls(digits):
     torch.manual_seed(0)
     model, scenes = CapsNet(), TASKS["digits"].scenes(digits, torch.arange(4), torch.Generator())
     optimizer, losses = torch.optim.Adam(model.parameters(), 3e-4, fused=True), []
-    assert 0.001 < model(scenes.images).mean() < 0.9
+    assert 0.01 < model(torch.rand(4, 1, 28, 28)).mean() < 0.9
     for _ in range(6):
         optimizer.zero_grad()
         losses.append(model.loss(scenes)[0])

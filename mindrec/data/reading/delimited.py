@@ -80,7 +80,7 @@ def read_delimited(name: str, content: bytes, header_words: set[str]) -> Table:
 
 
 def _sample(content: bytes) -> list[str]:
-    return [line.decode().removesuffix("\n") for line in islice(io.BytesIO(content), SAMPLE_LINES)]
+    return [line.decode().removesuffix("\n") for line in islice(io.BytesIO(content), SAMPLE_LINES)] or [""]
 
 
 def _cells(line: str, separator: str, quoted: bool = True) -> list[str]:

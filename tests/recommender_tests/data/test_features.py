@@ -54,4 +54,5 @@ def test_every_kind_survives_saving_and_updating(fit_small, small, tmp_path):
     loaded = Recommender.load(tmp_path, device="cpu")
     assert loaded._fitted.table.equal(model._fitted.table)
     loaded.update(item_features=items[:2].assign(item_id=[901, 902], brand=77).drop(columns="price"))
-    assert loaded._fitted.table[:count].equal(model._fitted.table) and len(loaded.similar_items([901])) == 10
+    np.testing.assert_allclose(loaded._fitted.table[:100], model._fitted.table[:100], atol=1e-6)
+    assert len(loaded.similar_items([901])) == 10

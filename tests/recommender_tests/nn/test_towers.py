@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from mindrec import Config
-from mindrec.config import fit_to_data
+from mindrec.config import LogShape, fit_to_data
 from mindrec.nn.attention import attention_weights
 from mindrec.nn.layers import Dropout, Relu
 from mindrec.nn.network import UserTower
@@ -21,7 +21,7 @@ VARIANTS = [
 def tower(preset, **settings):
     torch.manual_seed(0)
     config = Config.preset(preset, **{"dim": 8, "window": 20, **settings})
-    return UserTower(fit_to_data(config, users=10, items=10, events=100)).eval()
+    return UserTower(fit_to_data(config, LogShape(10, 10, 100))).eval()
 
 
 def whole(user_tower, clicks, length=None):

@@ -151,7 +151,7 @@ def test_a_run_that_cannot_fit_is_refused(small):
         {"dim": 10**9},
         {"dim": 8.5},
         {"dim": True},
-        {"dim": None},
+        {"interests": None},
         {"dropout": float("nan")},
         {"extractor": "b2"},
         {"residual": 1},
@@ -166,3 +166,9 @@ def test_bad_settings_are_named(settings):
 def test_only_auto_falls_back_to_the_cpu():
     with pytest.raises(ConfigError, match="cuda:63"):
         Recommender(device="cuda:63")
+
+
+def test_defaults_follow_the_shape_of_the_log(fit_small, small):
+    clicks = fit_small(epochs=1).config
+    baskets = fit_small(pd.concat([small.events, small.events[::9]]).assign(timestamp=1), epochs=1).config
+    assert (clicks.horizon, clicks.mask_seen) == (1, True) and (baskets.horizon, baskets.mask_seen) == (200, False)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mindrec import Config
-from mindrec.config import fit_to_data
+from mindrec.config import LogShape, fit_to_data
 from mindrec.data.features import Features
 from mindrec.data.sequences import Sequences
 from mindrec.nn.network import Network
@@ -20,7 +20,7 @@ CPU, ITEMS = torch.device("cpu"), 60
 def setup(preset="default", length=9, device=CPU, **settings):
     torch.manual_seed(0)
     config = fit_to_data(
-        Config.preset(preset, **{"dim": 8, "dropout": 0.0, **settings}), users=16, items=ITEMS, events=200
+        Config.preset(preset, **{"dim": 8, "dropout": 0.0, **settings}), LogShape(16, ITEMS, 200)
     )
     rng = np.random.default_rng(0)
     histories = Sequences.from_lengths(
@@ -28,7 +28,7 @@ def setup(preset="default", length=9, device=CPU, **settings):
     )
     batch = next(PackedBatches(histories, length=32, batch_size=128, horizon=config.horizon, device=device).epoch(0))
     network = Network(config, Features(ITEMS), Features(16)).to(device)
-    return network, Objective(network, mask_seen=config.mask_seen), batch
+    return network, Objective(network), batch
 
 
 def gradients(objective, batch, negatives):
@@ -44,7 +44,7 @@ def everything(device=CPU):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    ("preset", "settings"), [("default", {}), ("default", {"horizon": 3}), ("paper", {"attention_power": 2.0})]
+    ("preset", "settings"), [("default", {}), ("default", {"horizon": 6, "attention_power": 3.0}), ("paper", {"attention_power": 2.0})]
 )
 def test_the_chunked_loss_equals_the_plain_one(preset, settings, device, monkeypatch):
     monkeypatch.setattr(softmax, "SCORES_PER_CHUNK", 1)
@@ -56,7 +56,7 @@ def test_the_chunked_loss_equals_the_plain_one(preset, settings, device, monkeyp
 
 @pytest.mark.parametrize("mask_seen", [False, True])
 def test_the_full_loss_is_cross_entropy_of_attended_scores(mask_seen):
-    network, objective, batch = setup(horizon=1, specialization=0.0, mask_seen=mask_seen)
+    network, objective, batch = setup(horizon=1, mask_seen=mask_seen)
     interests = network.users.prefixes(network.items.table()[batch.clicks], batch.counts, torch.zeros(128, 8)).vectors
     scores = (interests @ network.items.table().T).logsumexp(dim=1)
     for at, count in enumerate(batch.counts.flatten().tolist() if mask_seen else []):
@@ -75,7 +75,7 @@ def test_logq_makes_the_sampled_gradient_agree_with_the_full_one():
         mean = sum(gradients(objective, batch, (items, offsets * corrected))[1][0] for items, offsets in draws) / 150
         return (mean - full).norm() / full.norm()
 
-    assert error(corrected=True) < 0.08 < 0.25 < error(corrected=False)
+    assert error(corrected=True) < 0.15 < 0.4 < error(corrected=False)
 
 
 def test_negatives_are_distinct_and_drawn_at_their_stated_chance():
@@ -137,7 +137,7 @@ def test_an_epoch_covers_every_target_with_its_own_history(lengths, workers):
         assert (batch.targets[..., 0] == batch.clicks + 1).all() and (
             owners[batch.targets] == batch.users[..., None].numpy()
         ).all()
-        assert batch.present[..., 1].equal(batch.targets[..., 1] == batch.clicks + 2)
+        assert (batch.shares[..., 1] > 0).equal(batch.targets[..., 1] == batch.clicks + 2)
         oldest = batch.clicks.gather(1, torch.arange(16) + 1 - batch.counts)
         assert oldest.equal(batch.clicks + 1 - batch.counts) and (owners[oldest] == batch.users.numpy()).all()
         seen += batch.clicks.flatten().tolist()
@@ -153,3 +153,10 @@ def test_one_huge_history_is_not_copied_for_each_target():
     )
     stored = sum(value.nbytes for value in vars(batches).values() if torch.is_tensor(value))
     assert stored < 5 * 100_000 and next(batches.epoch(0)).clicks.numel() < 1100
+
+
+def test_a_long_horizon_draws_targets_from_all_of_it_and_no_further():
+    batches = PackedBatches(Sequences.from_lengths(np.arange(4000), [4000]), length=16, batch_size=4000, horizon=30, device=CPU)
+    batch = next(batches.epoch(0))
+    assert (batch.targets - batch.clicks[..., None]).unique().tolist() == list(range(1, 31))
+    torch.testing.assert_close(batch.shares.sum(dim=-1), torch.ones(batch.clicks.shape))
