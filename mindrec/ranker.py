@@ -147,7 +147,7 @@ class Ranker(ABC):
         popular = (
             log.by_popularity if candidates is None else candidates[np.argsort(-log.counts[candidates], kind="stable")]
         )
-        for position in short:
+        for position in short.tolist():
             items, scores = lists.items[rows[position]], lists.scores[rows[position]]
             filled = np.count_nonzero(items >= 0)
             taken = np.concatenate([excluded[position], items[:filled]])

@@ -1,6 +1,7 @@
 """The facade: raw ids and frames outside, integers and tensors inside."""
 
 import time
+import warnings
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
@@ -18,7 +19,7 @@ from mindrec.data.ids import as_id_list
 from mindrec.data.queries import ON_UNKNOWN, Query, known_items, report_unknown
 from mindrec.data.sequences import Sequences
 from mindrec.data.splits import Holdout
-from mindrec.errors import ConfigError, ModelError, setup_errors_as
+from mindrec.errors import ConfigError, MindrecWarning, ModelError, setup_errors_as
 from mindrec.explanations import click_weights
 from mindrec.fitted import Fitted
 from mindrec.limits import MAX_HISTORY, MAX_K, require_choice, require_memory, require_number
@@ -262,6 +263,8 @@ def _with_features(
     """Add the frames' ids to the log, and their rows to the known item and user features."""
     if items is not None:
         items = check_features(items, "item_id")
+        if not known[0].rows and (log.items.codes(items["item_id"]) < 0).all():
+            warnings.warn("no item of item_features occurs in the events: check its ids", MindrecWarning, stacklevel=3)
         log = log.with_ids(items=items["item_id"])
     if users is not None:
         users = check_features(users, "user_id")

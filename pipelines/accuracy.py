@@ -128,7 +128,8 @@ def main() -> None:
     }
     changes = {"epochs": args.epochs} if args.epochs else {}
     for name in args.tables:
-        lines, singles = [], {}
+        lines = []
+        singles: dict[str, pd.DataFrame] = {}
         for row in tables[name]:
             if args.data not in (None, row.data) or args.model not in (None, row.label):
                 continue

@@ -106,7 +106,8 @@ def peer_time_to_goal(epochs: int) -> dict[str, Any]:
     """Its time to the goal, or else to its best epoch. Scoring is not timed."""
     events, started = load("ml-100k").events, time.perf_counter()
     peer = Peer(events)
-    seconds, results = time.perf_counter() - started, []
+    seconds = time.perf_counter() - started
+    results: list[dict[str, Any]] = []
     for epoch in range(1, epochs + 1):
         seconds += peer.train()
         results.append({"model": "torch-rechub", "epochs": epoch, "HR@10": peer.hit_rate(), "seconds": seconds})

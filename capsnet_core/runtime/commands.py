@@ -28,7 +28,7 @@ class _OneLine(logging.Formatter):
         return ("warning: " if record.levelno >= logging.WARNING else "") + printable(record.getMessage())
 
 
-def run_command(command: Callable[[], None], *expected: type[Exception], quiet: bool = False) -> int:
+def run_command(command: Callable[[], None], expected: type[Exception] = SetupError, *, quiet: bool = False) -> int:
     """Run `command` and return its exit status."""
     handler = logging.StreamHandler()
     handler.setFormatter(_OneLine())
@@ -43,7 +43,7 @@ def run_command(command: Callable[[], None], *expected: type[Exception], quiet: 
     except BrokenPipeError:
         # The reader, such as `head`, has what it wanted; keep the interpreter's last flush quiet too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (SetupError, OSError, *expected) as error:
+    except (SetupError, OSError, expected) as error:
         print(f"error: {printable(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -7,7 +7,6 @@ import torch
 from capsnet_core.runtime import SetupError
 
 
-
 def choose_device(name: str) -> torch.device:
     """Resolve "auto", "cpu", "cuda" or "cuda:N". Only "auto" falls back to the CPU; callers log the result."""
     if name == "auto":

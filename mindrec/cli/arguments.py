@@ -99,10 +99,7 @@ def load_events(args: argparse.Namespace) -> Dataset:
         return reader.read(args.data)
     if Path(args.data).exists():
         log.warning("--data %s is the built-in set; for the path of that name, write ./%s", args.data, args.data)
-    if args.data == "demo":
-        data = demo_data()
-    else:
-        data = load_movielens(MOVIELENS[args.data])
+    data = demo_data() if args.data == "demo" else load_movielens(MOVIELENS[args.data])
     return (
         data if reader == LogReader(where=[], event_types=[]) else data._replace(events=reader.read(data.events).events)
     )

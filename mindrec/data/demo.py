@@ -31,7 +31,7 @@ def demo_data(*, users: int = 1000, items_per_topic: int = 40, seed: int = 0) ->
     histories = []
     for _ in range(users):
         topics = rng.choice(len(TOPICS), TOPICS_PER_USER, replace=False)
-        length = min(rng.integers(15, 45), items_per_topic)
+        length = min(int(rng.integers(15, 45)), items_per_topic)
         bursts = np.cumsum(rng.random(length) < 0.5)
         slots = rng.integers(TOPICS_PER_USER, size=length + 1)[bursts]
         # Each topic's items in the order in which this user will pick them.

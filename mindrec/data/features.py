@@ -31,7 +31,7 @@ def is_title_column(name: str) -> bool:
     return bool(re.fullmatch(r"(?i)((item|product|movie)[ _]?)?(title|name|description)", name))
 
 
-def check_features(frame: object, key: str) -> pd.DataFrame:
+def check_features(frame: Any, key: str) -> pd.DataFrame:
     name = f"{key.removesuffix('_id')}_features"
     if not isinstance(frame, pd.DataFrame):
         raise DataError(f"{name} must be a DataFrame, not {type(frame).__name__}")

@@ -1,6 +1,7 @@
 """Raw ids, and their dense integer codes."""
 
 import re
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mindrec.errors import DataError
+from mindrec.errors import DataError, MindrecWarning, listing
 
 # No leading zeros and no plus sign: those are part of how an id is written.
 _WHOLE = r"^(0|-?[1-9][0-9]{0,18})(\.0+)?$"
@@ -100,6 +101,9 @@ class Vocabulary:
             return self
         if self.is_integer and None not in (numbers := [_as_integer(value) for value in new]):
             return Vocabulary(self.ids.append(pd.Index(numbers).unique()))
+        if self.is_integer:
+            texts = listing((value for value in new if _as_integer(value) is None), 3)
+            warnings.warn(f"every {column.name} is now text, because of {texts}", MindrecWarning, stacklevel=2)
         return Vocabulary([spelling(value) for value in [*self.ids, *new]])
 
 

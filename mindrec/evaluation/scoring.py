@@ -39,7 +39,7 @@ def evaluate(
         `attrs["counts"]` what was scored and what could not be.
     """
     depths = sorted(set(k)) if isinstance(k, Iterable) else [k]
-    for depth in depths or [None]:
+    for depth in depths or [0]:
         require_number("k", depth, 1, MAX_K, whole=True)
     if not isinstance(test, Holdout):
         raise DataError(f"test must be a Holdout, as split returns, not {type(test).__name__}")
@@ -64,7 +64,8 @@ def evaluate(
     )
     lists = model._lists(query, model._options(depths[-1], exclude_seen, None, None, diversity, diversify_by, "ignore"))
     hits = find_hits(lists.items, targets)
-    columns, coverage = {}, {}
+    columns: dict[str, np.ndarray] = {}
+    coverage = {}
     for depth in depths:
         columns |= {f"{name}@{depth}": values for name, values in ranking_metrics(hits, targets.lengths, depth).items()}
         coverage[f"coverage@{depth}"] = float(np.count_nonzero(np.unique(lists.items[:, :depth]) >= 0) / log.catalogue)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
 from mindrec.nn.layers import Dropout, Relu
 
 HEAD_WIDTH = 32

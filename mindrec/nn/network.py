@@ -8,8 +8,8 @@ from mindrec.data.features import Features
 from mindrec.nn.band import Band
 from mindrec.nn.embeddings import FeatureEmbedding, ItemTower
 from mindrec.nn.encoder import CausalEncoder
-from mindrec.nn.layers import Dropout, Relu
 from mindrec.nn.extractors import EXTRACTORS, Interests
+from mindrec.nn.layers import Dropout, Relu
 
 # Behind an encoder, older clicks arrive through the states of newer ones.
 REACH_WITH_ENCODER = 32

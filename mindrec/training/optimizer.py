@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-
 SPARSE_FROM_ROWS = 50_000
 BETAS = (0.9, 0.98)
 WEIGHT_DECAY = 0.05

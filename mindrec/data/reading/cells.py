@@ -51,11 +51,29 @@ def as_numbers(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
     return None
 
 
+def plain_decimals(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Rewrite 1,234.5 and 1.234,5 as 1234.5, where some cell shows which mark is the decimal one."""
+    for group, decimal in (", \u00a0", r"\."), (". \u00a0", ","):
+        form = rf"^-?(\d+|\d{{1,3}}([{group}]\d{{3}})+)({decimal}\d+)?$"
+        proof = rf"{decimal}(\d{{1,2}}|\d{{4,}})$|[{group}].*[{group}{decimal}]|\d \d"
+        if (
+            pc.all(pc.match_substring_regex(column, form)).as_py()
+            and pc.any(pc.match_substring_regex(column, proof)).as_py()
+        ):
+            return pc.replace_substring(pc.replace_substring_regex(column, f"[{group}]", ""), ",", ".")
+    return column
+
+
+def non_numbers(column: pa.ChunkedArray) -> list[str]:
+    """The cells of a text column that are not plain numbers."""
+    return column.filter(pc.invert(pc.match_substring_regex(column, r"^-?\d+(\.\d+)?$"))).to_pylist()
+
+
 def split_lists(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Read text such as `[1, 2]`, `a|b`, `a,b` or `1 2` as lists."""
     text = pc.replace_substring_regex(column, r"^\[\s*|\s*\]$", "")
     separator = next((mark for mark in "|;," if pc.any(pc.match_substring(text, mark)).as_py()), r"\s")
-    text = pc.replace_substring_regex(text, rf"""^['"]|['"]$""", "")
+    text = pc.replace_substring_regex(text, r"""^['"]|['"]$""", "")
     return pc.split_pattern_regex(text, rf"""['"]?\s*[{separator}]\s*['"]?""")
 
 

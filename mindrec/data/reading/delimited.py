@@ -116,8 +116,9 @@ def _find_start(rows: list[list[str]], header_words: set[str]) -> tuple[int, boo
     width, head = _usual_width(rows), rows[:HEADER_SEARCH_LINES]
     full = [at for at, row in enumerate(head) if len(row) >= width - 1 and sum(map(bool, row)) >= min(2, width)]
     known = {at: sum(plain(cell) in header_words for cell in row) for at, row in enumerate(head) if any(row)}
-    best = max(known, key=lambda at: known[at], default=0)
-    if known.get(best, 0) >= 2 or (known.get(best) and best in full[:1]):
+    best = max(known, key=lambda at: (known[at], sum(map(bool, head[at]))), default=0)
+    names_an_id = any(plain(cell).endswith("id") for cell in head[best] if plain(cell) in header_words)
+    if names_an_id or known.get(best, 0) >= 2 or (known.get(best) and best in full[:1]):
         return best, True
     first = next((at for at in full if len(head[at]) == width), next(iter(known), 0))
     below = [row for row in rows[first + 1 :] if len(row) == width and any(row)]

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mindrec.data.features import is_title_column, check_features
+from mindrec.data.features import check_features, is_title_column
 from mindrec.data.reading import cells
 from mindrec.data.reading.delimited import Table
 from mindrec.data.reading.interactions import describe_counts
@@ -39,6 +39,8 @@ def read_features(source: Source, of: str = "item", *, id: Column = None, numeri
         columns = [
             cells.joined([cells.tidy(table.data.column(each)) for table in tables]) for each in range(len(names))
         ]
+        if cells.is_text(ids := columns[at]) and len(ids) > 1 and str(ids[-1]).lower() in ("total", "grand total"):
+            columns[at] = cells.blanked(ids, pc.equal(ids, ids[-1]))  # a spreadsheet's sum, not an id
         has_id = columns[at].is_valid()
         features = {key: cells.as_ids(columns[at].filter(has_id), of, from_text=first.is_text)}
         for position, (name, column) in enumerate(zip(names, columns, strict=True)):
@@ -78,16 +80,23 @@ def _feature(name: str, column: pa.ChunkedArray, table: Table, *, amount: bool) 
             if stated == "float_seq" or (entries is not None and pa.types.is_floating(entries.type)):
                 column = column.cast(pa.list_(pa.float32()))
         else:
-            bare = pc.replace_substring_regex(cells.without_placeholders(column), r"^(-?\d+),(\d{1,2})$", r"\1.\2")
+            bare = cells.plain_decimals(cells.without_placeholders(column))
             numbers = cells.as_numbers(bare)
             # Whole numbers stay as written: they are categories, and 007 is not 7.
             if numbers is not None and (amount or stated == "float" or pa.types.is_floating(numbers.type)):
                 column = numbers.cast(pa.float64(), safe=False)
             elif numbers is None and not table.has_header and _is_title(column):
                 name = "title"
+            elif numbers is None and not amount and pc.any(pc.match_substring_regex(bare, r"^-?\d+\.\d+$")).as_py():
+                message = (
+                    f"the column {name!r} is taken as categories, because of {listing(cells.non_numbers(bare), 3)}"
+                )
+                warnings.warn(message, MindrecWarning, stacklevel=3)
     if amount:
         if cells.is_text(column):
-            raise DataError(f"the column {name!r} of {table.name} is not all numbers")
+            raise DataError(
+                f"the column {name!r} of {table.name} is not all numbers: {listing(cells.non_numbers(column), 3)}"
+            )
         column = column if cells.is_list(column) else column.cast(pa.float64(), safe=False)
     # pandas would turn integers with gaps into floats, and so categories into numbers.
     return name, column.to_pandas(types_mapper=lambda kind: pd.ArrowDtype(kind) if pa.types.is_integer(kind) else None)

@@ -9,9 +9,17 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mindrec.data.reading.cells import as_numbers, is_text, tidy, to_mask, without_placeholders
+from mindrec.data.reading.cells import (
+    as_numbers,
+    is_text,
+    non_numbers,
+    plain_decimals,
+    tidy,
+    to_mask,
+    without_placeholders,
+)
 from mindrec.data.reading.times import parse_times
-from mindrec.errors import ConfigError, DataError
+from mindrec.errors import ConfigError, DataError, listing
 
 _ORDERINGS = {">": np.greater, ">=": np.greater_equal, "<": np.less, "<=": np.less_equal}
 
@@ -54,11 +62,10 @@ class Condition(NamedTuple):
             if cells.dtype.kind == "M":
                 return _ORDERINGS[self.operator](cells, limit).to_numpy()
         elif not pa.types.is_temporal(column.type):
-            if is_text(column):
-                column = pc.replace_substring_regex(column, r"^(-?\d+),(\d{1,2})$", r"\1.\2")  # a decimal comma
-            if (numbers := as_numbers(column)) is not None:
-                return _ORDERINGS[self.operator](numbers.to_numpy(), bound[0].as_py())
-        raise DataError(f"can't apply {self}: the column's cells and the value must all be numbers, or all dates")
+            if (numbers := as_numbers(plain_decimals(column) if is_text(column) else column)) is None:
+                raise DataError(f"can't apply {self}: {listing(non_numbers(column), 3)} is not a plain number")
+            return _ORDERINGS[self.operator](numbers.to_numpy(), bound[0].as_py())
+        raise DataError(f"can't apply {self}: the column's cells and the value must both be numbers, or both dates")
 
 
 def _comparable(column: pa.ChunkedArray) -> pa.ChunkedArray:

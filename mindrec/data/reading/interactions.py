@@ -86,7 +86,8 @@ class LogReader:
         conditions = [Condition.parse(text) for text in _as_list(self.where)]
         parts: list[dict[str, pa.ChunkedArray]] = []
         known_roles: dict[tuple[str, ...], Roles] = {}
-        used, from_text = {}, False
+        used: dict[str, str] = {}
+        from_text = False
         for table in read_tables(source, [self.user, self.item, self.time]):
             names = tuple(table.data.column_names)
             if names not in known_roles:

@@ -16,14 +16,21 @@ def _ids(*nouns: str) -> list[str]:
 
 ITEM_LISTS = ["items", "itemids", "itemidlist", "itemlist", "itemseq", "history", "sequence", "products", "productids"]
 USUAL_NAMES = {
-    "user": [*_ids("user", "customer", "visitor", "reviewer", "client", "member", "buyer", "account", "person", "cust"),
-             "uid", "username", "userpseudoid", "profileid", *_ids("session"), "sid", "usersession"],
-    "item": [*_ids("item", "movie", "product", "article", "stock")[:-1], "asin", "parentasin", *_ids("sku"), "iid", "isbn",
-             *_ids("track", "song", "video", "book", "game", "news", "content", "business", "anime", "artist"), *ITEM_LISTS],
-    "time": ["timestamp", "eventtime", "eventtimestamp", "unixreviewtime", "unixtime", "datetime", "ts", "time",
-             "timems", "timestampms", "invoicedate", "createdat", "clicktime", "ordertime", "orderdate", "purchasedate",
-             "transactiondate", "eventdate", "reviewtime", "tdat", "date", "timestamps", "times"],
-    "event": ["eventtype", "event", "eventname", "behaviortype", "behavior", "behaviour", "action", "actiontype", "type"],
+    "user": [
+        *_ids("user", "customer", "visitor", "reviewer", "client", "member", "buyer", "account", "person", "cust"),
+        "uid", "username", "userpseudoid", "profileid", *_ids("session"), "sid", "usersession",
+    ],
+    "item": [
+        *_ids("item", "movie", "product", "article"), "stockcode", "stockid", "asin", "parentasin", *_ids("sku"),
+        "iid", "isbn", *_ids("track", "song", "video", "book", "game", "news", "content", "business", "anime"),
+        *_ids("artist"), *ITEM_LISTS,
+    ],
+    "time": [
+        "timestamp", "eventtime", "eventtimestamp", "unixreviewtime", "unixtime", "datetime", "ts", "time", "timems",
+        "timestampms", "invoicedate", "createdat", "clicktime", "ordertime", "orderdate", "purchasedate",
+        "transactiondate", "eventdate", "reviewtime", "tdat", "date", "timestamps", "times",
+    ],
+    "event": ["eventtype", "event", "eventname", "behaviortype", "behavior", "behaviour", "action", "actiontype"],
 }  # fmt: skip
 
 

@@ -10,7 +10,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from os import PathLike
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 import pyarrow as pa
@@ -26,7 +26,7 @@ from mindrec.limits import MAX_COLUMNS, MAX_LINE_BYTES, require_memory
 
 log = logging.getLogger(__name__)
 
-Source = str | PathLike[str] | pd.DataFrame
+Source: TypeAlias = str | PathLike[str] | pd.DataFrame
 # Arrow's JSON reader recurses on nested values, so only lines too short to nest deeply may reach it.
 _SAFE_JSON_LINE = 4096
 

@@ -80,23 +80,19 @@ def item_map(model: Recommender, user: Any) -> str | None:
     query, listed = model._query([user], None, None, "ignore"), model.recommend([user], k=50)
     vectors, active, _ = state.interests(query)
     figure, (axes,) = _panels(1, 5.4)
-    axes.scatter(*project(mapped).T, s=7, color="#d5dae3", linewidths=0, label="items")
-    axes.scatter(
-        *project(table[query.histories[0][-50:]]).T,
-        s=24,
-        color="#222b38",
-        marker="x",
-        linewidths=1,
-        label="recent clicks",
-    )
+
+    def draw(points: np.ndarray, **style: Any) -> None:
+        x, y = project(points).T
+        axes.scatter(x, y, **style)
+
+    draw(mapped, s=7, color="#d5dae3", linewidths=0, label="items")
+    draw(table[query.histories[0][-50:]], s=24, color="#222b38", marker="x", linewidths=1, label="recent clicks")
     for interest in np.flatnonzero(active[0].cpu()):
         colour = INTEREST_COLOURS[interest % len(INTEREST_COLOURS)]
         if len(own := log.item_codes(listed["item_id"][listed["interest"] == interest])):
-            axes.scatter(*project(table[own]).T, s=30, color=colour, linewidths=0)
-        point = project(normalize(vectors[0, interest : interest + 1], dim=-1).cpu().numpy())
-        axes.scatter(
-            *point.T, s=340, marker="*", color=colour, edgecolors="white", zorder=3, label=f"interest {interest}"
-        )
+            draw(table[own], s=30, color=colour, linewidths=0)
+        point = normalize(vectors[0, interest : interest + 1], dim=-1).cpu().numpy()
+        draw(point, s=340, marker="*", color=colour, edgecolors="white", zorder=3, label=f"interest {interest}")
     axes.set_axis_off()
     figure.legend(loc="outside right center", frameon=False, labelspacing=1.2)
     return _embedded(figure)

@@ -165,7 +165,8 @@ def test_columns_by_position_and_by_name(read):
 
 
 def test_every_row_left_out_is_counted(read):
-    log = "user,item,event,price\n,1,buy,5\n1,1,view,5\n1,1,BUY,-5\n1,1,buy,5\n1,2,buy,5\n2,1,cart,5\n2,2,buy,5\n3,2,buy,5\n3,3,buy,5\n"
+    log = "user,item,event,price\n,1,buy,5\n1,1,view,5\n1,1,BUY,-5\n1,1,buy,5\n"
+    log += "1,2,buy,5\n2,1,cart,5\n2,2,buy,5\n3,2,buy,5\n3,3,buy,5\n"
     with pytest.warns(MindrecWarning, match="no user id"):
         events = read(log, where="price>0", event_types=["buy", "cart"], min_user_events=2, min_item_events=2)
     assert rows(events) == [(1, 1), (1, 2), (2, 1), (2, 2)]
@@ -194,7 +195,7 @@ def test_a_filter_on_dates(read):
         (CLEAN + "1,2,3,4\n1,b,2024-05-01\n", {}, "row 6: expected 3 cells"),
         (CLEAN + "1,2,soon\n", {}, "'soon' as a time"),
         ('user,item,note\n1,2,"open\n3,4,x\n5,6,y\n', {}, "never closed"),
-        (CLEAN, {"where": "item_id>3"}, "must all be numbers"),
+        (CLEAN, {"where": "item_id>3"}, "'café', .* is not a plain number"),
         (CLEAN, {"where": "user_id"}, "can't read the filter"),
         (CLEAN, {"where": "user_id=9"}, r"4 \(not user_id=9\)"),
         (gzip.compress(CLEAN.encode())[:-12], {}, "can't read"),
@@ -300,3 +301,15 @@ def test_the_shops_log(public_data):
     assert len(events) == 541_909 - 135_080 and rows(events[:1]) == [
         (17850, "85123A", pd.Timestamp("2010-12-01 08:26"))
     ]
+
+
+@pytest.mark.parametrize("prices", [("1,234.25", "1.5"), ("1.234,25", "1,5"), ("1 234,25", "1,5")])
+def test_grouped_digits_and_a_total_row(read, prices):
+    with pytest.warns(MindrecWarning, match="left out"):
+        features = read("id;price\n1;{}\n2;{}\nTotal;7\n".format(*prices), read_features)
+    assert rows(features) == [(1, 1234.25), (2, 1.5)]
+
+
+def test_a_stray_cell_among_numbers_is_named(read):
+    with pytest.warns(MindrecWarning, match="categories, because of 'ask'"):
+        read("id,price\n1,2.5\n2,ask\n", read_features)

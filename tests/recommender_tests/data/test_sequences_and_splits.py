@@ -69,7 +69,10 @@ def test_a_last_click_split_of_baskets_warns():
 
 def test_the_time_cut_takes_the_last_tenth_and_never_divides_a_basket(small):
     train, test = split(small.events, "time")
-    assert len(test.targets) == round(len(small.events) / 10) and train["timestamp"].max() < test.targets["timestamp"].min()
+    assert (
+        len(test.targets) == round(len(small.events) / 10)
+        and train["timestamp"].max() < test.targets["timestamp"].min()
+    )
     assert split(events(1, range(10), [1] * 7 + [2] * 3), "time")[1].targets["item_id"].tolist() == [7, 8, 9]
     with pytest.raises(DataError, match="needs timestamps"):
         split(events(1, range(10)), "time")

@@ -40,7 +40,12 @@ def test_metrics_agree_with_independent_ones(relevant, k):
     first = relevant.index(True) + 1
     ndcg = ndcg_score([relevant], [-np.arange(len(relevant))], k=k)
     assert metrics == pytest.approx(
-        {"ndcg": ndcg, "recall": sum(relevant[:k]) / sum(relevant), "hit_rate": int(first <= k), "mrr": (first <= k) / first}
+        {
+            "ndcg": ndcg,
+            "recall": sum(relevant[:k]) / sum(relevant),
+            "hit_rate": int(first <= k),
+            "mrr": (first <= k) / first,
+        }
     )
 
 

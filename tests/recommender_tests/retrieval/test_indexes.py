@@ -113,5 +113,6 @@ def test_a_model_gives_the_same_lists_with_faiss(model, saved):
 
 @pytest.mark.parametrize("imports", ["torch, faiss", "faiss, torch"])
 def test_torch_and_faiss_share_a_process(imports, python):
-    code = "x = torch.eye(300) @ torch.eye(300); i = faiss.IndexFlatIP(300); i.add(x.numpy()); print(i.search(x.numpy(), 1)[1].sum())"
+    code = "x = torch.eye(300) @ torch.eye(300); i = faiss.IndexFlatIP(300); i.add(x.numpy()); "
+    code += "print(i.search(x.numpy(), 1)[1].sum())"
     assert int(python(f"import {imports}; {code}")) == sum(range(300))

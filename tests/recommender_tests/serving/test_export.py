@@ -8,14 +8,16 @@ sys.modules["torch"] = None
 import faiss, numpy as np, onnxruntime, pandas as pd
 
 folder, histories = sys.argv[1], json.loads(sys.argv[2])
-items, index = pd.Index(pd.read_parquet(f"{folder}/items.parquet")["item_id"]), faiss.read_index(f"{folder}/index.faiss")
+items = pd.Index(pd.read_parquet(f"{folder}/items.parquet")["item_id"])
+index = faiss.read_index(f"{folder}/index.faiss")
 tower = onnxruntime.InferenceSession(f"{folder}/user_tower.onnx")
 lists = []
 for batch in [histories[:1], histories[1:]]:
     width = max(map(len, batch))
     inputs = {"clicks": np.array([[-1] * (width - len(each)) + list(items.get_indexer(each)) for each in batch])}
     if len(tower.get_inputs()) == 2:
-        inputs["profile"] = np.stack([pd.read_parquet(f"{folder}/profiles.parquet").set_index("user_id")["vector"][2]] * len(batch))
+        profiles = pd.read_parquet(f"{folder}/profiles.parquet").set_index("user_id")["vector"]
+        inputs["profile"] = np.stack([profiles[2]] * len(batch))
     for history, interests in zip(batch, tower.run(None, inputs)[0]):
         scores, rows = index.search(interests, 10 + len(history))
         ranked = pd.unique(items[rows.ravel()[np.argsort(-scores.ravel(), kind="stable")]])

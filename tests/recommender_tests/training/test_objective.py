@@ -19,9 +19,7 @@ CPU, ITEMS = torch.device("cpu"), 60
 
 def setup(preset="default", length=9, device=CPU, **settings):
     torch.manual_seed(0)
-    config = fit_to_data(
-        Config.preset(preset, **{"dim": 8, "dropout": 0.0, **settings}), LogShape(16, ITEMS, 200)
-    )
+    config = fit_to_data(Config.preset(preset, **{"dim": 8, "dropout": 0.0, **settings}), LogShape(16, ITEMS, 200))
     rng = np.random.default_rng(0)
     histories = Sequences.from_lengths(
         np.concatenate([rng.permutation(ITEMS)[:length] for _ in range(16)]), [length] * 16
@@ -44,7 +42,8 @@ def everything(device=CPU):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    ("preset", "settings"), [("default", {}), ("default", {"horizon": 6, "attention_power": 3.0}), ("paper", {"attention_power": 2.0})]
+    ("preset", "settings"),
+    [("default", {}), ("default", {"horizon": 6, "attention_power": 3.0}), ("paper", {"attention_power": 2.0})],
 )
 def test_the_chunked_loss_equals_the_plain_one(preset, settings, device, monkeypatch):
     monkeypatch.setattr(softmax, "SCORES_PER_CHUNK", 1)
@@ -156,7 +155,9 @@ def test_one_huge_history_is_not_copied_for_each_target():
 
 
 def test_a_long_horizon_draws_targets_from_all_of_it_and_no_further():
-    batches = PackedBatches(Sequences.from_lengths(np.arange(4000), [4000]), length=16, batch_size=4000, horizon=30, device=CPU)
+    batches = PackedBatches(
+        Sequences.from_lengths(np.arange(4000), [4000]), length=16, batch_size=4000, horizon=30, device=CPU
+    )
     batch = next(batches.epoch(0))
     assert (batch.targets - batch.clicks[..., None]).unique().tolist() == list(range(1, 31))
     torch.testing.assert_close(batch.shares.sum(dim=-1), torch.ones(batch.clicks.shape))

@@ -103,7 +103,8 @@ def test_two_workers_keep_the_same_weights_with_sparse_updates(start, tmp_path):
         "optimizer.SPARSE_FROM_ROWS = 1\n"
         "data = mindrec.demo_data(users=150)\n"
         "with workers.joined_group(torch.device('cpu')) as group:\n"
-        "    model = mindrec.Recommender(mindrec.Config(dim=8, time_budget=3), device='cpu').fit(data.events, None, data.items)\n"
+        "    model = mindrec.Recommender(mindrec.Config(dim=8, time_budget=3), device='cpu')\n"
+        "    model.fit(data.events, None, data.items)\n"
         "    model.save(f'{sys.argv[1]}/{group.rank}')\n"
     )
     subprocess.run([sys.executable, "-m", *TORCHRUN, script, tmp_path], check=True, timeout=200)
