@@ -18,10 +18,9 @@ def squash(vectors: Tensor, dim: int = -1) -> Tensor:
     # Squares of half-precision values overflow, and the norm's gradient at zero is defined where sqrt's is not.
     wide = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
     length = torch.linalg.vector_norm(wide, dim=dim, keepdim=True)
-    # The ceiling leaves room for rounding each component back to the input's precision.
-    ceiling = 1 - 2 * torch.finfo(vectors.dtype).eps
-    scale = torch.minimum(length / (1 + length.square()), ceiling / length.clamp_min(1))
-    return (wide * scale).to(vectors.dtype)
+    # The slack keeps a long vector's length below 1 after its components are rounded.
+    slack = 1 + max(torch.finfo(vectors.dtype).eps, 4 * torch.finfo(wide.dtype).eps)
+    return (wide * (length / torch.addcmul(torch.ones_like(length), length, length, value=slack))).to(vectors.dtype)
 
 
 def dynamic_routing(

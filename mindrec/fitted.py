@@ -1,5 +1,6 @@
 """A trained network, ready to answer in integer codes."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from mindrec.retrieval.index import ExactIndex, Index, Lists, searchable
 
 CALIBRATION_USERS = 300
 CATEGORY_POOL = 200
+MAX_STORED_BYTES = 2**26
 
 
 class Fitted:
@@ -31,13 +33,36 @@ class Fitted:
         self.item_features, self.user_features = item_features, user_features
         self.table = network.items.table()
         self.index: Index = ExactIndex(self.table)
+        self.stored_interests: Tensor | None = None
+
+    def store_interests(self, log: ClickLog, changed: np.ndarray) -> None:
+        """Keep the log's users' interests at hand, where an encoder makes them slow to compute and they are few."""
+        config, old = self.network.config, self.stored_interests
+        self.stored_interests, shape = None, (len(log.users), config.interests, self.table.shape[1])
+        if config.encoder_layers and 4 * math.prod(shape) <= MAX_STORED_BYTES:
+            stored = self.table.new_zeros(shape)
+            if old is None:
+                changed = np.arange(len(log.users))
+            else:
+                stored[: len(old)] = old
+            if len(changed):
+                stored[changed] = self.searchable_interests(Query.of_users(log, changed))
+            self.stored_interests = stored
+
+    def keep_users(self, rows: np.ndarray) -> None:
+        """Drop all that is held about any other user."""
+        with_profiles = rows[rows < self.user_features.rows]
+        self.user_features = self.user_features.take(with_profiles)
+        self.network.profiles.keep_rows(with_profiles)
+        if self.stored_interests is not None:
+            self.stored_interests = self.stored_interests[rows]
 
     def build_index(self, kind: str, log: ClickLog, saved: bytes | None = None) -> None:
         def sample_interests() -> Tensor:
             users = np.random.default_rng(0).permutation(np.flatnonzero(log.learned))[:CALIBRATION_USERS]
             if not len(users):  # everyone has been forgotten
                 return self.table[:CALIBRATION_USERS, None]
-            return searchable(*self.interests(Query.of_users(log, users))[:2])
+            return self.searchable_interests(Query.of_users(log, users))
 
         self.index = build_index(kind, self.table, sample_interests, saved)
 
@@ -51,10 +76,16 @@ class Fitted:
     def interests(self, query: Query) -> Interests:
         return infer_interests(self.network.users, self.table, query.histories, self.profiles(query))
 
+    def searchable_interests(self, query: Query) -> Tensor:
+        if query.as_stored and self.stored_interests is not None:
+            return self.stored_interests[query.users]
+        return searchable(*self.interests(query)[:2])
+
+    @torch.inference_mode()
     def rank(
         self, query: Query, k: int, excluded: Sequences, candidates: np.ndarray | None, diversity: float, by: str
     ) -> Lists:
-        interests = searchable(*self.interests(query)[:2])
+        interests = self.searchable_interests(query)
         index = self.index if candidates is None else ExactIndex(self.table, candidates)
         if not diversity:
             items, scores = index.search(interests, k, excluded)

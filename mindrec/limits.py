@@ -7,6 +7,7 @@ import psutil
 
 from mindrec.errors import ConfigError, MindrecError, suggestion
 
+MACHINE_MEMORY = psutil.virtual_memory().total
 MAX_K = 100_000
 MAX_HISTORY = 1_000_000
 MAX_LINE_BYTES = 16 * 2**20
@@ -31,6 +32,6 @@ def require_memory(
     needed: float, what: str, advice: str, kind: type[MindrecError] = ConfigError, total: int | None = None
 ) -> None:
     """Refuse work that clearly can't fit in `total` bytes, by default the machine's memory."""
-    total = total or psutil.virtual_memory().total
+    total = total or MACHINE_MEMORY
     if needed > total:
         raise kind(f"{what} needs about {needed / 2**30:,.1f} GiB of the {total / 2**30:,.1f} GiB here: {advice}")

@@ -18,6 +18,7 @@ from mindrec.errors import ConfigError, ModelError
 from mindrec.limits import MAX_K, require_memory, require_number
 from mindrec.retrieval.index import Lists
 
+COLUMNS = pd.Index(["user_id", "item_id", "score", "rank", "interest"])
 USERS_PER_BLOCK = 2048
 RESULTS_PER_BLOCK = 2**18
 
@@ -160,11 +161,15 @@ class Ranker(ABC):
     def _frame(self, query: Query, lists: Lists) -> pd.DataFrame:
         rows, ranks = np.nonzero(lists.items >= 0)
         interests = lists.interests[rows, ranks]
-        columns = {
-            "user_id": query.ids[rows],
-            "item_id": self._log.items.ids.to_numpy()[lists.items[rows, ranks]],
-            "score": lists.scores[rows, ranks],
-            "rank": ranks + 1,
-            "interest": pd.arrays.IntegerArray(interests, interests < 0),
-        }
-        return pd.DataFrame(columns, copy=False)
+        items = self._log.items.ids.to_numpy()[lists.items[rows, ranks]]
+        columns = (
+            query.ids[rows],
+            items,
+            lists.scores[rows, ranks],
+            ranks + 1,
+            pd.arrays.IntegerArray(interests, interests < 0),
+        )
+        # Building a text index for the names would be half of the cost of a short frame.
+        frame = pd.DataFrame(dict(enumerate(columns)), copy=False)
+        frame.columns = COLUMNS.view()
+        return frame

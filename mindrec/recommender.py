@@ -123,7 +123,9 @@ class Recommender(Ranker):
     def remember(self, events: pd.DataFrame) -> Self:
         """Add clicks to users' histories without training. The next `update` learns from them."""
         if len(events := as_events(events, allow_empty=True)):
-            self._clicks = self._log.with_events(events)
+            log = self._log.with_events(events)
+            self._fitted.store_interests(log, np.unique(log.users.codes(events["user_id"])))
+            self._clicks = log
         return self
 
     def forget(self, users: Ids, *, on_unknown: str = "warn") -> Self:
@@ -133,9 +135,7 @@ class Recommender(Ranker):
         codes = log.users.codes(ids)
         report_unknown("users", [ids[row] for row in np.flatnonzero(codes < 0)], on_unknown)
         kept = np.setdiff1d(np.arange(len(log.users)), codes)
-        with_profiles = kept[kept < state.user_features.rows]
-        state.user_features = state.user_features.take(with_profiles)
-        state.network.profiles.keep_rows(with_profiles)
+        state.keep_users(kept)
         self._clicks = log.only_users(kept)
         return self
 
@@ -229,6 +229,7 @@ class Recommender(Ranker):
         return self._state
 
     def _adopt(self, state: Fitted, log: ClickLog) -> None:
+        state.store_interests(log, np.arange(len(log.users)))
         state.build_index(self._index, log)
         self._state, self._clicks = state, log
 

@@ -1,42 +1,49 @@
 """Latency of a saved model: in the library, and over HTTP on loopback. The load comes from `wrk`."""
 
 import argparse
+import json
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from common import hardware, load, print_table, timed
 
 import mindrec
 
 
-def library(folder: Path, users: list[int]) -> None:
-    rows = []
+def library(folder: Path, events: pd.DataFrame) -> None:
+    histories, rows = events.groupby("user_id")["item_id"].agg(list), []
     for index in ("exact", "faiss"):
-        model = mindrec.Recommender.load(folder, index=index)
-        calls = [1000 * timed(lambda: model.recommend([user])) for user in users[:1000]]  # noqa: B023
-        everyone = timed(lambda: model.recommend(users))  # noqa: B023
-        row = {
-            "index": index,
-            "median ms": np.median(calls),
-            "p99 ms": np.quantile(calls, 0.99),
-            f"all {len(users):,} users, s": everyone,
-        }
-        rows.append({**row, "batch speed-up": np.mean(calls) * len(users) / 1000 / everyone})
+        recommend = mindrec.Recommender.load(folder, index=index).recommend
+        by_id = [partial(recommend, [user]) for user in histories.index[:1000]], partial(recommend, histories.index)
+        by_history = (
+            [partial(recommend, history=clicks) for clicks in histories[:1000]],
+            partial(recommend, history=events),
+        )
+        for query, (single_calls, everyone) in {"known user": by_id, "history": by_history}.items():
+            calls, seconds = [1000 * timed(call) for call in single_calls], timed(everyone)
+            row = {"index": index, "query": query, "median ms": np.median(calls), "p99 ms": np.quantile(calls, 0.99)}
+            rows.append(
+                row | {"all users, s": seconds, "batch speed-up": np.mean(calls) * len(histories) / 1000 / seconds}
+            )
     print_table(rows)
 
 
-def server(folder: Path, users: list[int], seconds: int) -> None:
+def server(folder: Path, bodies: list[dict[str, Any]], seconds: int) -> None:
     if not shutil.which("wrk"):
         sys.exit("the HTTP benchmark needs wrk")
+    table = ",".join(f"'{json.dumps(body)}'" for body in bodies)
     script = f"""
-        local users = {{{",".join(map(str, users))}}}
+        local bodies = {{{table}}}
         request = function()
-          local body = '{{"user": ' .. users[math.random(#users)] .. ', "k": 10}}'
+          local body = bodies[math.random(#bodies)]
           return wrk.format("POST", "/recommend", {{["Content-Type"] = "application/json"}}, body)
         end
         done = function(run, latency)
@@ -55,7 +62,7 @@ def server(folder: Path, users: list[int], seconds: int) -> None:
             )
             (path := Path(scratch) / "load.lua").write_text(script)
             rows = []
-            for connections, duration in (4, 2), (1, seconds), (8, seconds), (16, seconds):
+            for connections, duration in (4, 1), (4, seconds), (16, seconds):
                 output = subprocess.check_output(
                     ["wrk", "-t1", f"-c{connections}", f"-d{duration}", "-s", path, url], text=True
                 )
@@ -81,10 +88,12 @@ def main() -> None:
     events = load("ml-1m").events
     if not args.model.exists():
         mindrec.Recommender(mindrec.Config(epochs=1)).fit(events).save(args.model)
-    users = events["user_id"].unique().tolist()
     print(hardware())
-    library(args.model, users)
-    server(args.model, users, args.seconds)
+    library(args.model, events)
+    histories = events.groupby("user_id")["item_id"].agg(list)
+    for field, values in {"user": histories.index, "history": histories}.items():
+        print(f"POST /recommend by {field}")
+        server(args.model, [{field: value, "k": 10} for value in values], args.seconds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The commands that look after a model in production: update, forget, export and serve."""
 
 import argparse
+import logging
 import os
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,9 @@ from mindrec.errors import ConfigError, needing_extra
 from mindrec.recommender import Recommender
 from mindrec.serving.export import export
 from mindrec.serving.live_model import LiveModel
-from mindrec.storage.folder import changing, prepare_folder
+from mindrec.storage.folder import REPORT, changing, prepare_folder
+
+log = logging.getLogger(__name__)
 
 
 def add_update_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +52,8 @@ def run_forget(args: argparse.Namespace) -> None:
         model = arguments.load_model(args)
         before = len(model._log.users)
         model.forget(args.user).save(args.model)
+    if (args.model / REPORT).exists():
+        log.warning("%s still shows the clicks of three unnamed users: delete it if that matters", args.model / REPORT)
     print_lines([f"users removed from {args.model}: {before - len(model._log.users):,}"])
 
 

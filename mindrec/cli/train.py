@@ -19,7 +19,7 @@ from mindrec.data.splits import SPLITS
 from mindrec.errors import DataError, TrainingError
 from mindrec.evaluation.comparison import Comparison
 from mindrec.recommender import Recommender
-from mindrec.storage.folder import CHECKPOINTS, prepare_folder
+from mindrec.storage.folder import CHECKPOINTS, REPORT, prepare_folder
 from mindrec.training.workers import Workers, joined_group, launched_rank
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> None:
 
     from mindrec.evaluation.report import example_users, write_report  # keeps matplotlib out of --help
 
-    report = args.out / "report.html"
+    report = args.out / REPORT
     write_report(report, model, name, {**summary, "split": args.split}, result)
     if args.json:
         scores = result[0].to_json() if result else {"metrics": {}}

@@ -24,6 +24,7 @@ class Query:
     """A row for each user: the id to report, the code in the log or -1, and the clicks within the catalogue.
 
     `feature_rows` points into `features`, the profiles that came with the query; -1 leaves the stored one.
+    `as_stored` says that every row is just a user of the log, with nothing replaced.
     """
 
     ids: np.ndarray
@@ -31,6 +32,7 @@ class Query:
     histories: Sequences
     feature_rows: np.ndarray
     features: Features | None = None
+    as_stored: bool = False
 
     def __len__(self) -> int:
         return len(self.users)
@@ -43,7 +45,7 @@ class Query:
         lengths[known] = histories.lengths
         histories = Sequences.from_lengths(histories.items, lengths).keep(histories.items < log.catalogue)
         ids = log.users.ids.to_numpy()[users[known]]
-        return cls(ids, users, histories, np.full(len(users), -1))
+        return cls(ids, users, histories, np.full(len(users), -1), as_stored=True)
 
     @classmethod
     def parse(cls, log: ClickLog, users: Any, history: Any, on_unknown: str) -> "Query":
@@ -79,7 +81,13 @@ class Query:
         """Several queries without profiles of their own, as one."""
         parts = [(query.ids, query.users, query.histories.items, query.histories.lengths) for query in queries]
         ids, users, items, lengths = map(np.concatenate, zip(*parts, strict=True))
-        return cls(ids, users, Sequences.from_lengths(items, lengths), np.full(len(users), -1))
+        return cls(
+            ids,
+            users,
+            Sequences.from_lengths(items, lengths),
+            np.full(len(users), -1),
+            as_stored=all(query.as_stored for query in queries),
+        )
 
     def with_profiles(self, frame: Any, fitted: Features) -> "Query":
         """Attach a `user_features` frame. An anonymous history takes its only row, which needs no id."""
@@ -92,11 +100,16 @@ class Query:
         fitted.require_known_columns(frame, "user_id")
         owners = Vocabulary(frame["user_id"])
         features = fitted.take(np.zeros(0, np.int64)).merged(frame, "user_id", owners)
-        return replace(self, features=features, feature_rows=owners.codes(ids))
+        return replace(self, features=features, feature_rows=owners.codes(ids), as_stored=False)
 
     def take(self, rows: np.ndarray) -> "Query":
         return Query(
-            self.ids[rows], self.users[rows], self.histories.take(rows), self.feature_rows[rows], self.features
+            self.ids[rows],
+            self.users[rows],
+            self.histories.take(rows),
+            self.feature_rows[rows],
+            self.features,
+            self.as_stored,
         )
 
 

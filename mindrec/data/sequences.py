@@ -15,7 +15,9 @@ class Sequences:
 
     @classmethod
     def from_lengths(cls, items: np.ndarray, lengths: np.ndarray | list[int]) -> "Sequences":
-        return cls(items.astype(np.int32, copy=False), np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
+        offsets = np.zeros(len(lengths) + 1, np.int64)
+        offsets[1:] = lengths
+        return cls(items.astype(np.int32, copy=False), offsets.cumsum())
 
     @classmethod
     def from_pairs(cls, rows: np.ndarray, items: np.ndarray, count: int) -> "Sequences":
@@ -30,7 +32,7 @@ class Sequences:
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     def rows(self) -> np.ndarray:
         """The row of each entry."""
@@ -47,6 +49,9 @@ class Sequences:
     def take(self, rows: np.ndarray, last: int | np.ndarray | None = None) -> "Sequences":
         """Some rows, optionally cut to their `last` entries."""
         lengths = self.lengths[rows] if last is None else np.minimum(self.lengths[rows], last)
+        if len(rows) == 1:  # a live request takes its one row many times over
+            end = self.offsets[rows[0] + 1]
+            return Sequences(self.items[end - lengths[0] : end], np.array([0, lengths[0]]))
         ends = np.cumsum(lengths)
         positions = np.repeat(self.offsets[rows + 1] - ends, lengths) + np.arange(lengths.sum())
         return Sequences.from_lengths(self.items[positions], lengths)

@@ -13,7 +13,8 @@ class Band(NamedTuple):
     cost `length * (size + reach)`, and copy each click a few times in place of once for every target.
     """
 
-    clicks: Tensor  # [blocks, span]: positions in the row
+    length: int  # how many of each row's last positions take part
+    clicks: Tensor  # [blocks, span]: positions among those
     ages: Tensor  # [size, span]: how far each click lies behind each position, clamped to the reach
     visible: Tensor  # [rows * blocks, size, span]: 1.0 or 0.0
     counts: Tensor  # [rows * blocks, size]: the length of each position's history
@@ -21,20 +22,20 @@ class Band(NamedTuple):
     @classmethod
     def every_prefix(cls, counts: Tensor, reach: int, size: int) -> "Band":
         """`counts` is `[rows, length]`, and `size` divides the length."""
-        ends = torch.arange(size, counts.shape[1] + 1, size, device=counts.device)
-        return cls._ending_at(ends, counts.reshape(-1, size), reach, reach if size == 1 else reach + size)
+        return cls._blocks(size, counts.shape[1], counts.reshape(-1, size), reach, reach if size == 1 else reach + size)
 
     @classmethod
     def whole_history(cls, counts: Tensor, reach: int) -> "Band":
         """Only the last position of each row."""
-        return cls._ending_at(counts.new_ones(1) * counts.shape[1], counts[:, -1:], reach, reach)
+        return cls._blocks(counts.shape[1], counts.shape[1], counts[:, -1:], reach, reach)
 
     @classmethod
-    def _ending_at(cls, ends: Tensor, counts: Tensor, reach: int, span: int) -> "Band":
+    def _blocks(cls, stride: int, length: int, counts: Tensor, reach: int, span: int) -> "Band":
+        ends = torch.arange(stride, length + 1, stride, device=counts.device)
         offsets = torch.arange(-span, 0, device=counts.device)
         ages = offsets[-counts.shape[1] :, None] - offsets
         visible = (ages >= 0) & (ages < counts.clamp_max(reach)[:, :, None])
-        return cls((ends[:, None] + offsets).clamp_min(0), ages.clamp(0, reach - 1), visible.float(), counts)
+        return cls(length, (ends[:, None] + offsets).clamp_min(0), ages.clamp(0, reach - 1), visible.float(), counts)
 
     def gather(self, values: Tensor) -> Tensor:
         """`[rows, length, dim]` to `[rows * blocks, span, dim]`."""

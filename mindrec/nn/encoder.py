@@ -20,16 +20,24 @@ class CausalEncoder(nn.Module):
         self.layers = nn.ModuleList(_Layer(dim, heads, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(dim)
 
-    def forward(self, states: Tensor, counts: Tensor) -> Tensor:
-        """Position `t` of `states` `[rows, length, dim]` attends to itself and `counts[:, t] - 1` before it."""
-        positions = torch.arange(states.shape[1], device=states.device)
-        distance = positions[:, None] - positions
-        bias = functional.embedding(distance.clamp(0, len(self.distance_bias) - 1), self.distance_bias)
-        visible = (distance >= 0) & (distance < counts[:, :, None])
-        bias = bias.permute(2, 0, 1).contiguous() + torch.where(visible, 0.0, -torch.inf)[:, None]
-        for layer in self.layers:
+    def forward(self, states: Tensor, counts: Tensor, wanted: int) -> Tensor:
+        """The last `wanted` positions of `states` `[rows, length, dim]`, encoded.
+
+        Position `t` attends to itself and the `counts[:, t] - 1` before it.
+        """
+        length, (window, _) = states.shape[1], self.distance_bias.shape
+        # One row of biases by distance, minus infinity for the future; each position sees a slice of it.
+        by_distance = functional.pad(
+            self.distance_bias[:length].T, (length - 1, max(0, length - window)), value=-torch.inf
+        )
+        bias = by_distance.unfold(1, length, 1).flip(2)
+        positions = torch.arange(length, device=states.device, dtype=bias.dtype)
+        too_early = (positions - (positions + 1 - counts)[:, :, None]).clamp_max_(0)
+        bias = torch.add(bias, too_early[:, None], alpha=1e9)
+        *earlier, last = self.layers
+        for layer in earlier:
             states = layer(states, bias)
-        return self.norm(states)
+        return self.norm(last(states, bias[:, :, -wanted:]))
 
 
 class _Layer(nn.Module):
@@ -43,7 +51,14 @@ class _Layer(nn.Module):
         )
 
     def forward(self, states: Tensor, bias: Tensor) -> Tensor:
+        """Computes as many of the last positions as `bias` `[rows, heads, wanted, length]` has."""
         query, key, value = self.project(states).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
-        scores = (query * query.shape[-1] ** -0.5) @ key.mT + bias
-        states = states + self.merge((scores.softmax(dim=-1) @ value).transpose(1, 2).flatten(2))
+        if (wanted := bias.shape[2]) < states.shape[1]:
+            query, states = query[:, :, -wanted:], states[:, -wanted:]
+        # On a CPU the fused kernel gives the bias no gradient, and torch's fallback is slower than the formula.
+        if bias.requires_grad:
+            attended = ((query * query.shape[-1] ** -0.5) @ key.mT + bias).softmax(dim=-1) @ value
+        else:
+            attended = functional.scaled_dot_product_attention(query, key, value, bias)
+        states = states + self.merge(attended.transpose(1, 2).flatten(2))
         return states + self.feed_forward(states)

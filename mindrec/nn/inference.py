@@ -22,7 +22,7 @@ def infer_interests(tower: UserTower, table: Tensor, histories: Sequences, profi
         rows = order[start : start + max(1, CLICKS_PER_BATCH // max(width, tower.reach // 4))]
         clicks = torch.from_numpy(histories.take(rows, width).padded(width)).to(table.device)
         counts = torch.from_numpy(lengths[rows]).to(table.device)
-        parts.append(tower(table[clicks], counts, profiles[torch.from_numpy(rows)]))
+        parts.append(tower(torch.embedding(table, clicks), counts, profiles[torch.from_numpy(rows)]))
         start += len(rows)
     if len(order) == 1:
         return parts[0]

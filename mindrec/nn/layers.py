@@ -15,7 +15,9 @@ class Dropout(nn.Dropout):
     """Dropout that spends one random byte on each value; on a CPU, torch's own is mostly random-number time."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.training or not self.p or input.is_cuda:
+        if not self.training or not self.p:
+            return input
+        if input.is_cuda:
             return super().forward(input)
         words = torch.empty((input.numel() + 7) // 8, dtype=torch.int64).random_(-(2**63), None)
         dropped = round(self.p * 256)

@@ -48,7 +48,7 @@ class UserTower(nn.Module):
         """
         counts = lengths[:, None] + torch.arange(1 - clicks.shape[1], 1, device=clicks.device)
         counts = counts.clamp(1, self.window)
-        interests = self._route(clicks, counts, profiles, Band.whole_history(counts, self.reach))
+        interests = self._route(clicks, counts, profiles, Band.whole_history(counts[:, -self.reach :], self.reach))
         return Interests(*(part[:, 0] for part in interests))
 
     def prefixes(self, clicks: Tensor, counts: Tensor, profiles: Tensor) -> Interests:
@@ -60,8 +60,7 @@ class UserTower(nn.Module):
     def _route(self, clicks: Tensor, counts: Tensor, profiles: Tensor, band: Band) -> Interests:
         # Either way the clicks are lengthened; fresh embeddings would be squashed to nothing.
         states = self.dropout(clicks * clicks.shape[-1] ** 0.5 if self.norm is None else self.norm(clicks))
-        if self.encoder is not None:
-            states = self.encoder(states, counts)
+        states = states[:, -band.length :] if self.encoder is None else self.encoder(states, counts, band.length)
         vectors, active, coupling = self.extractor(states, band)
         if self.has_residual:
             vectors = vectors + self.residual_gate * band.newest(states)[:, :, None]

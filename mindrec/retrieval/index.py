@@ -44,6 +44,8 @@ class ExactIndex:
     def __init__(self, vectors: Tensor, candidates: np.ndarray | None = None) -> None:
         self.candidates = candidates
         self.vectors = vectors if candidates is None else vectors[torch.from_numpy(candidates)]
+        # A product with few rows is much faster in this layout, and a small table is cheap to copy.
+        self.columns = self.vectors.T.contiguous() if len(self.vectors) <= ITEMS_PER_BLOCK else self.vectors.T
 
     def search(self, interests: Tensor, k: int, excluded: Sequences) -> tuple[np.ndarray, np.ndarray]:
         if self.candidates is not None:
@@ -55,7 +57,7 @@ class ExactIndex:
         for start in range(0, len(interests), step):
             rows = np.arange(start, min(start + step, len(interests)))
             best, found = self._search_all_blocks(interests[start : start + step], k, excluded.take(rows))
-            items[rows, : found.shape[1]], scores[rows, : found.shape[1]] = found.cpu(), best.cpu()
+            items[rows, : found.shape[1]], scores[rows, : found.shape[1]] = found.cpu().numpy(), best.cpu().numpy()
         if self.candidates is not None:
             items = self.candidates[items]
         return np.where(scores > -np.inf, items, -1), scores
@@ -63,9 +65,10 @@ class ExactIndex:
     def _search_all_blocks(self, interests: Tensor, k: int, excluded: Sequences) -> tuple[Tensor, Tensor]:
         owners, best, found = excluded.rows(), [], []
         for first in range(0, len(self.vectors), ITEMS_PER_BLOCK):
-            scores = (interests @ self.vectors[first : first + ITEMS_PER_BLOCK].T).amax(dim=1)
+            scores = (interests @ self.columns[:, first : first + ITEMS_PER_BLOCK]).amax(dim=1)
             inside = (excluded.items >= first) & (excluded.items < first + ITEMS_PER_BLOCK)
-            scores[torch.from_numpy(owners[inside]), torch.from_numpy(excluded.items[inside] - first)] = -torch.inf
+            places = owners[inside].astype(np.int64) * scores.shape[1] + excluded.items[inside] - first
+            scores.view(-1).index_fill_(0, torch.from_numpy(places).to(scores.device), -torch.inf)
             top = scores.topk(min(k, scores.shape[1]))
             best.append(top.values)
             found.append(top.indices + first)

@@ -22,6 +22,7 @@ from mindrec.errors import ModelError, listing, setup_errors_as
 FORMAT_VERSION = 1
 MANIFEST = "model.json"
 CHECKPOINTS = ("checkpoint.pt", "checkpoint-refit.pt")
+REPORT = "report.html"
 LOCK = ".lock"
 _STORED_NAME = re.compile(r"[a-z_]+-[0-9a-f]{16}\.(parquet|safetensors|json|faiss)")
 _SCRATCH_NAME = re.compile(r"[0-9a-f]{16}" + re.escape(PARTIAL))

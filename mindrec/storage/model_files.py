@@ -38,6 +38,9 @@ def save_model(folder: Path, model: Fitted, log: ClickLog, requested: Config, in
         "histories.parquet": lambda path: pq.write_table(pa.table({"clicks": clicks, "learned": log.learned}), path),
         "features.json": lambda path: path.write_text(json.dumps(schema)),
     }
+    if model.stored_interests is not None:
+        interests = {"interests": model.stored_interests.cpu()}
+        writers["interests.safetensors"] = lambda path: path.write_bytes(safetensors.torch.save(interests))
     if isinstance(searcher := model.index, FaissIndex) and searcher.is_ivf:
         writers["index.faiss"] = lambda path: path.write_bytes(searcher.serialized().data)
     settings = {"config": asdict(model.network.config), "requested": asdict(requested), "index": index}
@@ -59,6 +62,8 @@ def load_model(folder: Path, device: torch.device, index: str | None) -> tuple[F
     network.load_state_dict(safetensors.torch.load(files.pop("weights.safetensors")))
     index = index or manifest["index"]
     model = Fitted(network.to(device), item_features, user_features, manifest["training"])
+    if "interests.safetensors" in files:
+        model.stored_interests = safetensors.torch.load(files["interests.safetensors"])["interests"].to(device)
     model.build_index(index, log, files.get("index.faiss"))
     return model, log, Config(**manifest["requested"]), index
 

@@ -37,8 +37,9 @@ class Objective(nn.Module):
         elif config.adaptive_interests:
             interests = searchable(interests, active)
         task = Task(shares, corrections, self._masked_columns(batch, negatives), power or 1.0)
-        positives = attended_score((interests @ labels.mT).float(), task.power)
+        # Scores stay in float32: bfloat16 can't tell close items apart.
         with torch.autocast(interests.device.type, enabled=False):
+            positives = attended_score(interests @ labels.float().mT, task.power)
             return self.softmax_loss(interests, negative_vectors.float(), positives, task) / len(targets)
 
     def _masked_columns(self, batch: Batch, negatives: Tensor) -> Tensor:

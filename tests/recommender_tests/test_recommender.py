@@ -78,7 +78,7 @@ def test_a_profile_given_with_a_history_equals_a_stored_one(model, small):
         model.recommend(history=history, user_features=pd.DataFrame({"plan": [plan]}))["score"]
         for plan in ("paid", "free")
     )
-    assert paid.equals(model.recommend([2])["score"]) and not paid.equals(free)
+    assert np.allclose(paid, model.recommend([2])["score"], atol=1e-4) and not np.allclose(paid, free, atol=1e-4)
     with pytest.raises(DataError, match="without the features 'age'"):
         model.recommend([2], user_features=pd.DataFrame({"user_id": [2], "age": [3]}))
 
@@ -162,3 +162,13 @@ def test_forgotten_users_leave_the_folder(fit_small, small, tmp_path):
             each.recommend(["customer-7"], on_unknown="raise")
     model.forget(small.users.assign(**named)["user_id"], on_unknown="ignore").save(tmp_path)
     assert len(Recommender.load(tmp_path).recommend(history=[1])) == 10
+
+
+def test_stored_interests_follow_every_change_to_a_history(saved, small):
+    model = Recommender.load(saved)
+    new = pd.DataFrame({"user_id": [9, 9, 700], "item_id": [101, 102, 5]})
+    model.remember(new).forget([3, 4]).save(saved)
+    histories = pd.concat([small.events[["user_id", "item_id"]], new]).query("user_id in (2, 9, 10, 700)")
+    for each in (model, Recommender.load(saved)):
+        assert each._fitted.stored_interests is not None
+        pd.testing.assert_frame_equal(each.recommend([2, 9, 10, 700]), each.recommend(history=histories), atol=1e-4)

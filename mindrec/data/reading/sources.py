@@ -14,10 +14,8 @@ from os import PathLike
 from pathlib import Path, PurePath
 from typing import Any
 
-import psutil
-
 from mindrec.errors import DataError, listing
-from mindrec.limits import MAX_COMPRESSION_RATIO, MAX_UNPACKED_BYTES
+from mindrec.limits import MACHINE_MEMORY, MAX_COMPRESSION_RATIO, MAX_UNPACKED_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +35,7 @@ def read_sources(source: str | PathLike[str]) -> Iterator[tuple[str, bytes]]:
     for path in _paths(source):
         try:
             size = path.stat().st_size
-            limit = min(MAX_UNPACKED_BYTES, psutil.virtual_memory().total // 3)
+            limit = min(MAX_UNPACKED_BYTES, MACHINE_MEMORY // 3)
             if size > limit:
                 raise _too_large(str(path), limit)
             limit = min(limit, max(_ALWAYS_ALLOWED_BYTES, size * MAX_COMPRESSION_RATIO))

@@ -29,9 +29,10 @@ def setup(preset="default", length=9, device=CPU, **settings):
     return network, Objective(network), batch
 
 
-def gradients(objective, batch, negatives):
+def gradients(objective, batch, negatives, bfloat16=False):
     objective.zero_grad()
-    loss = objective(batch, *negatives)
+    with torch.autocast(batch.clicks.device.type, torch.bfloat16, enabled=bfloat16):
+        loss = objective(batch, *negatives)
     loss.backward()
     return loss.detach(), [parameter.grad.to_dense() for parameter in objective.parameters()]
 
@@ -161,3 +162,13 @@ def test_a_long_horizon_draws_targets_from_all_of_it_and_no_further():
     batch = next(batches.epoch(0))
     assert (batch.targets - batch.clicks[..., None]).unique().tolist() == list(range(1, 31))
     torch.testing.assert_close(batch.shares.sum(dim=-1), torch.ones(batch.clicks.shape))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("preset", ["default", "paper", "comirec-dr", "comirec-sa"])
+def test_bfloat16_stays_close_to_float32(preset, device):
+    _, objective, batch = setup(preset, device=torch.device(device), encoder_layers=int(preset == "default"))
+    exact, (exact_gradient, *_) = gradients(objective, batch, everything(device))
+    loss, (gradient, *_) = gradients(objective, batch, everything(device), bfloat16=True)
+    assert loss.item() == pytest.approx(exact.item(), rel=0.02)
+    assert torch.cosine_similarity(gradient.flatten(), exact_gradient.flatten(), dim=0) > 0.9
