@@ -20,6 +20,7 @@ RANGES: dict[str, tuple[float, float]] = {
     "iterations": (1, 20),
     "encoder_layers": (0, 24),
     "attention_power": (0.01, 1000.0),
+    "balance": (0.0, 100.0),
     "temperature": (0.001, 100.0),
     "dropout": (0.0, 0.95),
     "negatives": (0, 1_000_000),
@@ -48,6 +49,7 @@ class Config:
     encoder_layers: int | None = None
     attention: str = "calibrated"
     attention_power: float | None = None
+    balance: float = 0.3
     similarity: str = "cosine"
     temperature: float | None = None
     dropout: float | None = None
@@ -93,6 +95,7 @@ _PUBLISHED: dict[str, Any] = {
     "residual": False,
     "encoder_layers": 0,
     "attention": "paper",
+    "balance": 0.0,
     "similarity": "dot",
     "dropout": 0.0,
     "horizon": 1,

@@ -80,7 +80,7 @@ def run_serve(args: argparse.Namespace) -> None:
     api_key = os.environ.get("MINDREC_API_KEY")
     if api_key is not None and not api_key.strip():
         raise ConfigError("MINDREC_API_KEY is empty: give it a value, or unset it to serve without a key")
-    # One core is left to the HTTP thread.
-    torch.set_num_threads(max(1, torch.get_num_threads() - 1))
+    # Threads that wait for one another stall as soon as anything else wants a core, and batches are too small to gain.
+    torch.set_num_threads(1)
     live = LiveModel(args.model, partial(Recommender.load, device=args.device, index=args.index))
     serve(live, args.host, args.port, api_key and api_key.strip())

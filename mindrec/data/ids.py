@@ -87,6 +87,8 @@ class Vocabulary:
             return self.codes(distinct.tolist())[positions]
         if not self.is_integer:
             return self.ids.get_indexer(pd.Index([spelling(value) for value in values], dtype=object))
+        if set(map(type, values)) == {int} and (plain := np.array(values)).dtype == np.int64:
+            return self.ids.get_indexer(plain)
         numbers = [_as_integer(value) for value in values]
         found = self.ids.get_indexer(np.array([number or 0 for number in numbers], np.int64))
         return np.where([number is None for number in numbers], -1, found)

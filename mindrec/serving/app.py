@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import socket
@@ -39,10 +40,9 @@ def create_app(live: LiveModel, api_key: str | None) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        tasks = [asyncio.create_task(batcher.run()), asyncio.create_task(follow_folder())]
+        following = asyncio.create_task(follow_folder())
         yield
-        for task in tasks:
-            task.cancel()
+        following.cancel()
 
     app = FastAPI(title="mindrec", version=library_version(), lifespan=lifespan, redoc_url=None)
     app.add_middleware(Gate, api_key=api_key, registry=registry)
@@ -56,7 +56,8 @@ def create_app(live: LiveModel, api_key: str | None) -> FastAPI:
         options = model._options(
             body.k, body.exclude_seen, body.candidates, body.exclude, body.diversity, body.diversify_by, quiet
         )
-        lists = await batcher.lists(model, model._query(body.users, body.history, None, quiet), options)
+        query = model._query(body.users, body.history, None, quiet)
+        lists = await batcher.lists(model, query, options)
         ids = model._log.items.ids.to_numpy()[lists.items[lists.items >= 0]].tolist()
         items = [
             {"item_id": item, "score": score, "rank": rank, "interest": None if interest < 0 else interest}
@@ -64,7 +65,8 @@ def create_app(live: LiveModel, api_key: str | None) -> FastAPI:
                 zip(ids, lists.scores.tolist(), lists.interests.tolist(), strict=False), 1
             )
         ]
-        return json_response({"items": items, **_unknown(model, body)})
+        all_known = len(query.histories.items) == len(body.history) if body.history else query.users[0] >= 0
+        return json_response({"items": items, **({} if all_known and not body.candidates else _unknown(model, body))})
 
     @app.post("/explain", response_model=schemas.Explanations)
     def explain(body: schemas.ExplainRequest) -> Response:
@@ -113,6 +115,8 @@ def serve(live: LiveModel, host: str, port: int, api_key: str | None) -> None:
         log.warning("anyone who can reach %s can read users' clicks: set MINDREC_API_KEY", host)
     log.info("serving on http://%s:%d (API page: /docs)", f"[{address}]" if ":" in address else address, port)
     config = uvicorn.Config(create_app(live, api_key), log_level="warning", access_log=False, proxy_headers=False)
+    # A full collection would walk all of torch's and pandas' objects, and stall requests for a tenth of a second.
+    gc.freeze()
     uvicorn.Server(config).run([listener])
 
 

@@ -1,8 +1,6 @@
 """Answering the requests that wait at the same moment in one pass through the network."""
 
 import asyncio
-from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from mindrec.data.queries import Query
@@ -14,45 +12,46 @@ MAX_BATCH = 64
 
 
 class _Job(NamedTuple):
-    model: Recommender
     query: Query
-    options: Options
     answer: asyncio.Future[Lists]
 
 
 class Batcher:
-    """Nothing waits for a batch to fill: a batch is whatever arrived while the last one was computed."""
+    """Nothing waits for a batch to fill: a batch is whatever arrived while the last one was computed.
+
+    Batches run on the event loop itself. In a thread, each of their many small tensor operations would have to
+    win the interpreter lock back from the loop, which costs more than they do.
+    """
 
     def __init__(self) -> None:
-        self._jobs: asyncio.Queue[_Job] = asyncio.Queue()
+        self._waiting: dict[tuple[Recommender, Options], list[_Job]] = {}
 
     async def lists(self, model: Recommender, query: Query, options: Options) -> Lists:
         """One user's list."""
-        job = _Job(model, query, options, asyncio.get_running_loop().create_future())
-        self._jobs.put_nowait(job)
+        if options.candidates is not None or options.exclude is not None or options.diversity:
+            # These share no batch, and may be slow enough to hold the others up.
+            return _row(await asyncio.to_thread(model._lists, query, options), 0)
+        loop, key = asyncio.get_running_loop(), (model, options)
+        job, jobs = _Job(query, loop.create_future()), self._waiting.setdefault(key, [])
+        jobs.append(job)
+        if len(jobs) == 1:
+            loop.call_later(0, self._answer, key)
+        elif len(jobs) == MAX_BATCH:
+            self._answer(key)
         return await job.answer
 
-    async def run(self) -> None:
-        with ThreadPoolExecutor(1) as worker:
-            while True:
-                waiting = [await self._jobs.get()]
-                waiting += [self._jobs.get_nowait() for _ in range(min(MAX_BATCH - 1, self._jobs.qsize()))]
-                groups = defaultdict(list)
-                for job in waiting:
-                    own_items = job.options.candidates is not None or job.options.exclude is not None
-                    groups[id(job) if own_items else (id(job.model), job.options)].append(job)
-                for jobs in groups.values():
-                    await self._answer(jobs, worker)
-
-    @staticmethod
-    async def _answer(jobs: list[_Job], worker: ThreadPoolExecutor) -> None:
-        query = Query.stack([job.query for job in jobs])
-        result = asyncio.wrap_future(worker.submit(jobs[0].model._lists, query, jobs[0].options))
-        await asyncio.wait([result])
-        for row, job in enumerate(jobs):
-            if job.answer.cancelled():
-                continue
-            if error := result.exception():
-                job.answer.set_exception(error)
+    def _answer(self, key: tuple[Recommender, Options]) -> None:
+        model, options = key
+        if jobs := [job for job in self._waiting.pop(key, []) if not job.answer.cancelled()]:
+            try:
+                lists = model._lists(Query.stack([job.query for job in jobs]), options)
+            except Exception as error:  # raised again in each request that waits for it
+                for job in jobs:
+                    job.answer.set_exception(error)
             else:
-                job.answer.set_result(Lists(*(part[row] for part in result.result())))
+                for row, job in enumerate(jobs):
+                    job.answer.set_result(_row(lists, row))
+
+
+def _row(lists: Lists, row: int) -> Lists:
+    return Lists(*(part[row] for part in lists))

@@ -1,5 +1,7 @@
 """The training objective for one batch."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -39,8 +41,12 @@ class Objective(nn.Module):
         task = Task(shares, corrections, self._masked_columns(batch, negatives), power or 1.0)
         # Scores stay in float32: bfloat16 can't tell close items apart.
         with torch.autocast(interests.device.type, enabled=False):
-            positives = attended_score(interests @ labels.float().mT, task.power)
-            return self.softmax_loss(interests, negative_vectors.float(), positives, task) / len(targets)
+            scores = interests @ labels.float().mT
+            positives = attended_score(scores, task.power)
+            loss = self.softmax_loss(interests, negative_vectors.float(), positives, task) / len(targets)
+            if config.balance and interests.shape[1] > 1:
+                loss = loss + config.balance * imbalance(scores[..., 0])
+            return loss
 
     def _masked_columns(self, batch: Batch, negatives: Tensor) -> Tensor:
         """For each position, the negatives that are its own targets or, with `mask_seen`, its earlier clicks.
@@ -59,3 +65,15 @@ class Objective(nn.Module):
             visible = torch.arange(window, 0, -1, device=masked.device) <= batch.counts[..., None]
             masked = torch.cat([masked, torch.where(visible, earlier, len(negatives))], dim=2)
         return masked.flatten(0, 1)
+
+
+def imbalance(scores: Tensor) -> Tensor:
+    """`KL(uniform || usage)`, from the next clicks' `scores` `[targets, K]`.
+
+    An interest's usage is its share of the attention over the batch. Without this term, the interest that leads
+    early gets ever more of the gradient, until the others retrieve nothing. Well-predicted clicks count more,
+    because they are the kind that reaches a list.
+    """
+    importance = (scores.detach().logsumexp(dim=1) / 2).log_softmax(dim=0)
+    log_usage = (scores.log_softmax(dim=1) + importance[:, None]).logsumexp(dim=0)
+    return -log_usage.mean() - math.log(scores.shape[1])

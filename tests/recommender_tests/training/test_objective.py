@@ -11,7 +11,7 @@ from mindrec.data.sequences import Sequences
 from mindrec.nn.network import Network
 from mindrec.training import optimizer, softmax
 from mindrec.training.batches import PackedBatches
-from mindrec.training.loss import Objective
+from mindrec.training.loss import Objective, imbalance
 from mindrec.training.negatives import NegativeSampler
 
 CPU, ITEMS = torch.device("cpu"), 60
@@ -56,7 +56,7 @@ def test_the_chunked_loss_equals_the_plain_one(preset, settings, device, monkeyp
 
 @pytest.mark.parametrize("mask_seen", [False, True])
 def test_the_full_loss_is_cross_entropy_of_attended_scores(mask_seen):
-    network, objective, batch = setup(horizon=1, mask_seen=mask_seen)
+    network, objective, batch = setup(horizon=1, balance=0.0, mask_seen=mask_seen)
     interests = network.users.prefixes(network.items.table()[batch.clicks], batch.counts, torch.zeros(128, 8)).vectors
     scores = (interests @ network.items.table().T).logsumexp(dim=1)
     for at, count in enumerate(batch.counts.flatten().tolist() if mask_seen else []):
@@ -172,3 +172,10 @@ def test_bfloat16_stays_close_to_float32(preset, device):
     loss, (gradient, *_) = gradients(objective, batch, everything(device), bfloat16=True)
     assert loss.item() == pytest.approx(exact.item(), rel=0.02)
     assert torch.cosine_similarity(gradient.flatten(), exact_gradient.flatten(), dim=0) > 0.9
+
+
+def test_imbalance_is_zero_when_interests_take_turns_and_revives_an_unused_one():
+    assert imbalance(torch.eye(4) * 9).item() == pytest.approx(0, abs=1e-6)
+    scores = torch.tensor([[9.0, 0.0]] * 3, requires_grad=True)
+    imbalance(scores).backward()
+    assert (scores.grad[:, 1] < -0.1).all()
