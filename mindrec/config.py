@@ -49,7 +49,7 @@ class Config:
     encoder_layers: int | None = None
     attention: str = "calibrated"
     attention_power: float | None = None
-    balance: float = 0.3
+    balance: float = 0.05
     similarity: str = "cosine"
     temperature: float | None = None
     dropout: float | None = None

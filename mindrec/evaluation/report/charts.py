@@ -91,7 +91,9 @@ def item_map(model: Recommender, user: Any) -> str | None:
         colour = INTEREST_COLOURS[interest % len(INTEREST_COLOURS)]
         if len(own := log.item_codes(listed["item_id"][listed["interest"] == interest])):
             draw(table[own], s=30, color=colour, linewidths=0)
-        point = normalize(vectors[0, interest : interest + 1], dim=-1).cpu().numpy()
+        # Much of an interest vector points where no item lies, so its own projection would mislead.
+        nearest = (state.table @ vectors[0, interest]).topk(min(10, len(table))).indices.cpu().numpy()
+        point = table[nearest].mean(axis=0, keepdims=True)
         draw(point, s=340, marker="*", color=colour, edgecolors="white", zorder=3, label=f"interest {interest}")
     axes.set_axis_off()
     figure.legend(loc="outside right center", frameon=False, labelspacing=1.2)
