@@ -49,7 +49,7 @@ class Config:
     encoder_layers: int | None = None
     attention: str = "calibrated"
     attention_power: float | None = None
-    balance: float = 0.05
+    balance: float = 0.3
     similarity: str = "cosine"
     temperature: float | None = None
     dropout: float | None = None
@@ -140,6 +140,6 @@ def fit_to_data(config: Config, shape: LogShape) -> Config:
         "horizon": 200 if shape.basket_share > 0.8 else 3 if long_histories else 1,
         "epochs": None if config.time_budget else min(14, max(2, round(12e6 / shape.events))),
         "batch_size": max(64, min(1024, shape.events // 100), min(4096, shape.events // 1000)),
-        "learning_rate": 0.004 if long_histories or layers else 0.008,
+        "learning_rate": 0.004 if long_histories or layers or shape.events < 50_000 else 0.008,
     }
     return replace(config, **{name: value for name, value in chosen.items() if getattr(config, name) is None})

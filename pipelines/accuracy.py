@@ -46,7 +46,7 @@ def ablation(data: str) -> list[Row]:
         "+ calibrated attention, always K interests": {"attention": "calibrated", "adaptive_interests": False},
         "+ cosine scores, dropout": {"similarity": "cosine", "dropout": None},
         "+ residual and query seed": {"residual": True},
-        "+ balanced interests": {"balance": 0.05},
+        "+ balanced interests": {"balance": 0.3},
     }
     rows, settings = [Row(data, "paper MIND", "paper")], dict[str, Any]()
     for label, addition in additions.items():

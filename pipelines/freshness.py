@@ -4,6 +4,7 @@ The events are cut by time into old (81%), new (9%) and test (10%). An item's fe
 description.
 """
 
+import argparse
 import copy
 
 import pandas as pd
@@ -23,6 +24,9 @@ def item_words() -> pd.DataFrame:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--epochs", type=int, help="of the two full trainings")
+    config = mindrec.Config(epochs=parser.parse_args().epochs)
     train, test = mindrec.split(load("shop").events, "time")
     old, recent = mindrec.split(train, "time")
     words = item_words()
@@ -30,7 +34,7 @@ def main() -> None:
     def features_of(events: pd.DataFrame) -> pd.DataFrame:
         return words[words["item_id"].isin(events["item_id"])]
 
-    model, again = mindrec.Recommender(), mindrec.Recommender()
+    model, again = mindrec.Recommender(config), mindrec.Recommender(config)
     # Users with no new events show whether the old is forgotten.
     quiet = mindrec.Holdout(test.history[~test.history["user_id"].isin(recent.targets["user_id"])], test.targets)
     rows = []

@@ -30,16 +30,14 @@ def faithfulness(model: mindrec.Recommender, test: mindrec.Holdout) -> list[dict
     among the three newest.
     """
     rng, drops = np.random.default_rng(0), []
-    history = test.sample(400).history
+    history = test.sample(300).history
     for _, events in (history.sort_values("timestamp", kind="stable") if "timestamp" in history else history).groupby(
         "user_id"
     ):
         clicks = events["item_id"].to_numpy()[-(model.config.window or 0) :]
-        if len(clicks) < 3 * REMOVED or len(model.interests(history=clicks, on_unknown="ignore")["age"].unique()) < min(
-            len(clicks), 32
-        ):
+        if len(clicks) < 3 * REMOVED:
             continue
-        explained = model.explain(history=clicks, k=50, clicks=REMOVED, on_unknown="ignore")
+        explained = model.explain(history=clicks, k=50, clicks=REMOVED)
         older = explained[explained.groupby("rank")["age"].transform("min") >= REMOVED]
         for kind, rows in {"best": explained[:REMOVED], "from an older interest": older[:REMOVED]}.items():
             if len(rows):
@@ -49,9 +47,7 @@ def faithfulness(model: mindrec.Recommender, test: mindrec.Holdout) -> list[dict
                     "newest": np.arange(REMOVED),
                 }
                 after = {
-                    name: model.recommend(
-                        history=np.delete(clicks, -1 - ages), candidates=rows["item_id"], on_unknown="ignore"
-                    )
+                    name: model.recommend(history=np.delete(clicks, -1 - ages), candidates=rows["item_id"])
                     for name, ages in removals.items()
                 }
                 drops.append(

@@ -68,12 +68,12 @@ class Objective(nn.Module):
 
 
 def imbalance(scores: Tensor) -> Tensor:
-    """`KL(uniform || usage)`, from the next clicks' `scores` `[targets, K]`.
+    """How far interests fall below half of an even usage, in logarithms, from the next clicks' `[targets, K]` scores.
 
     An interest's usage is its share of the attention over the batch. Without this term, the interest that leads
     early gets ever more of the gradient, until the others retrieve nothing. Well-predicted clicks count more,
-    because they are the kind that reaches a list.
+    because they are the kind that reaches a list. Asking for a fully even usage would cut one topic in pieces.
     """
     importance = (scores.detach().logsumexp(dim=1) / 2).log_softmax(dim=0)
     log_usage = (scores.log_softmax(dim=1) + importance[:, None]).logsumexp(dim=0)
-    return -log_usage.mean() - math.log(scores.shape[1])
+    return (math.log(0.5 / scores.shape[1]) - log_usage).relu().mean()
