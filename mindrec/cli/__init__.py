@@ -25,7 +25,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=library_version())
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (add_arguments, run) in COMMANDS.items():
-        # An abbreviation that works today would break when a similar flag is added.
-        add_arguments(commands.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False))
+        add_arguments(commands.add_parser(name, help=run.__doc__, description=run.__doc__))
     args = parser.parse_args(argv)
     return run_command(lambda: COMMANDS[args.command][1](args), MindrecError, quiet=launched_rank() > 0)

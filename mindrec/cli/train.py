@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
         if args.refit and test is not None:
             log.info("training again, on all events")
             again = Recommender(config, device=args.device, index=args.index or "auto")
-            _fit_and_save(again, data, data.events, args, args.out / CHECKPOINTS[1])
+            _fit_and_save(again, data, data.events, args, args.out / CHECKPOINTS[1], keep_unfinished=False)
     if not leader:
         return
     for checkpoint in CHECKPOINTS:
@@ -109,9 +109,15 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _fit_and_save(
-    model: Recommender, data: Dataset, train: pd.DataFrame, args: argparse.Namespace, checkpoint: Path
+    model: Recommender,
+    data: Dataset,
+    train: pd.DataFrame,
+    args: argparse.Namespace,
+    checkpoint: Path,
+    *,
+    keep_unfinished: bool = True,
 ) -> None:
-    """Saves whatever good weights there are, however training ends. The saved model knows all events."""
+    """The saved model knows all events. With `keep_unfinished`, good weights are saved however training ends."""
     workers = Workers.current()
     # torchrun restarts a failed job with the same command line.
     resume = args.resume or workers.size > 1
@@ -124,10 +130,11 @@ def _fit_and_save(
         if model._state is None:
             raise
         failure = error
-    if workers.rank == 0:
-        model.remember(data.events.drop(train.index)).save(args.out)
     if model._fitted.training["outcome"] == "interrupted":
-        log.warning("the best model so far is saved in %s; --resume continues the run", args.out)
         failure = KeyboardInterrupt()
+    if workers.rank == 0 and (keep_unfinished or not failure):
+        model.remember(data.events.drop(train.index)).save(args.out)
+    if isinstance(failure, KeyboardInterrupt):
+        log.warning("the best model so far is saved in %s; --resume continues the run", args.out)
     if failure:
         raise failure

@@ -17,7 +17,7 @@ class LiveModel:
     def __init__(self, folder: Path, load: Callable[[Path], Recommender]) -> None:
         self._folder, self._load = folder, load
         self._seen = self._listing()
-        self.version, self.current = self._version(), load(folder)
+        self.version, self.current = self._version(), self._warm_model()
         self.reload_error: str | None = None
 
     def refresh(self) -> str | None:
@@ -28,7 +28,7 @@ class LiveModel:
             return None
         self._seen = listing
         try:
-            model = self._load(self._folder)
+            model = self._warm_model()
         except Exception as error:  # whatever went wrong, the old model goes on serving
             self.reload_error = str(error)
             log.warning("keeping the old model: %s", error)
@@ -36,6 +36,12 @@ class LiveModel:
         self.current, self.version, self.reload_error = model, version, None
         log.info("serving the new model %s", version)
         return "loaded"
+
+    def _warm_model(self) -> Recommender:
+        """pandas builds its id tables on first use, which is slow and not safe among threads."""
+        model = self._load(self._folder)
+        model.recommend([0], exclude=[0], on_unknown="ignore")
+        return model
 
     def _version(self) -> str:
         return hashlib.sha256(read_manifest_bytes(self._folder) or b"").hexdigest()[:12]
