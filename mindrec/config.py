@@ -135,7 +135,6 @@ def fit_to_data(config: Config, shape: LogShape) -> Config:
         "window": (96 if layers else 50) if long_histories else 24,
         "temperature": 1.0 if config.similarity == "dot" else 0.11 if long_histories and not dense else 0.08,
         "dropout": 0.2 if dense else 0.5 if wide else 0.4,
-        "attention_power": None if config.attention == "paper" else 3.0 if layers else 1.0,
         "mask_seen": shape.repeat_share < 0.01,
         "horizon": 200 if shape.basket_share > 0.8 else 3 if long_histories else 1,
         "epochs": None if config.time_budget else min(14, max(2, round(12e6 / shape.events))),

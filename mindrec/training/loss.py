@@ -12,6 +12,7 @@ from mindrec.training.batches import Batch
 from mindrec.training.softmax import Task, chunked_softmax_loss
 
 PROFILE_DROPOUT = 0.25
+MAX_SIMILARITY = 0.7
 
 
 class Objective(nn.Module):
@@ -46,6 +47,8 @@ class Objective(nn.Module):
             loss = self.softmax_loss(interests, negative_vectors.float(), positives, task) / len(targets)
             if config.balance and interests.shape[1] > 1:
                 loss = loss + config.balance * imbalance(scores[..., 0])
+                if config.encoder_layers:
+                    loss = loss + config.balance * overlap(interests)
             return loss
 
     def _masked_columns(self, batch: Batch, negatives: Tensor) -> Tensor:
@@ -77,3 +80,14 @@ def imbalance(scores: Tensor) -> Tensor:
     importance = (scores.detach().logsumexp(dim=1) / 2).log_softmax(dim=0)
     log_usage = (scores.log_softmax(dim=1) + importance[:, None]).logsumexp(dim=0)
     return (math.log(0.5 / scores.shape[1]) - log_usage).relu().mean()
+
+
+def overlap(interests: Tensor) -> Tensor:
+    """Grows once the mean cosine between a user's interests, `[targets, K, dim]`, passes `MAX_SIMILARITY`.
+
+    An encoder mixes the whole history into every state, so interests built on it drift together.
+    """
+    count = interests.shape[1]
+    # For K unit vectors, |sum|^2 = K + the sum of the cosines of all ordered pairs.
+    pairs = nn.functional.normalize(interests, dim=-1).sum(dim=1).square().sum(dim=-1).mean() - count
+    return (pairs / (count * (count - 1)) - MAX_SIMILARITY).relu() / (1 - MAX_SIMILARITY)

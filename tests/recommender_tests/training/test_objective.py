@@ -11,7 +11,7 @@ from mindrec.data.sequences import Sequences
 from mindrec.nn.network import Network
 from mindrec.training import optimizer, softmax
 from mindrec.training.batches import PackedBatches
-from mindrec.training.loss import Objective, imbalance
+from mindrec.training.loss import Objective, imbalance, overlap
 from mindrec.training.negatives import NegativeSampler
 
 CPU, ITEMS = torch.device("cpu"), 60
@@ -179,3 +179,7 @@ def test_imbalance_is_zero_when_interests_take_turns_and_revives_an_unused_one()
     scores = torch.tensor([[9.0, 0.0]] * 3, requires_grad=True)
     imbalance(scores).backward()
     assert (scores.grad[:, 1] < -0.1).all()
+
+
+def test_overlap_is_one_for_copies_and_zero_for_distinct_interests():
+    assert overlap(torch.ones(2, 4, 8)).item() == pytest.approx(1) and overlap(torch.eye(4)[None] + 0.2) == 0
