@@ -8,6 +8,7 @@ from torch.nn import functional
 from mindrec.data.features import Encoded, Features
 
 INITIAL_SPREAD = 0.05
+LARGE_TABLE_ROWS = 50_000
 
 
 class FeatureEmbedding(nn.Module):
@@ -68,7 +69,9 @@ class ItemTower(nn.Module):
     def __init__(self, features: Features, dim: int, *, unit_length: bool) -> None:
         super().__init__()
         self.unit_length = unit_length
-        self.ids = nn.Embedding.from_pretrained(torch.randn(features.rows, dim).mul_(INITIAL_SPREAD), freeze=False)
+        # A row of a large table is seldom updated, so it would take many epochs to outgrow a wide random start.
+        spread = INITIAL_SPREAD / (10 if features.rows >= LARGE_TABLE_ROWS else 1)
+        self.ids = nn.Embedding.from_pretrained(torch.randn(features.rows, dim).mul_(spread), freeze=False)
         self.features = FeatureEmbedding(features, dim)
 
     def forward(self, items: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from mindrec.retrieval.index import ExactIndex, Index
 log = logging.getLogger(__name__)
 
 INDEXES = ("auto", "exact", "faiss", "ivf")
-APPROXIMATE_FROM_ITEMS = 100_000
+APPROXIMATE_FROM_ITEMS = 50_000
 
 
 def build_index(

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-SPARSE_FROM_ROWS = 50_000
+from mindrec.nn.embeddings import LARGE_TABLE_ROWS
+
+SPARSE_FROM_ROWS = LARGE_TABLE_ROWS
 BETAS = (0.9, 0.98)
 WEIGHT_DECAY = 0.05
 AVERAGED_STEPS = 100
