@@ -128,17 +128,19 @@ def fit_to_data(config: Config, shape: LogShape) -> Config:
         layers = 2 if long_histories and shape.events >= 500_000 else 0
     # A small sparse log has few steps to train, and so the time for wider vectors and more negatives.
     wide = not long_histories and 50_000 <= shape.events <= 400_000
+    long_but_sparse = long_histories and not dense
     chosen: dict[str, Any] = {
         "dim": 128 if wide else 64,
         "negatives": 1024 if wide else 512,
         "encoder_layers": layers,
         "window": (96 if layers else 50) if long_histories else 24,
-        "temperature": 1.0 if config.similarity == "dot" else 0.11 if long_histories and not dense else 0.08,
+        "temperature": 1.0 if config.similarity == "dot" else 0.11 if long_but_sparse else 0.08,
+        "attention_power": 3.0 if long_but_sparse and config.attention == "calibrated" else None,
         "dropout": 0.2 if dense else 0.5 if wide else 0.4,
         "mask_seen": shape.repeat_share < 0.01,
         "horizon": 200 if shape.basket_share > 0.8 else 3 if long_histories else 1,
         "epochs": None if config.time_budget else min(14, max(2 if dense else 5, round(12e6 / shape.events))),
         "batch_size": max(64, min(1024, shape.events // 100), min(4096, shape.events // 1000)),
-        "learning_rate": 0.004 if long_histories or layers or shape.events < 50_000 else 0.008,
+        "learning_rate": 0.004 if (long_histories and dense) or layers or shape.events < 50_000 else 0.008,
     }
     return replace(config, **{name: value for name, value in chosen.items() if getattr(config, name) is None})
