@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import io
 import time
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -41,7 +42,7 @@ class Peer:
         users, items = (self.log[[name]].drop_duplicates() for name in ("user", "item"))
         with contextlib.redirect_stdout(io.StringIO()):
             frames = generate_seq_feature_match(
-                self.log, "user", "item", "time", sample_method=1, mode=2, neg_ratio=NEGATIVES
+                self.log, "user", "item", "time", sample_method=0, mode=2, neg_ratio=NEGATIVES
             )
         train, self.test = (gen_model_input(frame, users, "user", items, "item", WINDOW, "post") for frame in frames)
         self.loader = torch.utils.data.DataLoader(
@@ -117,15 +118,14 @@ def peer_time_to_goal(epochs: int) -> dict[str, Any]:
 
 
 def our_time_to_goal() -> dict[str, Any]:
+    """The time of the shortest schedule that reaches the goal, over all of fit."""
     train, test = mindrec.split(load("ml-100k").events)
-    model = mindrec.Recommender(mindrec.Config(epochs=1, negatives=NEGATIVES))
-    seconds = timed(lambda: model.fit(train))
-    return {
-        "model": "mindrec default",
-        "epochs": 1,
-        "HR@10": mindrec.evaluate(model, test)["hit_rate@10"].mean(),
-        "seconds": seconds,
-    }
+    for epochs in range(1, 6):
+        model = mindrec.Recommender(mindrec.Config(epochs=epochs, negatives=NEGATIVES))
+        seconds = timed(partial(model.fit, train))
+        if (hit_rate := mindrec.evaluate(model, test)["hit_rate@10"].mean()) >= GOAL:
+            break
+    return {"model": "mindrec default", "epochs": epochs, "HR@10": hit_rate, "seconds": seconds}
 
 
 def main() -> None:

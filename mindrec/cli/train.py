@@ -103,8 +103,10 @@ def run(args: argparse.Namespace) -> None:
     if result:
         print_comparison(result[0], args.split)
     for user in example_users(model, 1):
-        listed = model.recommend([user], exclude_seen=not args.repeats)
-        print_interests(model, f"the interests of user {user}", model.interests([user], clicks=3), listed)
+        listed = model.recommend([user], exclude_seen=not args.repeats, diversity=1)
+        print_interests(
+            model, f"the interests of user {user}, taking turns in the list", model.interests([user], clicks=3), listed
+        )
     print_lines(["", f"model: {args.out}", f"report: {report}"])
 
 
