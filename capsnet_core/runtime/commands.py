@@ -53,4 +53,6 @@ def run_command(command: Callable[[], None], expected: type[Exception] = SetupEr
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
+    finally:
+        logging.getLogger().removeHandler(handler)
     return 0

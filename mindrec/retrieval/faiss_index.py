@@ -56,9 +56,9 @@ class FaissIndex:
     def ivf(cls, vectors: Tensor, interests: Tensor) -> "FaissIndex":
         """Build an approximate index, with as many probes as these real `interests` need."""
         faiss, array = import_faiss(), vectors.cpu().numpy()
-        cells = max(1, min(int(2 * len(array) ** 0.5), len(array) // 40))
+        cells = max(1, min(int(4 * len(array) ** 0.5), len(array) // 40))
         index = faiss.index_factory(array.shape[1], f"IVF{cells},Flat", faiss.METRIC_INNER_PRODUCT)
-        index.cp.max_points_per_centroid, index.cp.min_points_per_centroid = 64, 1
+        index.cp.max_points_per_centroid, index.cp.min_points_per_centroid = 32, 1
         index.train(array)
         index.add(array)
         built = cls(index, vectors)
@@ -83,7 +83,7 @@ class FaissIndex:
             margin = 3 * recalls.std() / len(recalls) ** 0.5
             if recalls.mean() - margin >= TARGET_RECALL or self.index.nprobe >= self.index.nlist:
                 break
-            self.index.nprobe = min(self.index.nlist, int(self.index.nprobe * 1.4) + 1)
+            self.index.nprobe = min(self.index.nlist, int(self.index.nprobe * 1.2) + 1)
         probes, cells = self.index.nprobe, self.index.nlist
         log.info(
             "index: recall@%d %.3f against exact search, probing %d of %d cells", depth, recalls.mean(), probes, cells

@@ -80,7 +80,7 @@ class Trainer:
         self.progress, self.best = Progress(), list[torch.Tensor]()
         # What the budget must still cover after the last step: a validation, the index and users' interests.
         self.validation_seconds = 0.0 if validation is None else len(validation.users) * (5e-4 + len(clicks) * 1e-8)
-        self.index_seconds = len(clicks) * 2e-5 + min(len(histories), 65_536) * 3e-4 * (config.encoder_layers or 0)
+        self.index_seconds = len(clicks) * 4e-5 + min(len(histories), 65_536) * 3e-4 * (config.encoder_layers or 0)
 
     def run(self) -> Progress:
         if self.checkpoints and (state := self.checkpoints.load()):

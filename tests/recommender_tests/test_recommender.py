@@ -113,7 +113,8 @@ def test_an_update_learns_new_things_and_keeps_the_old(planted, tmp_path):
         [(f"new {user}", f"kite {item}") for user in range(150) for item in rng.permutation(12)[:6]],
         columns=["user_id", "item_id"],
     )
-    assert model.update(new) is model
+    with pytest.warns(mindrec.MindrecWarning, match="now text"):
+        assert model.update(new) is model
     model.save(tmp_path)
     model = Recommender.load(tmp_path)
     assert model.recommend(["new 3"], k=5)["item_id"].str.startswith("kite").all()

@@ -100,7 +100,8 @@ def test_a_kill_at_any_step_of_a_save_leaves_the_old_model_or_the_new(model, sav
         process.join(60)
         outcomes.append([lists(model), lists(new)].index(lists(Recommender.load(folder, device="cpu"))))
         new.save(folder)
-        assert len(list(folder.iterdir())) == len(list(saved.iterdir()))
+        named = {entry["name"] for entry in json.loads((folder / "model.json").read_text())["files"].values()}
+        assert {path.name for path in folder.iterdir()} - {folders.LOCK} == named | {"model.json"}
         if process.exitcode != -signal.SIGKILL:
             break
     assert process.exitcode == 0 and outcomes == sorted(outcomes) and min(outcomes.count(0), outcomes.count(1)) > 2
