@@ -1,7 +1,8 @@
 """Multi-interest recommendation by capsule routing."""
 
 from mindrec.config import Config
-from mindrec.data.demo import Dataset, demo_data
+from mindrec.data.demo import demo_data
+from mindrec.data.events import Dataset
 from mindrec.data.movielens import load_movielens
 from mindrec.data.reading import read_features, read_interactions
 from mindrec.data.splits import Holdout, split

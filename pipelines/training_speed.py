@@ -121,7 +121,7 @@ def our_time_to_goal() -> dict[str, Any]:
     """The time of the shortest schedule that reaches the goal, over all of fit."""
     train, test = mindrec.split(load("ml-100k").events)
     for epochs in range(1, 6):
-        model = mindrec.Recommender(mindrec.Config(epochs=epochs, negatives=NEGATIVES))
+        model = mindrec.Recommender(mindrec.Config(epochs=epochs))
         seconds = timed(partial(model.fit, train))
         if (hit_rate := mindrec.evaluate(model, test)["hit_rate@10"].mean()) >= GOAL:
             break

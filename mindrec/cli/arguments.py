@@ -8,7 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from mindrec.data.demo import Dataset, demo_data
+from mindrec.data.demo import demo_data
+from mindrec.data.events import Dataset
 from mindrec.data.movielens import SHA256, load_movielens
 from mindrec.data.reading import read_features
 from mindrec.data.reading.interactions import LogReader, describe_counts

@@ -14,7 +14,7 @@ from mindrec.cli import arguments
 from mindrec.cli.evaluate import hold_out
 from mindrec.cli.printing import print_comparison, print_interests, print_lines
 from mindrec.config import CHOICES, PRESETS, RANGES, Config
-from mindrec.data.demo import Dataset
+from mindrec.data.events import Dataset
 from mindrec.data.splits import SPLITS
 from mindrec.errors import DataError, TrainingError
 from mindrec.evaluation.comparison import Comparison

@@ -1,10 +1,9 @@
 """A generated log with planted interests."""
 
-from typing import NamedTuple
-
 import numpy as np
 import pandas as pd
 
+from mindrec.data.events import Dataset
 from mindrec.limits import require_number
 
 TOPICS = (
@@ -12,14 +11,6 @@ TOPICS = (
     "jazz", "knitting", "painting", "robotics", "sailing", "tennis",
 )  # fmt: skip
 TOPICS_PER_USER = 3
-
-
-class Dataset(NamedTuple):
-    """Events, with item and user features where a source has them."""
-
-    events: pd.DataFrame
-    items: pd.DataFrame | None = None
-    users: pd.DataFrame | None = None
 
 
 def demo_data(*, users: int = 1000, items_per_topic: int = 40, seed: int = 0) -> Dataset:

@@ -1,10 +1,20 @@
 """The events frame: `user_id`, `item_id` and an optional `timestamp`."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 
 from mindrec.data.ids import clean_ids
 from mindrec.errors import DataError, listing
+
+
+class Dataset(NamedTuple):
+    """Events, with item and user features where a source has them."""
+
+    events: pd.DataFrame
+    items: pd.DataFrame | None = None
+    users: pd.DataFrame | None = None
 
 
 def as_events(frame: object, name: str = "events", *, allow_empty: bool = False) -> pd.DataFrame:

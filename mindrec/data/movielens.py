@@ -11,7 +11,7 @@ import pandas as pd
 
 from capsnet_core.runtime.downloads import DownloadError, cache_folder, download, open_wheel, sha256
 from capsnet_core.runtime.files import replacing, require_writable
-from mindrec.data.demo import Dataset
+from mindrec.data.events import Dataset
 from mindrec.data.reading import read_interactions
 from mindrec.errors import DataError, setup_errors_as
 from mindrec.limits import require_choice

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mindrec.data.demo import Dataset
+from mindrec.data.events import Dataset
 from mindrec.data.features import is_title_column
 from mindrec.data.reading import cells
 from mindrec.data.reading.delimited import CUT_OFF, Table
