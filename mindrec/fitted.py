@@ -35,13 +35,13 @@ class Fitted:
         self.index: Index = ExactIndex(self.table)
         self.stored_interests: Tensor | None = None
 
-    def store_interests(self, log: ClickLog, changed: np.ndarray) -> None:
+    def store_interests(self, log: ClickLog, changed: np.ndarray | None = None) -> None:
         """Keep the log's users' interests at hand, where an encoder makes them slow to compute and they are few."""
         config, old = self.network.config, self.stored_interests
         self.stored_interests, shape = None, (len(log.users), config.interests, self.table.shape[1])
         if config.encoder_layers and 4 * math.prod(shape) <= MAX_STORED_BYTES:
             stored = self.table.new_zeros(shape)
-            if old is None:
+            if old is None or changed is None:
                 changed = np.arange(len(log.users))
             else:
                 stored[: len(old)] = old

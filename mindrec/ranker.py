@@ -10,7 +10,6 @@ import pandas as pd
 
 from mindrec.data.clicklog import ClickLog
 from mindrec.data.events import as_events
-from mindrec.data.ids import as_id_list
 from mindrec.data.queries import Query, known_items
 from mindrec.data.sequences import Sequences
 from mindrec.data.splits import Holdout
@@ -116,7 +115,7 @@ class Ranker(ABC):
         if candidates is not None:
             candidates = np.unique(known_items(log, candidates, "candidates", on_unknown))
         if exclude is not None:
-            exclude = np.unique(known_items(log, as_id_list(exclude, "exclude"), "exclude", "ignore"))
+            exclude = np.unique(known_items(log, exclude, "exclude", "ignore"))
         eligible = log.catalogue if candidates is None else len(candidates)
         return Options(min(int(k), eligible), exclude_seen, candidates, exclude, diversity, by)
 

@@ -229,7 +229,7 @@ class Recommender(Ranker):
         return self._state
 
     def _adopt(self, state: Fitted, log: ClickLog) -> None:
-        state.store_interests(log, np.arange(len(log.users)))
+        state.store_interests(log)
         state.build_index(self._index, log)
         self._state, self._clicks = state, log
 
