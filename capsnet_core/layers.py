@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from capsnet_core.convolution import convolve
 from capsnet_core.routing import Routed, dynamic_routing, squash
 
 
@@ -11,11 +12,15 @@ class PrimaryCapsules(nn.Module):
 
     def __init__(self, in_channels: int, types: int, dim: int, *, kernel_size: int = 9, stride: int = 2) -> None:
         super().__init__()
-        self.dim = dim
-        self.conv = nn.Conv2d(in_channels, types * dim, kernel_size, stride)
+        self.dim, self.stride = dim, stride
+        bound = (in_channels * kernel_size**2) ** -0.5
+        shape = (kernel_size, kernel_size, in_channels, types * dim)
+        self.weight = nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(types * dim).uniform_(-bound, bound))
 
     def forward(self, features: Tensor) -> Tensor:
-        return squash(self.conv(features).permute(0, 2, 3, 1).reshape(len(features), -1, self.dim))
+        maps = convolve(features, self.weight, self.bias, self.stride)
+        return squash(maps.permute(0, 2, 3, 1).reshape(len(features), -1, self.dim))
 
 
 class DenseCapsules(nn.Module):

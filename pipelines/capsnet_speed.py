@@ -1,4 +1,4 @@
-"""A training step of the capsule layers against a plain version that tiles its weights and broadcasts its sums."""
+"""A training step against a plain version: `conv2d`, tiled weights for the votes, and broadcast sums."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,9 @@ import torch
 from common import hardware, print_table, timed
 from torch import Tensor, nn
 
-from capsnet_core import DenseCapsules, PrimaryCapsules, margin_loss, squash
+from capsnet_core import DenseCapsules, margin_loss, squash
+from capsnet_core.mnist.model import CapsNet
+from capsnet_core.runtime.devices import keep_freed_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BATCH = 256 if DEVICE.type == "cuda" else 16
@@ -34,25 +36,39 @@ def images_per_second(parameters: nn.Module, forward: Callable[[], Tensor], *, f
         optimizer.step()
         loss.item()
 
-    return BATCH / min(timed(step) for _ in range(6))
+    return BATCH / min(timed(step) for _ in range(8))
 
 
 def main() -> None:
-    stem = nn.Sequential(nn.Conv2d(1, 256, 9), nn.ReLU(), PrimaryCapsules(256, 32, 8)).to(DEVICE)
-    layer, images = DenseCapsules(1152, 8, 10, 16).to(DEVICE), torch.rand(BATCH, 1, 28, 28, device=DEVICE)
-    primary = stem(images).detach().requires_grad_()
-    torch.testing.assert_close(layer(primary).capsules, plain_capsules(layer, primary), atol=1e-4, rtol=1e-3)
-    parts: dict[str, tuple[nn.Module, Callable[[], Tensor]]] = {
-        "digit capsules": (layer, lambda: primary),
-        "with the convolutions": (nn.ModuleList([stem, layer]), lambda: stem(images)),
+    keep_freed_memory()
+    model, images = CapsNet(reconstruction=0).to(DEVICE), torch.rand(BATCH, 1, 28, 28, device=DEVICE)
+    first, second = nn.Conv2d(1, 256, 9).to(DEVICE), nn.Conv2d(256, 256, 9, 2).to(DEVICE)
+    first.load_state_dict({"weight": model.conv.weight.view(256, 1, 9, 9), "bias": model.conv.bias})
+    second.load_state_dict({"weight": model.primary.weight.permute(3, 2, 0, 1), "bias": model.primary.bias})
+
+    def plain_network() -> Tensor:
+        maps = second(first(images).relu())
+        return plain_capsules(model.digits, squash(maps.permute(0, 2, 3, 1).reshape(BATCH, -1, 8)))
+
+    torch.testing.assert_close(model.capsules(images), plain_network(), atol=1e-3, rtol=1e-2)
+    digits, primary = model.digits, model.primary_capsules(images).detach().requires_grad_()
+    speeds = {
+        "digit capsules": (
+            images_per_second(digits, lambda: plain_capsules(digits, primary), fused=False),
+            images_per_second(digits, lambda: digits(primary).capsules, fused=True),
+        ),
+        "with the convolutions": (
+            images_per_second(nn.ModuleList([first, second, digits]), plain_network, fused=False),
+            images_per_second(model, lambda: model.capsules(images), fused=True),
+        ),
     }
-    rows = []
-    for name, (module, inputs) in parts.items():
-        plain = images_per_second(module, lambda: plain_capsules(layer, inputs()), fused=False)  # noqa: B023
-        ours = images_per_second(module, lambda: layer(inputs()).capsules, fused=True)  # noqa: B023
-        rows.append({"part": name, "plain images/s": plain, "ours": ours, "ratio": ours / plain})
     print(hardware())
-    print_table(rows)
+    print_table(
+        [
+            {"part": part, "plain images/s": plain, "ours": ours, "ratio": ours / plain}
+            for part, (plain, ours) in speeds.items()
+        ]
+    )
 
 
 if __name__ == "__main__":

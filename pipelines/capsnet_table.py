@@ -4,10 +4,12 @@ On a GPU each run gets the full schedule. Finished runs are kept in --out, and u
 """
 
 import argparse
+import itertools
 import json
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +22,30 @@ MODELS = {
     "no-decoder": ["--reconstruction", "0"],
     "1-iteration-no-decoder": ["--iterations", "1", "--reconstruction", "0"],
 }
+ERRORS = {"test_error": "error", "image_error": "either digit wrong", "shifted_error": "error without warps"}
+
+
+def run(task: str, model: str, seed: int, args: argparse.Namespace) -> dict[str, Any] | None:
+    on_gpu = torch.cuda.is_available()
+    schedule = args.images or ("full" if on_gpu else "short")
+    result = args.out / f"{task}-{model}-{schedule}-{seed}" / "result.json"
+    if not result.exists() and not args.cached:
+        options = [*MODELS[model], "--task", task, "--seed", str(seed), "--out", str(result.parent), "--resume"]
+        options += ["--images", str(args.images)] * bool(args.images) + ["--compile"] * on_gpu
+        subprocess.run([sys.executable, "-m", "capsnet_core.mnist", *options], check=True, stdout=sys.stderr)
+    return json.loads(result.read_text()) if result.exists() else None
+
+
+def describe(results: list[dict[str, Any]]) -> dict[str, Any]:
+    """Means over seeds, with their range."""
+    first = results[0]
+    cells = {"images seen": f"{first['run']['images']:,}", "test images": f"{first['test_images']:,}"}
+    for key, label in ERRORS.items():
+        errors = [result[key] for result in results if key in result]
+        cells[label] = f"{np.mean(errors):.2%}" if errors else ""
+        if len(errors) > 1:
+            cells[label] += f" ({min(errors):.2%} to {max(errors):.2%})"
+    return {**cells, "seeds": len(results), "seconds": round(first["train_seconds"]), "device": first["device"]}
 
 
 def main() -> None:
@@ -27,53 +53,14 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", default=["digits", "overlap", "affine"])
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--images", type=int, help="a short schedule of so many images, scored on 2,000")
+    parser.add_argument("--images", type=int, help="a short schedule of so many images")
     parser.add_argument("--cached", action="store_true", help="print what has been run, and run nothing")
     parser.add_argument("--out", type=Path, default=Path("runs/capsnet"))
     args = parser.parse_args()
-    on_gpu = torch.cuda.is_available()
-    schedule = str(args.images or ("full" if on_gpu else "short"))
-    options = (["--images", schedule, "--test-images", "2000"] if args.images else []) + ["--compile"] * on_gpu
     rows = []
-    for task in args.tasks:
-        for model in args.models:
-            results = []
-            for seed in args.seeds:
-                folder = args.out / f"{task}-{model}-{schedule}-{seed}"
-                if not (folder / "result.json").exists() and not args.cached:
-                    command = [
-                        "--task",
-                        task,
-                        "--seed",
-                        str(seed),
-                        "--out",
-                        str(folder),
-                        "--resume",
-                        *MODELS[model],
-                        *options,
-                    ]
-                    subprocess.run(
-                        [sys.executable, "-m", "capsnet_core.mnist", *command], check=True, stdout=sys.stderr
-                    )
-                if (folder / "result.json").exists():
-                    results.append(json.loads((folder / "result.json").read_text()))
-            if results:
-                first = results[0]
-                row = {
-                    "task": task,
-                    "model": model,
-                    "images seen": f"{first['run']['images']:,}",
-                    "test images": f"{first['test_images']:,}",
-                }
-                for key, label in {
-                    "test_error": "error",
-                    "image_error": "either digit wrong",
-                    "shifted_error": "error without warps",
-                }.items():
-                    row[label] = f"{np.mean([result[key] for result in results]):.2%}" if key in first else ""
-                rows.append(
-                    {**row, "seeds": len(results), "seconds": round(first["train_seconds"]), "device": first["device"]}
-                )
+    for task, model in itertools.product(args.tasks, args.models):
+        if results := [result for seed in args.seeds if (result := run(task, model, seed, args))]:
+            rows.append({"task": task, "model": model, **describe(results)})
     print_table(rows)
 
 

@@ -4,26 +4,17 @@ import argparse
 import json
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from capsnet_core.mnist.data import load_mnist
 from capsnet_core.mnist.tasks import TASKS
 from capsnet_core.mnist.training import Run
-from capsnet_core.runtime.commands import Parser, run_command
-from capsnet_core.runtime.devices import choose_device
+from capsnet_core.runtime.commands import Parser, between, run_command
+from capsnet_core.runtime.devices import choose_device, keep_freed_memory
 from capsnet_core.runtime.files import require_writable
 
 log = logging.getLogger("capsnet_core.mnist")
-
-
-def _between(kind: type, low: float, high: float) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not low <= kind(text) <= high:
-            raise argparse.ArgumentTypeError(f"must be between {low} and {high}, not {text}")
-        return kind(text)
-
-    return number
 
 
 def _parser() -> Parser:
@@ -31,15 +22,15 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("--task", choices=TASKS, default="digits")
     add("--model", choices=["capsnet", "cnn"], default="capsnet", help="cnn is a pooling control of the same size")
-    add("--iterations", type=_between(int, 1, 20), default=3, help="routing iterations (default: 3)")
-    add("--reconstruction", type=_between(float, 0, 1), default=0.003, help="its weight; 0 drops the decoder")
+    add("--iterations", type=between(1, 20), default=3, help="routing iterations (default: 3)")
+    add("--reconstruction", type=between(0.0, 1.0), default=0.003, help="its weight; 0 drops the decoder")
     length = parser.add_mutually_exclusive_group().add_argument
-    length("--epochs", type=_between(int, 1, 2000), help="run the full schedule for so many epochs")
-    length("--images", type=_between(int, 1, 10**8), help="run the short schedule for so many images")
-    add("--test-images", type=_between(int, 1, 10_000), help="score only the first so many")
+    length("--epochs", type=between(1, 2000), help="run the full schedule for so many epochs")
+    length("--images", type=between(1, 10**8), help="run the short schedule for so many images")
+    add("--test-images", type=between(1, 10_000), help="score only the first so many")
     add("--validate", action="store_true", help="score on a held-out sixth of the training digits, for tuning")
-    add("--learning-rate", type=_between(float, 1e-8, 1))
-    add("--seed", type=_between(int, 0, 2**32 - 1), default=0)
+    add("--learning-rate", type=between(1e-8, 1.0))
+    add("--seed", type=between(0, 2**32 - 1), default=0)
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--compile", action="store_true", help="torch.compile the step, with CUDA graphs on a GPU")
     add("--out", type=Path, help="folder for figures and the checkpoint (default: runs/mnist-TASK)")
@@ -54,6 +45,7 @@ def _run(args: argparse.Namespace) -> None:
     device, task = choose_device(args.device), TASKS[args.task]
     out = args.out or Path("runs") / f"mnist-{args.task}"
     require_writable(out)
+    keep_freed_memory()
     train, test, is_sample = load_mnist()
     if args.validate:
         held = len(train.labels) // 6
@@ -64,7 +56,7 @@ def _run(args: argparse.Namespace) -> None:
     if not full:
         log.info("short schedule: %d images. --epochs or a GPU gives the full one", images)
     test = test.take(slice(args.test_images or (None if full else task.short_test_images)))
-    batch_size, rate = (256, 2e-3) if full else (16, 5e-4)
+    batch_size, rate = (256, 2e-3) if full else (16, 1e-3)
     rate = args.learning_rate or rate
     run = Run(args.task, args.model, args.iterations, args.reconstruction, images, batch_size, rate, args.seed)
     result = run_experiment(run, train.to(device), test.to(device), out, resume=args.resume, compiled=args.compile)

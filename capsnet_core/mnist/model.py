@@ -20,7 +20,7 @@ class CapsNet(nn.Module):
     def __init__(self, size: int = 28, *, iterations: int = 3, reconstruction: float = 0.003) -> None:
         super().__init__()
         self.size, self.reconstruction = size, reconstruction
-        self.conv = nn.Conv2d(1, 256, 9)
+        self.conv = nn.Linear(9 * 9, 256)
         self.primary = PrimaryCapsules(256, 32, 8)
         grid = (size - 17) // 2 + 1
         self.digits = DenseCapsules(32 * grid**2, 8, CLASSES, 16, iterations=iterations)
@@ -35,7 +35,9 @@ class CapsNet(nn.Module):
             )
 
     def primary_capsules(self, images: Tensor) -> Tensor:
-        return self.primary(self.conv(images).relu())
+        # With one input channel, a product over patches is several times faster than the convolution's kernel.
+        patches = images[:, 0].unfold(1, 9, 1).unfold(2, 9, 1).flatten(3)
+        return self.primary(self.conv(patches).relu().permute(0, 3, 1, 2))
 
     def capsules(self, images: Tensor) -> Tensor:
         return self.digits(self.primary_capsules(images)).capsules.float()
@@ -77,6 +79,7 @@ class PoolingCnn(nn.Module):
         )
         features = 128 * (size // 4) ** 2
         hidden = (budget - count_parameters(convolutions)) // (features + 1 + CLASSES)
+        convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.layers = nn.Sequential(convolutions, nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, CLASSES))
 
     def forward(self, images: Tensor) -> Tensor:

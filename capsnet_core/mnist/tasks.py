@@ -41,9 +41,9 @@ class Task:
 
 
 TASKS = {
-    "digits": Task(size=28, max_shift=2, digits=1, short_images=28_000, short_test_images=10_000, full_epochs=150),
-    "overlap": Task(size=36, max_shift=4, digits=2, short_images=11_000, short_test_images=2_000, full_epochs=60),
-    "affine": Task(size=40, max_shift=6, digits=1, short_images=7_000, short_test_images=2_000, full_epochs=30),
+    "digits": Task(size=28, max_shift=2, digits=1, short_images=50_000, short_test_images=10_000, full_epochs=150),
+    "overlap": Task(size=36, max_shift=4, digits=2, short_images=18_000, short_test_images=2_000, full_epochs=60),
+    "affine": Task(size=40, max_shift=6, digits=1, short_images=14_000, short_test_images=2_000, full_epochs=30),
 }
 
 

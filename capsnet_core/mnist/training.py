@@ -46,9 +46,7 @@ class Run:
             if self.model == "cnn"
             else CapsNet(size, iterations=self.iterations, reconstruction=self.reconstruction)
         )
-        # Tensor cores want channels last; oneDNN's backward pass for this wide kernel is faster without.
-        layout = torch.channels_last if device.type == "cuda" else torch.contiguous_format
-        return model.to(device, memory_format=layout)  # type: ignore[call-overload]
+        return model.to(device)
 
 
 def found(scores: Tensor, labels: Tensor) -> Tensor:

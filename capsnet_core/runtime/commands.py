@@ -18,6 +18,21 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
+def between(low: float, high: float) -> Callable[[str], float]:
+    """An argument's type: a number within bounds. Whole bounds ask for a whole number."""
+
+    def number(text: str) -> float:
+        try:
+            if low <= (value := type(low)(text)) <= high:
+                return value
+        except ValueError:
+            pass
+        kind = "whole number" if isinstance(low, int) else "number"
+        raise argparse.ArgumentTypeError(f"must be a {kind} from {low:,} to {high:,}, not {text}")
+
+    return number
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a similar flag is added.

@@ -1,5 +1,7 @@
 """Choosing where to compute."""
 
+import ctypes
+import platform
 import re
 
 import torch
@@ -23,3 +25,14 @@ def mixed_precision(device: torch.device) -> torch.autocast:
     """bfloat16 on GPUs that have it. A CPU without the hardware would be many times slower than in float32."""
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.autocast(device.type, torch.bfloat16, enabled=native)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large buffers. It would return them after every step, and page faults then take half the time.
+
+    This holds for the whole process, so it is for commands and not for library calls.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)

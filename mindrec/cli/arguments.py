@@ -2,12 +2,12 @@
 
 import argparse
 import logging
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from capsnet_core.runtime.commands import between
 from mindrec.data.demo import demo_data
 from mindrec.data.events import Dataset
 from mindrec.data.movielens import SHA256, load_movielens
@@ -21,15 +21,6 @@ from mindrec.retrieval.choice import INDEXES
 log = logging.getLogger(__name__)
 
 MOVIELENS = {"movielens": "100k"} | {f"{prefix}-{size}": size for prefix in ("ml", "movielens") for size in SHA256}
-
-
-def whole_number(low: int, high: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not low <= int(text) <= high:
-            raise argparse.ArgumentTypeError(f"must be from {low:,} to {high:,}, not {text}")
-        return int(text)
-
-    return whole_number
 
 
 def comma_list(text: str) -> list[str]:
@@ -80,11 +71,11 @@ def add_scoring_arguments(parser: argparse.ArgumentParser, splits: tuple[str, ..
     add = parser.add_argument_group("evaluation").add_argument
     add("--split", choices=splits, default="last", help="what to hold out (default: each user's last click)")
     add("--test-fraction", type=float, default=0.1, metavar="F", help="of the events or users (default: 0.1)")
-    add("-k", type=whole_number(1, MAX_K), nargs="+", default=[10, 50], help="list lengths (default: 10 50)")
+    add("-k", type=between(1, MAX_K), nargs="+", default=[10, 50], help="list lengths (default: 10 50)")
     add("--repeats", action="store_true", help="let seen items be listed and be targets")
     add(
         "--test-users",
-        type=whole_number(1, 10**12),
+        type=between(1, 10**12),
         default=50_000,
         metavar="N",
         help="score at most so many (default: 50,000)",

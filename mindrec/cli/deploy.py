@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from capsnet_core.runtime.commands import between
 from mindrec.cli import arguments
 from mindrec.cli.printing import print_lines
 from mindrec.errors import ConfigError, needing_extra
@@ -70,7 +71,7 @@ def run_export(args: argparse.Namespace) -> None:
 def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model_arguments(parser)
     parser.add_argument("--host", default="127.0.0.1", help="default: loopback only")
-    parser.add_argument("--port", type=arguments.whole_number(0, 65_535), default=8000, help="0 takes any free one")
+    parser.add_argument("--port", type=between(0, 65_535), default=8000, help="0 takes any free one")
 
 
 def run_serve(args: argparse.Namespace) -> None:

@@ -13,8 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tqdm import tqdm
 
+from capsnet_core.runtime.commands import between
 from capsnet_core.runtime.files import replacing, require_writable
-from mindrec.cli.arguments import add_model_arguments, comma_list, load_model, whole_number
+from mindrec.cli.arguments import add_model_arguments, comma_list, load_model
 from mindrec.cli.printing import print_interests, print_table
 from mindrec.data.queries import ON_UNKNOWN
 from mindrec.errors import ConfigError
@@ -36,7 +37,7 @@ def _add_query_arguments(parser: argparse.ArgumentParser, *, everyone: bool) -> 
     if everyone:
         who("--all", action="store_true", help="every user, streamed as CSV or to --out")
     add = parser.add_argument
-    add("-k", type=whole_number(1, MAX_K), default=10, help="list length (default: 10)")
+    add("-k", type=between(1, MAX_K), default=10, help="list length (default: 10)")
     add("--repeats", action="store_true", help="let seen items be listed")
     add("--candidates", nargs="+", type=comma_list, metavar="ID", help="choose only among these items")
     add("--exclude", nargs="+", type=comma_list, metavar="ID", help="never list these items")

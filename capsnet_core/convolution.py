@@ -1,0 +1,67 @@
+"""A wide convolution with few multiplications, by Winograd's minimal filtering.
+
+PrimaryCaps' 9 x 9 convolution is most of CapsNet's arithmetic. Along one axis, a tile of its outputs is
+`merge @ ((kernel_map @ kernel) * (input_map @ inputs))`: 13 products in place of 27, and in two axes 169 in place
+of 729. Only those products run over pairs of channels.
+"""
+
+import functools
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+TILE = 3
+# More points than these would cost float32 too many digits.
+POINTS = (0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0)
+
+
+def convolve(features: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
+    """`conv2d` without padding. `weight` is `[kernel, kernel, in, out]`, so that its transform reads it in order.
+
+    A GPU has its own fast kernels, and half precision is too coarse for the transforms: both get `conv2d` itself.
+    """
+    (batch, channels, height, width), size = features.shape, len(weight)
+    suitable = height == width and stride <= size <= stride * (len(POINTS) + 1 - TILE)
+    exact = weight.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled("cpu")
+    if features.device.type != "cpu" or not suitable or not exact:
+        kernels = weight.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
+        return functional.conv2d(features, kernels, bias, stride)
+    kernel_map, input_map, merge = (torch.tensor(part, dtype=weight.dtype) for part in _maps(height, size, stride))
+    products, tiles = len(kernel_map), len(input_map) // len(kernel_map)
+    inputs = _both_axes(input_map, features.permute(2, 3, 0, 1)).view(products, tiles, products, tiles, -1)
+    inputs = inputs.transpose(1, 2).reshape(products, products, -1, channels)
+    outputs = (inputs @ _both_axes(kernel_map, weight)).view(products, products, tiles, tiles, -1)
+    outputs = outputs.transpose(1, 2).reshape(products * tiles, products * tiles, batch, -1)
+    return (_both_axes(merge, outputs) + bias).permute(2, 3, 0, 1)
+
+
+def _both_axes(matrix: Tensor, grid: Tensor) -> Tensor:
+    """Apply `[new, old]` to the first two axes of `[old, old, ...]`."""
+    new, old = matrix.shape
+    rows = (matrix @ grid.reshape(old, -1)).view(new, old, -1)
+    return torch.bmm(matrix.expand(new, -1, -1), rows).view(new, new, *grid.shape[2:])
+
+
+@functools.cache
+def _maps(inputs: int, size: int, stride: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each phase of the stride is a plain correlation: the transpose of multiplying polynomials by interpolation.
+
+    Returns `[products, size]`, `[products * tiles, inputs]` and `[outputs, products * tiles]`.
+    """
+    outputs = (inputs - size) // stride + 1
+    tiles = math.ceil(outputs / TILE)
+    pixels = np.eye(stride * (tiles * TILE - 1) + size, inputs)
+    kernel_maps, input_maps, merges = [], [], []
+    for phase in range(stride):
+        taps = np.eye(size)[phase::stride]
+        points = POINTS[: TILE + len(taps) - 1]
+        interpolate = np.linalg.inv(np.vander(points)[:, ::-1]).T
+        kernel_maps.append(np.vander(points, len(taps), increasing=True) @ taps)
+        windows = [pixels[phase::stride][tile * TILE :][: len(points)] for tile in range(tiles)]
+        input_maps.append(np.stack([interpolate @ window for window in windows], axis=1).reshape(-1, inputs))
+        merges.append(np.einsum("po,tu->topu", np.vander(points, TILE, increasing=True), np.eye(tiles)))
+    merge = np.concatenate(merges, axis=2).reshape(tiles * TILE, -1)[:outputs]
+    return np.concatenate(kernel_maps), np.concatenate(input_maps), merge
