@@ -10,7 +10,7 @@ import pandas as pd
 
 from mindrec.data.clicklog import ClickLog
 from mindrec.data.events import as_events
-from mindrec.data.queries import Query, known_items
+from mindrec.data.queries import Query, look_up
 from mindrec.data.sequences import Sequences
 from mindrec.data.splits import Holdout
 from mindrec.errors import ConfigError, ModelError
@@ -32,6 +32,7 @@ class Options:
     exclude: np.ndarray | None = None
     diversity: float = 0.0
     diversify_by: str = "interest"
+    unknown: tuple[Any, ...] = ()  # raw ids among the candidates
 
 
 class Ranker(ABC):
@@ -112,12 +113,15 @@ class Ranker(ABC):
         if diversity or by != "interest":
             self._check_grouping(by)
         log = self._log
+        unknown: tuple[Any, ...] = ()
         if candidates is not None:
-            candidates = np.unique(known_items(log, candidates, "candidates", on_unknown))
+            codes, unknown = look_up(log.item_codes, candidates, "candidates", on_unknown)
+            candidates = np.unique(codes[codes >= 0])
         if exclude is not None:
-            exclude = np.unique(known_items(log, exclude, "exclude", "ignore"))
+            codes, _ = look_up(log.item_codes, exclude, "exclude", "ignore")
+            exclude = np.unique(codes[codes >= 0])
         eligible = log.catalogue if candidates is None else len(candidates)
-        return Options(min(int(k), eligible), exclude_seen, candidates, exclude, diversity, by)
+        return Options(min(int(k), eligible), exclude_seen, candidates, exclude, diversity, by, unknown)
 
     def _lists(self, query: Query, options: Options) -> Lists:
         require_memory(len(query) * options.k * 100, "this many recommendations", "ask for fewer users at a time")

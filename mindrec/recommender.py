@@ -15,8 +15,7 @@ from mindrec.config import Config, fit_to_data
 from mindrec.data.clicklog import ClickLog, shape_of
 from mindrec.data.events import as_events
 from mindrec.data.features import Features, check_features
-from mindrec.data.ids import as_id_list
-from mindrec.data.queries import ON_UNKNOWN, Query, known_items, report_unknown
+from mindrec.data.queries import Query, look_up
 from mindrec.data.sequences import Sequences
 from mindrec.data.splits import Holdout
 from mindrec.errors import ConfigError, MindrecWarning, ModelError, setup_errors_as
@@ -84,7 +83,7 @@ class Recommender(Ranker):
             raise ConfigError("resume needs the checkpoint to resume from")
         log = self._new_log(train)
         config = fit_to_data(self._requested, shape_of(log, train))
-        log, features = _with_features(log, (Features(), Features()), item_features, user_features)
+        log, features = _with_features(log, None, item_features, user_features)
         log, path = log.all_learned(), None if checkpoint is None else Path(checkpoint)
         state = fit_network(
             config, log, features, valid, device=self._device, checkpoint=path, resume=resume, started=started
@@ -110,13 +109,7 @@ class Recommender(Ranker):
             require_number("epochs", epochs, 1, 100_000, whole=True)
         if events is not None and len(events := as_events(events, allow_empty=True)):
             log = log.with_events(events)
-        for fitted, frame, key in (
-            (old.item_features, item_features, "item_id"),
-            (old.user_features, user_features, "user_id"),
-        ):
-            if frame is not None:
-                fitted.require_known_columns(check_features(frame, key), key)
-        log, features = _with_features(log, (old.item_features, old.user_features), item_features, user_features)
+        log, features = _with_features(log, old, item_features, user_features)
         self._adopt(update_network(old, log, features, epochs, started), log.all_learned())
         return self
 
@@ -130,10 +123,8 @@ class Recommender(Ranker):
 
     def forget(self, users: Ids, *, on_unknown: str = "warn") -> Self:
         """Remove users' ids, histories and profiles. `save` then removes them from the folder."""
-        require_choice("on_unknown", on_unknown, ON_UNKNOWN)
-        state, log, ids = self._fitted, self._log, as_id_list(users, "users")
-        codes = log.users.codes(ids)
-        report_unknown("users", [ids[row] for row in np.flatnonzero(codes < 0)], on_unknown)
+        state, log = self._fitted, self._log
+        codes, _ = look_up(log.users.codes, users, "users", on_unknown)
         kept = np.setdiff1d(np.arange(len(log.users)), codes)
         state.keep_users(kept)
         self._clicks = log.only_users(kept)
@@ -178,15 +169,7 @@ class Recommender(Ranker):
             `recommend`'s columns, then `clicked_item_id`, `age` and `weight`, which are missing for a popular item.
         """
         options = self._options(k, exclude_seen, candidates, exclude, diversity, diversify_by, on_unknown)
-        query = self._query(users, history, user_features, on_unknown)
-        weights = self._click_weights(query, clicks).rename(columns={"item": "clicked_item_id"})
-        lists = self._lists(query, options)
-        listed = self._frame(query, lists).assign(row=np.nonzero(lists.items >= 0)[0])
-        # Nullable types keep ids exact where a popular item has no click.
-        weights = weights.astype(
-            {"age": "Int64"} | ({"clicked_item_id": "Int64"} if self._log.items.is_integer else {})
-        )
-        return listed.merge(weights, how="left", on=["row", "interest"]).drop(columns="row")
+        return self._explained(self._query(users, history, user_features, on_unknown), options, clicks)
 
     def similar_items(self, items: Ids, *, k: int = 10, on_unknown: str = "warn") -> pd.DataFrame:
         """The `k` items whose vectors have the largest dot product with each of `items`.
@@ -196,7 +179,8 @@ class Recommender(Ranker):
         """
         require_number("k", k, 1, MAX_K, whole=True)
         state, log = self._fitted, self._log
-        codes, k = pd.unique(known_items(log, items, "items", on_unknown)), min(k, log.catalogue)
+        codes, _ = look_up(log.item_codes, items, "items", on_unknown)
+        codes, k = pd.unique(codes[codes >= 0]), min(k, log.catalogue)
         require_memory(len(codes) * k * 100, "this many similar items", "ask for fewer at a time")
         themselves = Sequences.from_lengths(codes, [1] * len(codes))
         found, scores = state.index.search(state.table[codes, None], k, themselves)
@@ -251,6 +235,16 @@ class Recommender(Ranker):
         known = [None] * len(items) if titles is None else titles.to_pylist()
         return [title or str(item) for title, item in zip(known, items, strict=True)]
 
+    def _explained(self, query: Query, options: Options, clicks: int | None) -> pd.DataFrame:
+        weights = self._click_weights(query, clicks).rename(columns={"item": "clicked_item_id"})
+        lists = self._lists(query, options)
+        listed = self._frame(query, lists).assign(row=np.nonzero(lists.items >= 0)[0])
+        # Nullable types keep ids exact where a popular item has no click.
+        weights = weights.astype(
+            {"age": "Int64"} | ({"clicked_item_id": "Int64"} if self._log.items.is_integer else {})
+        )
+        return listed.merge(weights, how="left", on=["row", "interest"]).drop(columns="row")
+
     def _click_weights(self, query: Query, clicks: int | None) -> pd.DataFrame:
         if clicks is not None:
             require_number("clicks", clicks, 1, MAX_HISTORY, whole=True)
@@ -259,16 +253,21 @@ class Recommender(Ranker):
 
 
 def _with_features(
-    log: ClickLog, known: tuple[Features, Features], items: pd.DataFrame | None, users: pd.DataFrame | None
+    log: ClickLog, old: Fitted | None, items: pd.DataFrame | None, users: pd.DataFrame | None
 ) -> tuple[ClickLog, tuple[Features, Features]]:
-    """Add the frames' ids to the log, and their rows to the known item and user features."""
+    """Add the frames' ids to the log, and their rows to the item and user features of `old`, if any."""
+    known = (old.item_features, old.user_features) if old else (Features(), Features())
     if items is not None:
         items = check_features(items, "item_id")
-        if not known[0].rows and (log.items.codes(items["item_id"]) < 0).all():
+        if old:
+            old.item_features.require_known_columns(items, "item_id")
+        elif (log.items.codes(items["item_id"]) < 0).all():
             warnings.warn("no item of item_features occurs in the events: check its ids", MindrecWarning, stacklevel=3)
         log = log.with_ids(items=items["item_id"])
     if users is not None:
         users = check_features(users, "user_id")
+        if old:
+            old.user_features.require_known_columns(users, "user_id")
         log = log.with_ids(users=users["user_id"])
     merged = known[0].merged(items, "item_id", log.items), known[1].merged(users, "user_id", log.users)
     return log, (merged[0].fitted(), merged[1].fitted())

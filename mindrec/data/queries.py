@@ -1,6 +1,7 @@
 """Who is being asked about: raw users or histories, as integer codes."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +26,7 @@ class Query:
 
     `feature_rows` points into `features`, the profiles that came with the query; -1 leaves the stored one.
     `as_stored` says that every row is just a user of the log, with nothing replaced.
+    `unknown` has the raw ids that `parse` could not find.
     """
 
     ids: np.ndarray
@@ -33,6 +35,7 @@ class Query:
     feature_rows: np.ndarray
     features: Features | None = None
     as_stored: bool = False
+    unknown: tuple[Any, ...] = ()
 
     def __len__(self) -> int:
         return len(self.users)
@@ -54,14 +57,13 @@ class Query:
             raise ConfigError("pass either users or history")
         if users is not None:
             asked = list({spelling(user): user for user in as_id_list(users, "users")}.values())
-            codes = log.users.codes(asked)
+            codes, unknown = look_up(log.users.codes, asked, "users", on_unknown)
             query = cls.of_users(log, codes)
-            if (codes >= 0).all():
+            if not unknown:
                 return query
-            report_unknown("users", [asked[row] for row in np.flatnonzero(codes < 0)], on_unknown)
             ids = np.array(asked, dtype=object)
             ids[codes >= 0] = query.ids
-            return replace(query, ids=pd.Series(ids).infer_objects().to_numpy())
+            return replace(query, ids=pd.Series(ids).infer_objects().to_numpy(), unknown=unknown)
         if isinstance(history, pd.DataFrame):
             events = as_events(history, "history", allow_empty=True)
             owners = Vocabulary(events["user_id"].unique())
@@ -72,9 +74,10 @@ class Query:
             ids, codes, clicks = ANONYMOUS, np.array([-1]), Sequences.from_lengths(log.item_codes(raw), [len(raw)])
         if clicks.lengths.max(initial=0) > MAX_HISTORY:
             raise DataError(f"a history may have {MAX_HISTORY:,} clicks, not {clicks.lengths.max():,}: pass the newest")
-        if (clicks.items < 0).any():
-            known_items(log, raw, "items in the history", on_unknown)
-        return cls(ids, codes, clicks.keep(clicks.items >= 0), np.full(len(ids), -1))
+        unknown = (
+            look_up(log.item_codes, raw, "items in the history", on_unknown)[1] if (clicks.items < 0).any() else ()
+        )
+        return cls(ids, codes, clicks.keep(clicks.items >= 0), np.full(len(ids), -1), unknown=unknown)
 
     @classmethod
     def stack(cls, queries: list["Query"]) -> "Query":
@@ -113,18 +116,17 @@ class Query:
         )
 
 
-def known_items(log: ClickLog, ids: Any, name: str, on_unknown: str) -> np.ndarray:
-    """The codes of the ids that are in the catalogue. The others are reported."""
+def look_up(
+    codes_of: Callable[[list[Any]], np.ndarray], ids: Any, name: str, on_unknown: str
+) -> tuple[np.ndarray, tuple[Any, ...]]:
+    """Each id's code or -1, and the distinct ids that have none, which are reported as `on_unknown` says."""
     require_choice("on_unknown", on_unknown, ON_UNKNOWN)
     ids = as_id_list(ids, name)
-    codes = log.item_codes(ids)
-    report_unknown(name, [ids[row] for row in np.flatnonzero(codes < 0)], on_unknown)
-    return codes[codes >= 0]
-
-
-def report_unknown(name: str, ids: list[Any], on_unknown: str) -> None:
-    if ids and on_unknown != "ignore":
-        message = f"unknown {name}: {listing(dict.fromkeys(ids))}"
+    codes = codes_of(ids)
+    unknown = tuple(dict.fromkeys(ids[row] for row in np.flatnonzero(codes < 0)))
+    if unknown and on_unknown != "ignore":
+        message = f"unknown {name}: {listing(unknown)}"
         if on_unknown == "raise":
             raise DataError(message)
-        warnings.warn(message, MindrecWarning, stacklevel=4)
+        warnings.warn(message, MindrecWarning, stacklevel=3)
+    return codes, unknown

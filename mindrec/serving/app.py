@@ -15,7 +15,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, generate_latest
 
+from mindrec.data.queries import Query
 from mindrec.errors import ConfigError, MindrecError
+from mindrec.ranker import Options
 from mindrec.recommender import Recommender
 from mindrec.serving import schemas
 from mindrec.serving.batching import Batcher
@@ -52,11 +54,8 @@ def create_app(live: LiveModel, api_key: str | None) -> FastAPI:
     @app.post("/recommend", response_model=schemas.Recommendations)
     async def recommend(body: schemas.RecommendRequest) -> Response:
         """The best items for a known user or for a history."""
-        model, quiet = live.current, _without_warning(body)
-        options = model._options(
-            body.k, body.exclude_seen, body.candidates, body.exclude, body.diversity, body.diversify_by, quiet
-        )
-        query = model._query(body.users, body.history, None, quiet)
+        model = live.current
+        query, options, warning = _parse(model, body)
         lists = await batcher.lists(model, query, options)
         ids = model._log.items.ids.to_numpy()[lists.items[lists.items >= 0]].tolist()
         items = [
@@ -65,16 +64,14 @@ def create_app(live: LiveModel, api_key: str | None) -> FastAPI:
                 zip(ids, lists.scores.tolist(), lists.interests.tolist(), strict=False), 1
             )
         ]
-        all_known = len(query.histories.items) == len(body.history) if body.history else query.users[0] >= 0
-        return json_response({"items": items, **({} if all_known and not body.candidates else _unknown(model, body))})
+        return json_response({"items": items, **warning})
 
     @app.post("/explain", response_model=schemas.Explanations)
     def explain(body: schemas.ExplainRequest) -> Response:
         """The same list, with the past clicks behind each item."""
         model = live.current
-        rows = model.explain(
-            body.users, **body.model_dump(exclude={"user", "on_unknown"}), on_unknown=_without_warning(body)
-        )
+        query, options, warning = _parse(model, body)
+        rows = model._explained(query, options, body.clicks)
         items: dict[int, dict[str, Any]] = {}
         for row in rows.to_dict("records"):
             item = items.setdefault(
@@ -82,7 +79,7 @@ def create_app(live: LiveModel, api_key: str | None) -> FastAPI:
             )
             if not pd.isna(row["interest"]):
                 item["clicks"].append({"item_id": row["clicked_item_id"], "age": row["age"], "weight": row["weight"]})
-        return json_response({"items": list(items.values()), **_unknown(model, body)})
+        return json_response({"items": list(items.values()), **warning})
 
     @app.post("/similar", response_model=schemas.Similar)
     def similar(body: schemas.SimilarRequest) -> Response:
@@ -131,19 +128,12 @@ async def _refuse(_: Request, error: Exception) -> Response:
     return json_response({"detail": detail}, 422)
 
 
-def _without_warning(body: schemas.RecommendRequest) -> str:
-    """A warning belongs in the response, not in the server's log."""
-    return "raise" if body.on_unknown == "raise" else "ignore"
-
-
-def _unknown(model: Recommender, body: schemas.RecommendRequest) -> dict[str, list[Any]]:
-    unknown: list[Any] = []
-    if body.on_unknown == "warn":
-        for ids, codes in (
-            (body.users, model._log.users.codes),
-            (body.history, model._log.item_codes),
-            (body.candidates, model._log.item_codes),
-        ):
-            if ids:
-                unknown += [each for each, code in zip(ids, codes(ids), strict=True) if code < 0]
-    return {"unknown": list(dict.fromkeys(unknown))} if unknown else {}
+def _parse(model: Recommender, body: schemas.RecommendRequest) -> tuple[Query, Options, dict[str, list[Any]]]:
+    """The last part is the warning about unknown ids, which belongs in the response and not in the server's log."""
+    quiet = "raise" if body.on_unknown == "raise" else "ignore"
+    options = model._options(
+        body.k, body.exclude_seen, body.candidates, body.exclude, body.diversity, body.diversify_by, quiet
+    )
+    query = model._query(body.users, body.history, None, quiet)
+    unknown = list(dict.fromkeys(query.unknown + options.unknown))
+    return query, options, {"unknown": unknown} if unknown and body.on_unknown == "warn" else {}
