@@ -1,13 +1,25 @@
 """Sizes past which input is refused, and the checks that refuse it."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from numbers import Integral, Real
+from pathlib import Path
 
 import psutil
 
 from mindrec.errors import ConfigError, MindrecError, suggestion
 
-MACHINE_MEMORY = psutil.virtual_memory().total
+
+def usable_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's bytes, or a container's quota (cgroup 2 or 1) where that is less."""
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            limits.append(int((cgroup / name).read_text()))
+    return min(limits)
+
+
+MACHINE_MEMORY = usable_memory()
 MAX_K = 100_000
 MAX_HISTORY = 1_000_000
 MAX_LINE_BYTES = 16 * 2**20
