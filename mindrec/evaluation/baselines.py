@@ -95,7 +95,9 @@ class ItemKNN(Ranker):
 
 
 def _matrix(sequences: Sequences, items: int, weights: np.ndarray) -> sparse.csr_array:
-    return sparse.csr_array((weights.astype(np.float32), (sequences.rows(), sequences.items)), (len(sequences), items))
+    """A repeated item's weights add up."""
+    entries = weights.astype(np.float32), (sequences.rows(), sequences.items)
+    return sparse.coo_array(entries, (len(sequences), items)).tocsr()
 
 
 def _nearest_items(histories: Sequences, items: int, neighbours: int) -> sparse.csr_array:
