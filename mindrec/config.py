@@ -135,7 +135,7 @@ def fit_to_data(config: Config, shape: LogShape) -> Config:
         "encoder_layers": layers,
         "window": (96 if layers else 50) if long_histories else 24,
         "temperature": 1.0 if config.similarity == "dot" else 0.11 if long_but_sparse else 0.08,
-        "attention_power": 3.0 if long_but_sparse and config.attention == "calibrated" else None,
+        "attention_power": 3.0 if config.attention == "calibrated" else None,
         "dropout": 0.2 if dense else 0.5 if wide else 0.4,
         "mask_seen": shape.repeat_share < 0.01,
         "horizon": 200 if shape.basket_share > 0.8 else 3 if long_histories else 1,

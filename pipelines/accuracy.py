@@ -16,6 +16,8 @@ from common import hardware, load, print_table, timed
 
 import mindrec
 
+NARROW = {"dim": 64, "negatives": 512, "dropout": 0.4}
+
 
 @dataclass(frozen=True)
 class Row:
@@ -44,7 +46,7 @@ def ablation(data: str) -> list[Row]:
     additions: dict[str, dict[str, Any]] = {
         "+ recency prior": {"recency_prior": True},
         "+ calibrated attention, always K interests": {"attention": "calibrated", "adaptive_interests": False},
-        "+ cosine scores, dropout": {"similarity": "cosine", "dropout": None},
+        "+ cosine scores, dropout": {"similarity": "cosine", "dropout": NARROW["dropout"]},
         "+ residual and query seed": {"residual": True},
         "+ balanced interests": {"balance": 0.3},
     }
@@ -60,14 +62,22 @@ def ablation(data: str) -> list[Row]:
         "the encoder alone": {"encoder_layers": 2, "extractor": "none"},
     }
     # Width and negatives stay the paper preset's, so that rows differ in one thing.
-    rows += [Row(data, label, settings={"dim": 64, "negatives": 512, **change}) for label, change in changes.items()]
+    rows += [Row(data, label, settings=NARROW | change) for label, change in changes.items()]
     return rows + [Row(data, preset, preset) for preset in ("comirec-dr", "comirec-sa")]
 
 
 def interests() -> list[Row]:
+    """Each K=4 row is compared with the K=1 row above it."""
     return [
-        Row(data, f"K={count}", settings={"interests": count}, by="user")
-        for data in ("beauty", "toys", "ml-100k")
+        Row(data, f"K={count}{label}", settings={"interests": count, **width}, by="user")
+        for data, label, width in [
+            ("shop", "", {}),
+            ("ml-100k", "", {}),
+            ("beauty", "", {}),
+            ("toys", "", {}),
+            ("beauty", ", dim 64", NARROW),
+            ("toys", ", dim 64", NARROW),
+        ]
         for count in (1, 4)
     ]
 
@@ -130,7 +140,7 @@ def main() -> None:
     changes = {"epochs": args.epochs} if args.epochs else {}
     for name in args.tables:
         lines = []
-        singles: dict[str, pd.DataFrame] = {}
+        singles: dict[tuple[str, str], pd.DataFrame] = {}
         for row in tables[name]:
             if args.data not in (None, row.data) or args.model not in (None, row.label):
                 continue
@@ -138,9 +148,9 @@ def main() -> None:
             if runs := [
                 scores for seed in seeds if (scores := run(row, seed, changes, args.out, args.cached)) is not None
             ]:
-                lines.append(describe(row, runs, singles.get(row.data)))
-                if row.label == "K=1":
-                    singles[row.data] = pd.concat(runs).groupby(level=0).mean()
+                lines.append(describe(row, runs, singles.get((row.data, row.label))))
+                if row.label.startswith("K=1"):
+                    singles[row.data, row.label.replace("K=1", "K=4")] = pd.concat(runs).groupby(level=0).mean()
         print_table(lines)
 
 

@@ -1,7 +1,6 @@
 """Whether a model's interests earn their place."""
 
 import numpy as np
-from torch.nn import functional
 
 from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
@@ -33,11 +32,9 @@ def diagnose(model: Fitted, query: Query, lists: Lists, depths: list[int]) -> di
 
 
 def _similarity(model: Fitted, query: Query) -> np.ndarray:
-    vectors, active, _ = model.interests(query)
-    count = active.sum(dim=1).cpu().numpy()
-    # For n unit vectors, |sum|^2 = n + the sum of the cosines of all ordered pairs.
-    total = (functional.normalize(vectors, dim=-1) * active[..., None]).sum(dim=1).square().sum(dim=-1).cpu().numpy()
-    return (total - count) / np.where((count > 1) & (query.histories.lengths > 0), count * (count - 1), np.nan)
+    interests = model.interests(query)
+    defined = (interests.active.sum(dim=1) > 1).cpu().numpy() & (query.histories.lengths > 0)
+    return np.where(defined, interests.similarity().cpu().numpy(), np.nan)
 
 
 def _categories_of(items: Sequences, categories: Sequences) -> Sequences:

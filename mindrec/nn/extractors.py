@@ -15,6 +15,13 @@ class Interests(NamedTuple):
     active: Tensor  # [..., interests]
     coupling: Tensor  # [..., interests, span]: each click's part in each interest
 
+    def similarity(self) -> Tensor:
+        """The mean cosine between each user's active interests; 0 where there is only one."""
+        units = nn.functional.normalize(self.vectors, dim=-1) * self.active[..., None]
+        count = self.active.sum(dim=-1)
+        # For n unit vectors, |sum|^2 = n + the sum of the cosines of all ordered pairs.
+        return (units.sum(dim=-2).square().sum(dim=-1) - count) * (count > 1) / (count * (count - 1)).clamp_min(1)
+
 
 class Extractor(nn.Module):
     """Maps `states` `[rows, length, dim]` and a `Band` to `Interests` with leading axes `[blocks, size]`."""
@@ -66,6 +73,9 @@ class BehaviorToInterest(Extractor):
             queries = self.queries(band.newest(states)).unflatten(-1, (config.interests, -1))
             logits = logits + torch.einsum("btkd,bsd->btks", queries, votes * self.dim**-0.5)
         logits = self.switched_off(logits, active)
+        if config.recency_prior:
+            # At full length, agreement drowns the prior and the queries, and gives each click to one interest.
+            votes = votes * self.dim**-0.25
         routed = dynamic_routing(
             votes[:, None, None], config.iterations, logits, weights, normalize=config.recency_prior, detach=True
         )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mindrec.nn.attention import attended_score, attention_weights
+from mindrec.nn.extractors import Interests
 from mindrec.nn.network import Network
 from mindrec.retrieval.index import searchable
 from mindrec.training.batches import Batch
@@ -32,7 +33,8 @@ class Objective(nn.Module):
         # Some profiles are hidden, so that the model also serves users without one.
         profiles = network.profiles(batch.users.flatten())
         profiles = profiles * (torch.rand_like(profiles[:, :1]) >= PROFILE_DROPOUT)
-        interests, active, _ = network.users.prefixes(clicks.unflatten(0, batch.clicks.shape), batch.counts, profiles)
+        routed = network.users.prefixes(clicks.unflatten(0, batch.clicks.shape), batch.counts, profiles)
+        interests, active = routed.vectors, routed.active
         labels, power = labels.unflatten(0, targets.shape), config.attention_power
         if config.attention == "paper":
             weights = attention_weights((interests * labels[:, :1]).sum(dim=-1), active, power)
@@ -46,9 +48,7 @@ class Objective(nn.Module):
             positives = attended_score(scores, task.power)
             loss = self.softmax_loss(interests, negative_vectors.float(), positives, task) / len(targets)
             if config.balance and interests.shape[1] > 1:
-                loss = loss + config.balance * imbalance(scores[..., 0])
-                if config.encoder_layers:
-                    loss = loss + config.balance * overlap(interests)
+                loss = loss + config.balance * (imbalance(scores[..., 0], task.power) + overlap(routed))
             return loss
 
     def _masked_columns(self, batch: Batch, negatives: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ class Objective(nn.Module):
         return masked.flatten(0, 1)
 
 
-def imbalance(scores: Tensor) -> Tensor:
+def imbalance(scores: Tensor, power: float) -> Tensor:
     """How far interests fall below half of an even usage, in logarithms, from the next clicks' `[targets, K]` scores.
 
     An interest's usage is its share of the attention over the batch. Without this term, the interest that leads
@@ -78,16 +78,13 @@ def imbalance(scores: Tensor) -> Tensor:
     because they are the kind that reaches a list. Asking for a fully even usage would cut one topic in pieces.
     """
     importance = (scores.detach().logsumexp(dim=1) / 2).log_softmax(dim=0)
-    log_usage = (scores.log_softmax(dim=1) + importance[:, None]).logsumexp(dim=0)
+    log_usage = ((scores * power).log_softmax(dim=1) + importance[:, None]).logsumexp(dim=0)
     return (math.log(0.5 / scores.shape[1]) - log_usage).relu().mean()
 
 
-def overlap(interests: Tensor) -> Tensor:
-    """Grows once the mean cosine between a user's interests, `[targets, K, dim]`, passes `MAX_SIMILARITY`.
+def overlap(interests: Interests) -> Tensor:
+    """Grows once the mean cosine between a user's interests passes `MAX_SIMILARITY`.
 
-    An encoder mixes the whole history into every state, so interests built on it drift together.
+    Soft coupling, and an encoder even more, put some of every click into every interest, so they drift together.
     """
-    count = interests.shape[1]
-    # For K unit vectors, |sum|^2 = K + the sum of the cosines of all ordered pairs.
-    pairs = nn.functional.normalize(interests, dim=-1).sum(dim=1).square().sum(dim=-1).mean() - count
-    return (pairs / (count * (count - 1)) - MAX_SIMILARITY).relu() / (1 - MAX_SIMILARITY)
+    return (interests.similarity().mean() - MAX_SIMILARITY).relu() / (1 - MAX_SIMILARITY)

@@ -31,11 +31,13 @@ def test_a_new_process_gives_identical_lists(model, saved, python):
 def test_every_released_format_opens_whole(version, tmp_path):
     model = Recommender.load(FIXTURES / f"format-{version}")
     expected = pd.read_csv(FIXTURES / f"format-{version}.csv", dtype={"item_id": str})
-    listed = model.recommend(expected["user_id"].unique(), k=5)
-    assert listed["item_id"].tolist() == expected["item_id"].tolist()
-    np.testing.assert_allclose(listed["score"], expected["score"], atol=1e-3)
+    # Passing the stored profiles again makes the network compute what is otherwise read from the folder.
+    for profiles in (None, pd.DataFrame({"user_id": [1, 2, 3], "plan": ["free", "paid", "free"]})):
+        listed = model.recommend([1, 2, 3], k=5, user_features=profiles)
+        assert listed["item_id"].tolist() == expected["item_id"].tolist()
+        np.testing.assert_allclose(listed["score"], expected["score"], atol=1e-3)
     model.update().save(tmp_path)
-    assert "waiting" in set(Recommender.load(tmp_path).recommend([2], k=999)["item_id"])
+    assert "later" in set(Recommender.load(tmp_path).recommend([2], k=999)["item_id"])
 
 
 def test_damage_to_any_file_is_detected(saved):

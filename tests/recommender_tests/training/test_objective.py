@@ -8,6 +8,7 @@ from mindrec import Config
 from mindrec.config import LogShape, fit_to_data
 from mindrec.data.features import Features
 from mindrec.data.sequences import Sequences
+from mindrec.nn.extractors import Interests
 from mindrec.nn.network import Network
 from mindrec.training import optimizer, softmax
 from mindrec.training.batches import PackedBatches
@@ -44,7 +45,7 @@ def everything(device=CPU):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("preset", "settings"),
-    [("default", {}), ("default", {"horizon": 6, "attention_power": 3.0}), ("paper", {"attention_power": 2.0})],
+    [("default", {}), ("default", {"horizon": 6, "attention_power": 1.0}), ("paper", {"attention_power": 2.0})],
 )
 def test_the_chunked_loss_equals_the_plain_one(preset, settings, device, monkeypatch):
     monkeypatch.setattr(softmax, "SCORES_PER_CHUNK", 1)
@@ -58,7 +59,7 @@ def test_the_chunked_loss_equals_the_plain_one(preset, settings, device, monkeyp
 def test_the_full_loss_is_cross_entropy_of_attended_scores(mask_seen):
     network, objective, batch = setup(horizon=1, balance=0.0, mask_seen=mask_seen)
     interests = network.users.prefixes(network.items.table()[batch.clicks], batch.counts, torch.zeros(128, 8)).vectors
-    scores = (interests @ network.items.table().T).logsumexp(dim=1)
+    scores = (3 * interests @ network.items.table().T).logsumexp(dim=1) / 3
     for at, count in enumerate(batch.counts.flatten().tolist() if mask_seen else []):
         scores[at, batch.clicks.flatten()[at + 1 - count : at + 1]] = -torch.inf
     expected = torch.nn.functional.cross_entropy(scores, batch.targets.flatten())
@@ -175,11 +176,23 @@ def test_bfloat16_stays_close_to_float32(preset, device):
 
 
 def test_imbalance_is_zero_when_interests_take_turns_and_revives_an_unused_one():
-    assert imbalance(torch.eye(4) * 9).item() == pytest.approx(0, abs=1e-6)
+    assert imbalance(torch.eye(4) * 9, 3).item() == pytest.approx(0, abs=1e-6)
     scores = torch.tensor([[9.0, 0.0]] * 3, requires_grad=True)
-    imbalance(scores).backward()
+    imbalance(scores, 3).backward()
     assert (scores.grad[:, 1] < -0.1).all()
 
 
+def test_imbalance_counts_usage_at_the_attentions_sharpness():
+    slightly_behind = torch.tensor([[1.0, 0.0]])
+    assert imbalance(slightly_behind, 1) == 0 < imbalance(slightly_behind, 3)
+
+
 def test_overlap_is_one_for_copies_and_zero_for_distinct_interests():
-    assert overlap(torch.ones(2, 4, 8)).item() == pytest.approx(1) and overlap(torch.eye(4)[None] + 0.2) == 0
+    copies, distinct = (Interests(each, torch.ones(1, 4), None) for each in (torch.ones(1, 4, 8), torch.eye(4) + 0.2))
+    assert overlap(copies).item() == pytest.approx(1) and overlap(distinct) == 0
+
+
+def test_similarity_is_the_mean_cosine_of_active_pairs():
+    vectors = torch.tensor([[2.0, 0], [0, 1], [3, 3]]).expand(3, -1, -1)
+    similarity = Interests(vectors, torch.ones(3, 3).tril().bool(), None).similarity()
+    torch.testing.assert_close(similarity, torch.tensor([0, 0, 2 * 0.5**0.5 / 3]))
