@@ -21,12 +21,13 @@ POINTS = (0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0)
 def convolve(features: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
     """`conv2d` without padding. `weight` is `[kernel, kernel, in, out]`, so that its transform reads it in order.
 
-    A GPU has its own fast kernels, and half precision is too coarse for the transforms: both get `conv2d` itself.
+    A GPU and the compiler have their own kernels, and half precision is too coarse for the transforms, so those
+    get `conv2d` itself.
     """
     (batch, channels, height, width), size = features.shape, len(weight)
     suitable = height == width and stride <= size <= stride * (len(POINTS) + 1 - TILE)
     exact = weight.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled("cpu")
-    if features.device.type != "cpu" or not suitable or not exact:
+    if features.device.type != "cpu" or torch.compiler.is_compiling() or not (suitable and exact):
         kernels = weight.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
         return functional.conv2d(features, kernels, bias, stride)
     kernel_map, input_map, merge = (torch.tensor(part, dtype=weight.dtype) for part in _maps(height, size, stride))

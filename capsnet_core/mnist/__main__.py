@@ -32,7 +32,7 @@ def _parser() -> Parser:
     add("--learning-rate", type=between(1e-8, 1.0))
     add("--seed", type=between(0, 2**32 - 1), default=0)
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    add("--compile", action="store_true", help="torch.compile the step, with CUDA graphs on a GPU")
+    add("--compile", action="store_true", help="torch.compile the step, with CUDA graphs; meant for a GPU")
     add("--out", type=Path, help="folder for figures and the checkpoint (default: runs/mnist-TASK)")
     add("--resume", action="store_true", help="continue from the checkpoint in --out")
     add("--json", action="store_true", help="print the result as one JSON object")

@@ -41,6 +41,13 @@ def test_fresh_capsules_are_alive_and_the_loss_falls(digits):
     assert losses[-1] < 0.9 * losses[0]
 
 
+@pytest.mark.parametrize("kind", [CapsNet, PoolingCnn])
+def test_the_loss_compiles_to_one_graph_with_the_same_value(kind, digits):
+    model, scenes = kind(), TASKS["digits"].scenes(digits, torch.arange(2), torch.Generator())
+    compiled = torch.compile(model.loss, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(scenes), model.loss(scenes), atol=1e-5, rtol=1e-3)
+
+
 def test_shifts_reach_two_pixels_each_way_and_no_further():
     dot = torch.zeros(500, 28, 28, dtype=torch.uint8)
     dot[:, 14, 14] = 255
