@@ -58,11 +58,11 @@ def _maps(inputs: int, size: int, stride: int) -> tuple[np.ndarray, np.ndarray, 
     kernel_maps, input_maps, merges = [], [], []
     for phase in range(stride):
         taps = np.eye(size)[phase::stride]
-        points = POINTS[: TILE + len(taps) - 1]
-        interpolate = np.linalg.inv(np.vander(points)[:, ::-1]).T
-        kernel_maps.append(np.vander(points, len(taps), increasing=True) @ taps)
-        windows = [pixels[phase::stride][tile * TILE :][: len(points)] for tile in range(tiles)]
+        powers = np.vander(POINTS[: TILE + len(taps) - 1], increasing=True)
+        interpolate = np.linalg.inv(powers).T
+        kernel_maps.append(powers[:, : len(taps)] @ taps)
+        windows = [pixels[phase::stride][tile * TILE :][: len(powers)] for tile in range(tiles)]
         input_maps.append(np.stack([interpolate @ window for window in windows], axis=1).reshape(-1, inputs))
-        merges.append(np.einsum("po,tu->topu", np.vander(points, TILE, increasing=True), np.eye(tiles)))
+        merges.append(np.einsum("po,tu->topu", powers[:, :TILE], np.eye(tiles)))
     merge = np.concatenate(merges, axis=2).reshape(tiles * TILE, -1)[:outputs]
     return np.concatenate(kernel_maps), np.concatenate(input_maps), merge

@@ -50,7 +50,7 @@ def main() -> None:
         maps = second(first(images).relu())
         return plain_capsules(model.digits, squash(maps.permute(0, 2, 3, 1).reshape(BATCH, -1, 8)))
 
-    torch.testing.assert_close(model.capsules(images), plain_network(), atol=1e-3, rtol=1e-2)
+    torch.testing.assert_close(model.capsules(images), plain_network(), atol=1e-4, rtol=1e-3)
     digits, primary = model.digits, model.primary_capsules(images).detach().requires_grad_()
     speeds = {
         "digit capsules": (
