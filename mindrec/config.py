@@ -141,6 +141,6 @@ def fit_to_data(config: Config, shape: LogShape) -> Config:
         "horizon": 200 if shape.basket_share > 0.8 else 3 if long_histories else 1,
         "epochs": None if config.time_budget else min(14, max(2 if dense else 5, round(12e6 / shape.events))),
         "batch_size": max(64, min(1024, shape.events // 100), min(4096, shape.events // 1000)),
-        "learning_rate": 0.004 if (long_histories and dense) or layers or shape.events < 50_000 else 0.008,
+        "learning_rate": 0.004 if (long_histories and dense) or layers else 0.008,
     }
     return replace(config, **{name: value for name, value in chosen.items() if getattr(config, name) is None})
