@@ -2,10 +2,15 @@ import functools
 import hashlib
 import http.server
 import os
+import re
+import shlex
+import shutil
+import socket
 import subprocess
 import sys
 import threading
 import zipfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pandas as pd
@@ -102,6 +107,48 @@ def cli(capsys):
         except SystemExit as stop:
             status = stop.code
         return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def run_page(cli, tmp_path, monkeypatch):
+    """Run a Markdown page's examples in order, in a scratch folder, and return how many blocks ran."""
+    if not shutil.which("curl"):
+        pytest.skip("the examples use curl")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "localhost")
+
+    def free_port():
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            return str(listener.getsockname()[1])
+
+    def run_line(line, running):
+        program, *arguments = shlex.split(line.replace("python -m mindrec.", "mindrec "), comments=True)
+        if arguments[0] == "serve":
+            port = [] if "--port" in arguments else ["--port", "0"]
+            command = [sys.executable, "-m", program, *(word for word in arguments if word != "&"), *port]
+            server = running.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+            running.callback(server.kill)
+            assert any("serving on" in line for line in server.stderr)
+        elif program == "curl":
+            assert subprocess.check_output([program, *arguments]).startswith(b"{")
+        else:
+            status, _, err = cli(*arguments)
+            assert status == 0, err
+
+    def run(path):
+        page, names = path.read_text().replace("8000", free_port()), {}
+        blocks = re.findall(r"```(sh|python)\n(.*?)```", page, re.S)
+        assert len(blocks) == page.count("```") // 2 - page.count("```text")
+        with ExitStack() as running:
+            for language, code in blocks:
+                if language == "python":
+                    exec(code, names)
+                else:
+                    for line in code.splitlines():
+                        run_line(line, running)
+        return len(blocks)
 
     return run
 

@@ -6,14 +6,10 @@ import shutil
 import signal
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import pytest
 
 from mindrec import ModelError, Recommender
 from mindrec.storage import folder as folders
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def lists(model):
@@ -25,19 +21,6 @@ def test_a_new_process_gives_identical_lists(model, saved, python):
         "import sys, mindrec; print(mindrec.Recommender.load(sys.argv[1], device='cpu').recommend([1, 2, 3]).to_json())"
     )
     assert python(code, saved).strip() == lists(model) == lists(model)
-
-
-@pytest.mark.parametrize("version", range(1, folders.FORMAT_VERSION + 1))
-def test_every_released_format_opens_whole(version, tmp_path):
-    model = Recommender.load(FIXTURES / f"format-{version}")
-    expected = pd.read_csv(FIXTURES / f"format-{version}.csv", dtype={"item_id": str})
-    # Passing the stored profiles again makes the network compute what is otherwise read from the folder.
-    for profiles in (None, pd.DataFrame({"user_id": [1, 2, 3], "plan": ["free", "paid", "free"]})):
-        listed = model.recommend([1, 2, 3], k=5, user_features=profiles)
-        assert listed["item_id"].tolist() == expected["item_id"].tolist()
-        np.testing.assert_allclose(listed["score"], expected["score"], atol=1e-3)
-    model.update().save(tmp_path)
-    assert "later" in set(Recommender.load(tmp_path).recommend([2], k=999)["item_id"])
 
 
 def test_damage_to_any_file_is_detected(saved):

@@ -1,0 +1,106 @@
+"""Record what a release promises: `python tests/release/record.py surface|folders DESTINATION`.
+
+Run it on the commit that is being released, and never over an earlier record.
+"""
+
+import argparse
+import inspect
+import json
+import sys
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import pandas as pd
+
+import capsnet_core
+import mindrec
+from capsnet_core.mnist.__main__ import main as mnist_main
+from mindrec.cli import main as mindrec_main
+
+USERS = [1, 2, 3]
+HISTORY = [5, 17, 6]
+VARIANTS = {
+    "default": {},
+    "encoder": {"encoder_layers": 1},
+    "features": {},
+    "ivf": {},
+    "no-routing": {"extractor": "none", "encoder_layers": 1},
+    **{preset: {"preset": preset} for preset in ("large", "paper", "comirec-dr", "comirec-sa")},
+}
+
+
+def parameters(function):
+    return [
+        [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
+        for each in inspect.signature(function).parameters.values()
+    ]
+
+
+def python_surface():
+    """Each exported name and public member, with its parameters if it takes any."""
+    found = {}
+    for package in (mindrec, capsnet_core):
+        for name in package.__all__:
+            value, path = getattr(package, name), f"{package.__name__}.{name}"
+            is_error = inspect.isclass(value) and issubclass(value, Exception)
+            found[path] = None if is_error else parameters(value)
+            ours = [base for base in getattr(value, "__mro__", []) if base.__module__.startswith(package.__name__)]
+            for member in sorted({member for base in ours for member in vars(base) if not member.startswith("_")}):
+                attribute = getattr(value, member)
+                found[f"{path}.{member}"] = parameters(attribute) if inspect.isroutine(attribute) else None
+    return found
+
+
+def parser_of(main):
+    with mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit) as parse:
+        try:
+            main([])
+        except SystemExit:
+            return parse.call_args.args[0]
+
+
+def parsers():
+    top = parser_of(mindrec_main)
+    return {"mindrec": top, "mnist": parser_of(mnist_main), **top._subparsers._group_actions[0].choices}
+
+
+def flags():
+    return {
+        f"{command} {flag}": {
+            "nargs": action.nargs,
+            "required": action.required,
+            "default": repr(action.default),
+            "choices": action.choices and list(action.choices),
+        }
+        for command, parser in parsers().items()
+        for action in parser._actions
+        for flag in action.option_strings
+    }
+
+
+def write_surface(folder):
+    lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in (python_surface() | flags()).items()]
+    (folder / "surface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def write_folders(folder):
+    data, lists = mindrec.demo_data(users=40, items_per_topic=8), []
+    items = data.items.assign(price=data.items["item_id"] / 7)
+    users = pd.DataFrame({"user_id": range(1, 41), "plan": ["free", "paid"] * 20})
+    for name, settings in VARIANTS.items():
+        settings = {"preset": "default", "dim": 4, "window": 6, "epochs": 3, "batch_size": 64, **settings}
+        config = mindrec.Config.preset(settings.pop("preset"), **settings)
+        model = mindrec.Recommender(config, device="cpu", index="ivf" if name == "ivf" else "auto")
+        model.fit(data.events, None, *((items, users) if name == "features" else ()))
+        model.remember(pd.DataFrame({"user_id": [2, 2], "item_id": [9, 999]})).save(folder / name)
+        lists += [model.recommend(USERS, k=5).assign(model=name)]
+        lists += [model.recommend(history=HISTORY, k=5).assign(model=name)]
+    pd.concat(lists).to_csv(folder / "lists.csv", index=False, float_format="%.4f")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    destination = Path(sys.argv[2])
+    destination.mkdir(parents=True, exist_ok=True)
+    {"surface": write_surface, "folders": write_folders}[sys.argv[1]](destination)

@@ -1,0 +1,66 @@
+"""What a release stored opens, whole, in every later one. Never regenerate these folders."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from mindrec import Recommender
+from tests.release.record import HISTORY, USERS
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FOLDERS = sorted(path.parent for path in FIXTURES.glob("format-*-variants/*/model.json"))
+
+
+@pytest.fixture(params=FOLDERS, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
+def folder(request):
+    return request.param
+
+
+def assert_the_recorded_lists(model, folder):
+    expected = pd.read_csv(folder.parent / "lists.csv").query("model == @folder.name")
+    listed = pd.concat([model.recommend(USERS, k=5), model.recommend(history=HISTORY, k=5)])
+    assert listed["item_id"].tolist() == expected["item_id"].tolist()
+    assert listed["interest"].tolist() == expected["interest"].tolist()
+    np.testing.assert_allclose(listed["score"], expected["score"], atol=1e-3)
+
+
+def test_the_folders_are_found():
+    assert len(FOLDERS) >= 9
+
+
+def test_it_lists_the_same_items_before_and_after_a_save(folder, tmp_path):
+    model = Recommender.load(folder, device="cpu")
+    assert_the_recorded_lists(model, folder)
+    model.save(tmp_path)
+    again = Recommender.load(tmp_path, device="cpu")
+    assert_the_recorded_lists(again, folder)
+    assert again.config == model.config
+    assert again.learning_curve.equals(model.learning_curve)
+
+
+def test_it_explains(folder):
+    explained = Recommender.load(folder).explain(history=HISTORY, k=2, clicks=3)
+    assert sorted(explained["clicked_item_id"]) == sorted(HISTORY * 2)
+
+
+def test_it_learns_timed_events_and_those_that_were_waiting(folder, tmp_path):
+    events = pd.DataFrame({"user_id": 1, "item_id": [998, 997], "timestamp": [1_800_000_001, 1_800_000_000]})
+    Recommender.load(folder).update(events, epochs=1).save(tmp_path)
+    model = Recommender.load(tmp_path)
+    assert {997, 998, 999} <= set(model.recommend([3], k=999)["item_id"])
+    ages = model.interests([1]).drop_duplicates("age").set_index("age")["item_id"]
+    assert ages[[0, 1]].tolist() == [998, 997]
+
+
+def test_profiles_and_stored_interests_of_format_1(tmp_path):
+    model = Recommender.load(FIXTURES / "format-1")
+    expected = pd.read_csv(FIXTURES / "format-1.csv", dtype={"item_id": str})
+    # Passing the stored profiles again makes the network compute what is otherwise read from the folder.
+    for profiles in (None, pd.DataFrame({"user_id": [1, 2, 3], "plan": ["free", "paid", "free"]})):
+        listed = model.recommend([1, 2, 3], k=5, user_features=profiles)
+        assert listed["item_id"].tolist() == expected["item_id"].tolist()
+        np.testing.assert_allclose(listed["score"], expected["score"], atol=1e-3)
+    model.update().save(tmp_path)
+    assert "later" in set(Recommender.load(tmp_path).recommend([2], k=999)["item_id"])
