@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from itertools import islice
 
-from capsnet_core.runtime import SetupError
-
 
 class MindrecError(Exception):
     """Base of every error that mindrec raises on purpose. The message names the cause and the fix."""
@@ -30,15 +28,6 @@ class TrainingError(MindrecError, RuntimeError):
 
 class MindrecWarning(UserWarning):
     """The result is usable, but may not be what was meant."""
-
-
-@contextmanager
-def setup_errors_as(kind: type[MindrecError]) -> Iterator[None]:
-    """Give capsnet_core's errors one of this library's types."""
-    try:
-        yield
-    except SetupError as error:
-        raise kind(str(error)) from error
 
 
 @contextmanager

@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from capsnet_core.runtime.devices import choose_device
 from mindrec.config import Config, fit_to_data
 from mindrec.data.clicklog import ClickLog, shape_of
 from mindrec.data.events import as_events
@@ -18,7 +17,7 @@ from mindrec.data.features import Features, check_features
 from mindrec.data.queries import Query, look_up
 from mindrec.data.sequences import Sequences
 from mindrec.data.splits import Holdout
-from mindrec.errors import ConfigError, MindrecWarning, ModelError, setup_errors_as
+from mindrec.errors import ConfigError, MindrecWarning, ModelError
 from mindrec.explanations import click_weights
 from mindrec.fitted import Fitted
 from mindrec.limits import MAX_HISTORY, MAX_K, require_choice, require_memory, require_number
@@ -27,6 +26,7 @@ from mindrec.retrieval.choice import INDEXES
 from mindrec.retrieval.faiss_index import import_faiss
 from mindrec.retrieval.index import Lists
 from mindrec.storage.model_files import load_model, save_model
+from mindrec.system import choose_device, setup_errors_as
 from mindrec.training.fitting import diverged, fit_network, update_network
 
 Ids = Iterable[Any]

@@ -4,7 +4,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # A module may import only what stands before it.
 LAYERS = [
-    "errors", "limits", "config", "data", "nn", "metrics", "retrieval", "fitted", "storage", "training", "explanations",
+    "errors", "limits", "system", "config", "data", "io", "nn", "metrics", "retrieval", "fitted", "storage",
+    "training", "explanations",
     "ranker", "recommender", "evaluation", "serving", "cli", "train", "__init__", "__main__",
 ]  # fmt: skip
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from capsnet_core.runtime.commands import Parser, run_command
 from mindrec.cli import deploy, evaluate, recommend, train
 from mindrec.errors import MindrecError
 from mindrec.storage.folder import library_version
+from mindrec.system import Parser, run_command
 from mindrec.training.workers import launched_rank
 
 COMMANDS = {

@@ -1,26 +1,12 @@
-"""Flags that several commands share, and what they load."""
+"""Flags that several commands share."""
 
 import argparse
-import logging
 from pathlib import Path
-from typing import Any
 
-import pandas as pd
-
-from capsnet_core.runtime.commands import between
-from mindrec.data.demo import demo_data
-from mindrec.data.events import Dataset
-from mindrec.data.movielens import SHA256, load_movielens
-from mindrec.data.reading import read_features
-from mindrec.data.reading.interactions import LogReader, describe_counts
-from mindrec.errors import ConfigError
 from mindrec.limits import MAX_K
 from mindrec.recommender import Recommender
 from mindrec.retrieval.choice import INDEXES
-
-log = logging.getLogger(__name__)
-
-MOVIELENS = {"movielens": "100k"} | {f"{prefix}-{size}": size for prefix in ("ml", "movielens") for size in SHA256}
+from mindrec.system import between
 
 
 def comma_list(text: str) -> list[str]:
@@ -41,32 +27,6 @@ def load_model(args: argparse.Namespace) -> Recommender:
     return Recommender.load(args.model, device=args.device, index=args.index)
 
 
-def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = True, features: bool = True) -> None:
-    add = parser.add_argument_group("data").add_argument
-    add(
-        "--data",
-        required=required,
-        metavar="NAME|PATH",
-        help="demo, movielens, ml-1m and so on, or a file, folder or glob",
-    )
-    for role in ("user", "item", "time"):
-        add(
-            f"--{role}-col",
-            metavar="COLUMN",
-            help="a name, or a position from 0" + ("; none for row order" * (role == "time")),
-        )
-    add("--day-first", action="store_true", default=None, help="read 1/2/2024 as 1 February")
-    add("--month-first", action="store_false", default=None, dest="day_first", help="read it as January 2")
-    add("--where", action="append", default=[], metavar="CONDITION", help="keep rows such as 'Quantity>0'; repeatable")
-    add("--event-types", type=comma_list, default=[], metavar="A,B", help="keep only these kinds of event")
-    for side in ("user", "item"):
-        add(f"--min-{side}-events", type=int, default=1, metavar="N", help=f"drop rarer {side}s")
-    for side in ("items", "users") if features else ():
-        add(f"--{side}", metavar="PATH", help=f"features of the {side}")
-        add(f"--{side}-id-col", metavar="COLUMN", help="that file's id column")
-        add(f"--{side}-numeric", type=comma_list, default=[], metavar="A,B", help="its whole numbers that are amounts")
-
-
 def add_scoring_arguments(parser: argparse.ArgumentParser, splits: tuple[str, ...]) -> None:
     add = parser.add_argument_group("evaluation").add_argument
     add("--split", choices=splits, default="last", help="what to hold out (default: each user's last click)")
@@ -81,40 +41,3 @@ def add_scoring_arguments(parser: argparse.ArgumentParser, splits: tuple[str, ..
         help="score at most so many (default: 50,000)",
     )
     add("--json", action="store_true", help="print one JSON object")
-
-
-def load_events(args: argparse.Namespace) -> Dataset:
-    time = False if args.time_col == "none" else args.time_col
-    filters = args.where, args.event_types, args.min_user_events, args.min_item_events
-    reader = LogReader(args.user_col, args.item_col, time, args.day_first, *filters)
-    if args.data != "demo" and args.data not in MOVIELENS:
-        return reader.read(args.data)
-    if Path(args.data).exists():
-        log.warning("--data %s is the built-in set; for the path of that name, write ./%s", args.data, args.data)
-    data = demo_data() if args.data == "demo" else load_movielens(MOVIELENS[args.data])
-    return (
-        data if reader == LogReader(where=[], event_types=[]) else data._replace(events=reader.read(data.events).events)
-    )
-
-
-def load_features(args: argparse.Namespace, side: str, default: pd.DataFrame | None) -> pd.DataFrame | None:
-    path, id_column, numeric = (getattr(args, f"{side}s{suffix}") for suffix in ("", "_id_col", "_numeric"))
-    if path is None and (id_column or numeric):
-        raise ConfigError(f"--{side}s-id-col and --{side}s-numeric describe the file given as --{side}s")
-    return default if path is None else read_features(path, side, id=id_column, numeric=numeric)
-
-
-def summarize_data(events: pd.DataFrame) -> dict[str, Any]:
-    counts = {"users": events["user_id"].nunique(), "items": events["item_id"].nunique(), "events": len(events)}
-    return counts | events.attrs.get("reading", {})
-
-
-def describe_data(summary: dict[str, Any]) -> list[str]:
-    lines = ["{events:,} events, {users:,} users, {items:,} items".format(**summary)]
-    if columns := summary.get("columns"):
-        chosen = ", ".join(f"{role} = {name}" for role, name in columns.items())
-        files = f"{summary['files']:,} file" + "s" * (summary["files"] > 1)
-        lines.append(f"{files}; columns: {chosen}" + ("" if "time" in columns else "; no times, so row order decides"))
-    if summary.get("left_out"):
-        lines.append(f"rows left out: {describe_counts(summary['left_out'])}")
-    return lines

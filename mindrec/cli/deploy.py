@@ -8,34 +8,35 @@ from pathlib import Path
 
 import torch
 
-from capsnet_core.runtime.commands import between
 from mindrec.cli import arguments
+from mindrec.cli.data import add_data_arguments, describe_data, load_events, load_features, summarize_data
 from mindrec.cli.printing import print_lines
 from mindrec.errors import ConfigError, needing_extra
 from mindrec.recommender import Recommender
 from mindrec.serving.export import export
 from mindrec.serving.live_model import LiveModel
 from mindrec.storage.folder import REPORT, changing, prepare_folder
+from mindrec.system import between
 
 log = logging.getLogger(__name__)
 
 
 def add_update_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model_arguments(parser)
-    arguments.add_data_arguments(parser, required=False)
+    add_data_arguments(parser, required=False)
     parser.add_argument("--epochs", type=int, metavar="N", help="passes over the new events")
     parser.add_argument("--out", type=Path, metavar="DIR", help="where to save (default: over --model)")
 
 
 def run_update(args: argparse.Namespace) -> None:
     """Learn from new events, users and items without starting over."""
-    data = arguments.load_events(args) if args.data else None
-    items, users = arguments.load_features(args, "item", None), arguments.load_features(args, "user", None)
+    data = load_events(args) if args.data else None
+    items, users = load_features(args, "item", None), load_features(args, "user", None)
     with changing(args.model):
         model, out = arguments.load_model(args), args.out or args.model
         prepare_folder(out)
         if data:
-            print_lines(arguments.describe_data(arguments.summarize_data(data.events)))
+            print_lines(describe_data(summarize_data(data.events)))
             if items is None and data.items is not None and "title" in model._fitted.item_features.columns:
                 items = data.items[["item_id", "title"]]
         model.update(data.events if data else None, items, users, epochs=args.epochs).save(out)

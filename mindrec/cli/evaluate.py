@@ -7,14 +7,11 @@ import logging
 import pandas as pd
 
 from mindrec.cli.arguments import (
-    add_data_arguments,
     add_model_arguments,
     add_scoring_arguments,
-    describe_data,
-    load_events,
     load_model,
-    summarize_data,
 )
+from mindrec.cli.data import add_data_arguments, describe_data, load_events, summarize_data
 from mindrec.cli.printing import print_comparison, print_lines
 from mindrec.data.splits import SPLITS, Holdout, split
 from mindrec.evaluation.comparison import Comparison

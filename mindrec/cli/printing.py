@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from capsnet_core.runtime.commands import printable
 from mindrec.evaluation.comparison import Comparison
 from mindrec.recommender import Recommender
+from mindrec.system import printable
 
 
 def print_lines(lines: Iterable[str]) -> None:

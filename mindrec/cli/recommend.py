@@ -13,14 +13,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tqdm import tqdm
 
-from capsnet_core.runtime.commands import between
-from capsnet_core.runtime.files import replacing, require_writable
 from mindrec.cli.arguments import add_model_arguments, comma_list, load_model
 from mindrec.cli.printing import print_interests, print_table
 from mindrec.data.queries import ON_UNKNOWN
 from mindrec.errors import ConfigError
 from mindrec.limits import MAX_K
 from mindrec.recommender import Recommender
+from mindrec.system import between, replacing, require_writable
 
 log = logging.getLogger(__name__)
 

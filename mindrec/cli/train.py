@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from capsnet_core.runtime.devices import choose_device
 from mindrec.cli import arguments
+from mindrec.cli.data import add_data_arguments, describe_data, load_events, load_features, summarize_data
 from mindrec.cli.evaluate import hold_out
 from mindrec.cli.printing import print_comparison, print_interests, print_lines
 from mindrec.config import CHOICES, PRESETS, RANGES, Config
@@ -20,6 +20,7 @@ from mindrec.errors import DataError, TrainingError
 from mindrec.evaluation.comparison import Comparison
 from mindrec.recommender import Recommender
 from mindrec.storage.folder import CHECKPOINTS, REPORT, prepare_folder
+from mindrec.system import choose_device
 from mindrec.training.workers import Workers, joined_group, launched_rank
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--refit", action="store_true", help="save a model trained again on all events")
     parser.add_argument("--resume", action="store_true", help="continue from the checkpoint in --out")
     arguments.add_runtime_arguments(parser)
-    arguments.add_data_arguments(parser)
+    add_data_arguments(parser)
     arguments.add_scoring_arguments(parser, (*SPLITS, "none"))
     add = parser.add_argument_group("model", "The settings of mindrec.Config; see docs/reference.md.").add_argument
     add("--preset", choices=PRESETS, default="default")
@@ -52,14 +53,14 @@ def run(args: argparse.Namespace) -> None:
     args.out, leader = args.out or Path("runs") / name, launched_rank() == 0
     args.device = str(choose_device(args.device))
     model = Recommender(config, device=args.device, index=args.index or "auto")
-    data = arguments.load_events(args)
+    data = load_events(args)
     data = Dataset(
         data.events,
-        arguments.load_features(args, "item", data.items),
-        arguments.load_features(args, "user", data.users),
+        load_features(args, "item", data.items),
+        load_features(args, "user", data.users),
     )
-    summary = arguments.summarize_data(data.events)
-    for line in arguments.describe_data(summary):
+    summary = summarize_data(data.events)
+    for line in describe_data(summary):
         print_lines([line]) if leader and not args.json else log.info("%s", line)
     train, test = (data.events, None) if args.split == "none" else hold_out(data.events, args, config.seed)
     if leader:

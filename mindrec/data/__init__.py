@@ -1,1 +1,1 @@
-"""Files and frames to events, splits and integer sequences."""
+"""Ids, histories, features and splits, as arrays."""

@@ -13,12 +13,12 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor, nn
 
-from capsnet_core.runtime.files import publish, require_writable
-from mindrec.errors import ModelError, needing_extra, setup_errors_as
+from mindrec.errors import ModelError, needing_extra
 from mindrec.nn.network import UserTower
 from mindrec.recommender import Recommender
 from mindrec.retrieval.faiss_index import FaissIndex, import_faiss
 from mindrec.retrieval.index import searchable
+from mindrec.system import publish, require_writable, setup_errors_as
 
 EXPORTED = {"user_tower.onnx", "user_tower.onnx.data", "items.parquet", "profiles.parquet", "index.faiss"}
 _ONNX_FILE_LIMIT = 2**31 - 2**28

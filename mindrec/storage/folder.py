@@ -15,9 +15,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from capsnet_core.runtime.downloads import sha256
-from capsnet_core.runtime.files import PARTIAL, publish, replacing, require_writable, scratch_file
-from mindrec.errors import ModelError, listing, setup_errors_as
+from mindrec.errors import ModelError, listing
+from mindrec.system import PARTIAL, publish, replacing, require_writable, scratch_file, setup_errors_as, sha256
 
 FORMAT_VERSION = 1
 MANIFEST = "model.json"

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from capsnet_core.runtime import SetupError
-from capsnet_core.runtime.files import load_checkpoint, require_writable, save_checkpoint
 from mindrec.config import Config
-from mindrec.errors import ConfigError, ModelError, setup_errors_as
+from mindrec.errors import ConfigError, ModelError
+from mindrec.system import SetupError, load_checkpoint, require_writable, save_checkpoint, setup_errors_as
 from mindrec.training.workers import Workers
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from capsnet_core.runtime.devices import mixed_precision
 from mindrec.data.sequences import Sequences
 from mindrec.nn.network import Network
+from mindrec.system import mixed_precision
 from mindrec.training.batches import PackedBatches
 from mindrec.training.checkpoints import Checkpoints
 from mindrec.training.loss import Objective

@@ -7,12 +7,12 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from capsnet_core.runtime.files import replacing
 from mindrec.data.splits import Holdout
 from mindrec.evaluation.comparison import Comparison
 from mindrec.evaluation.report import charts
 from mindrec.evaluation.report.flows import example_users, flow
 from mindrec.recommender import Recommender
+from mindrec.system import replacing
 
 
 def write_report(

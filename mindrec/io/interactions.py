@@ -1,0 +1,234 @@
+"""Reading a log into events, with an account of every row."""
+
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mindrec.data.events import Dataset
+from mindrec.data.features import is_title_column
+from mindrec.errors import ConfigError, DataError, MindrecWarning, listing
+from mindrec.io import cells
+from mindrec.io.delimited import CUT_OFF, Table
+from mindrec.io.filters import Condition, too_rare
+from mindrec.io.names import ITEM_LISTS, Column, named_column, plain, usual_column
+from mindrec.io.roles import Roles, find_roles
+from mindrec.io.tables import Source, read_tables
+from mindrec.io.times import parse_times
+from mindrec.limits import require_number
+
+log = logging.getLogger(__name__)
+
+
+def read_interactions(
+    source: Source,
+    *,
+    user: Column = None,
+    item: Column = None,
+    time: Column | bool = None,
+    day_first: bool | None = None,
+    where: str | Sequence[str] = (),
+    event_types: str | Sequence[str] = (),
+    min_user_events: int = 1,
+    min_item_events: int = 1,
+) -> pd.DataFrame:
+    """Read a file, a folder, a glob or a DataFrame into `user_id`, `item_id` and, if it has one, `timestamp`.
+
+    Args:
+        user, item, time: Column names, or positions from 0. By default they are found by their usual names.
+            `time=False` orders by row alone.
+        day_first: How to read 1/2/2024, where the dates themselves don't settle it.
+        where: Conditions that a row must all meet, such as "Quantity>0" or "Country=France,Spain".
+        event_types: The values to keep of the event-type column.
+        min_user_events, min_item_events: Drop rarer users and items, repeatedly, until both hold.
+
+    Returns:
+        The events. `attrs["reading"]` names the columns used, and counts the rows left out by reason.
+    """
+    reader = LogReader(user, item, time, day_first, where, event_types, min_user_events, min_item_events)
+    return reader.read(source).events
+
+
+@dataclass
+class LogReader:
+    """One reading. Its `Dataset` also carries item titles, where the log has a column of them."""
+
+    user: Column = None
+    item: Column = None
+    time: Column | bool = None
+    day_first: bool | None = None
+    where: str | Sequence[str] = ()
+    event_types: str | Sequence[str] = ()
+    min_user_events: int = 1
+    min_item_events: int = 1
+    _faulty: Counter[str] = field(default_factory=Counter)
+    _filtered: Counter[str] = field(default_factory=Counter)
+
+    def read(self, source: Source) -> Dataset:
+        require_number("min_user_events", self.min_user_events, 1, 10**9, whole=True)
+        require_number("min_item_events", self.min_item_events, 1, 10**9, whole=True)
+        if not isinstance(self.day_first, bool | None):
+            raise ConfigError(f"day_first must be True, False or None, not {self.day_first!r}")
+        name = "the DataFrame" if isinstance(source, pd.DataFrame) else str(source)
+        try:
+            return self._read(source, name)
+        except pa.ArrowException as error:
+            raise DataError(f"a column of {name} has a type that can't serve: {str(error)[:200]}") from error
+
+    def _read(self, source: Source, name: str) -> Dataset:
+        conditions = [Condition.parse(text) for text in _as_list(self.where)]
+        parts: list[dict[str, pa.ChunkedArray]] = []
+        known_roles: dict[tuple[str, ...], Roles] = {}
+        used: dict[str, str] = {}
+        from_text = False
+        for table in read_tables(source, [self.user, self.item, self.time]):
+            names = tuple(table.data.column_names)
+            if names not in known_roles:
+                known_roles[names] = find_roles(table, self.user, self.item, self.time)
+            roles = known_roles[names]
+            columns = {role: names[at] for role, at in roles._asdict().items() if at is not None}
+            if used and ("time" in used) != ("time" in columns):
+                raise DataError(f"some files have a time column and some don't, such as {table.name}: read them apart")
+            used, from_text = used or columns, from_text or table.is_text
+            parts.append(self._select(table, roles, conditions))
+        sizes = [len(part["user"]) for part in parts]
+        self._require_some(sum(sizes), name)
+
+        def whole(role: str) -> pa.ChunkedArray:
+            return cells.joined([part.pop(role) for part in parts])
+
+        values = {f"{role}_id": cells.as_ids(whole(role), role, from_text=from_text) for role in ("user", "item")}
+        if "time" in used:
+            values["timestamp"] = parse_times(whole("time"), self.day_first)
+        events = pd.DataFrame(values, copy=False)
+        items = _titles(events["item_id"], whole("title")) if all("title" in part for part in parts) else None
+        if "time" in used and not isinstance(source, pd.DataFrame):
+            events = _oldest_first(events, sizes)
+        kept = np.ones(len(events), bool)
+        for reason, rare in too_rare(events, self.min_user_events, self.min_item_events):
+            self._filtered[reason] += int(rare.sum())
+            kept &= ~rare
+        if not kept.all():
+            self._require_some(kept.sum(), name)
+            events = events[kept].reset_index(drop=True)
+            items = None if items is None else items[items["item_id"].isin(events["item_id"])]
+        pa.default_memory_pool().release_unused()
+        if +self._faulty:
+            warnings.warn(f"rows left out of {name}: {describe_counts(self._faulty)}", MindrecWarning, stacklevel=4)
+        events.attrs["reading"] = {
+            "files": len(parts),
+            "columns": used,
+            "left_out": dict(self._faulty + self._filtered),
+        }
+        return Dataset(events, items)
+
+    def _require_some(self, events: int, name: str) -> None:
+        if not events:
+            left_out = describe_counts(self._faulty + self._filtered)
+            raise DataError(f"{name} has no events" + (f" left, after leaving out: {left_out}" if left_out else ""))
+
+    def _select(self, table: Table, roles: Roles, conditions: list[Condition]) -> dict[str, pa.ChunkedArray]:
+        """One file's usable events."""
+        data, names = table.data, table.data.column_names
+        self._faulty += table.left_out
+        part = {role: cells.tidy(data.column(at)) for role, at in roles._asdict().items() if at is not None}
+        if "clock" in part:
+            part["time"] = pc.binary_join_element_wise(part["time"].cast(pa.string()), part.pop("clock"), " ")
+        kept = np.ones(len(data), bool)
+
+        def leave_out(counts: Counter[str], reason: str, rows: np.ndarray) -> None:
+            counts[reason] += int((kept & rows).sum())
+            kept[rows] = False
+
+        if table.open_ended and roles.time == len(names) - 1 and _last_is_cut(part["time"]):
+            leave_out(self._faulty, CUT_OFF, np.arange(len(data)) == len(data) - 1)
+        if part["user"].null_count and table.is_text:
+            empty = [cells.to_mask(cells.tidy(column).is_null()) for column in data.columns]
+            kept &= ~np.logical_and.reduce(empty)  # an empty row is no row
+        if table.has_header and cells.is_text(part["user"]) and cells.is_text(part["item"]):
+            again = pc.and_(pc.equal(part["user"], names[roles.user]), pc.equal(part["item"], names[roles.item]))
+            leave_out(self._faulty, "repeated header", cells.to_mask(again))
+        if "time" in part:
+            part["time"] = cells.without_placeholders(part["time"])
+        for role, column in part.items():
+            leave_out(self._faulty, "no time" if role == "time" else f"no {role} id", cells.to_mask(column.is_null()))
+        for condition in conditions + self._event_condition(table):
+            column = data.column(named_column(names, condition.column, table.name))
+            fails = np.zeros(len(data), bool)
+            fails[kept] = ~condition.holds(column.filter(kept), self.day_first)
+            leave_out(self._filtered, f"not {condition}", fails)
+        titled = [at for at, name in enumerate(names) if is_title_column(name) and at not in roles]
+        if titled and plain(names[titled[0]]) != "name" and cells.is_text(title := cells.tidy(data.column(titled[0]))):
+            part["title"] = title
+        if not kept.all():
+            part = {role: column.filter(kept) for role, column in part.items()}
+        if cells.is_bracketed(part["item"]) or (cells.is_text(part["item"]) and plain(names[roles.item]) in ITEM_LISTS):
+            part["item"] = cells.split_lists(part["item"])
+        return self._one_item_a_row(part, table.name) if cells.is_list(part["item"]) else part
+
+    def _event_condition(self, table: Table) -> list[Condition]:
+        if not self.event_types:
+            return []
+        names = table.data.column_names
+        if (at := usual_column(names, "event", "where= or --where")) is None:
+            raise DataError(
+                f"{table.name} has no event-type column among {listing(names, 20)}: use --where COLUMN=VALUE"
+            )
+        return [Condition(names[at], "=", ",".join(map(str, _as_list(self.event_types))))]
+
+    def _one_item_a_row(self, part: dict[str, pa.ChunkedArray], name: str) -> dict[str, pa.ChunkedArray]:
+        lengths = pc.list_value_length(part["item"]).to_numpy()
+        rows = np.repeat(np.arange(len(lengths)), lengths)
+        flat = {"user": part["user"].take(rows), "item": cells.tidy(pc.list_flatten(part["item"]))}
+        if (times := part.get("time")) is not None:
+            several = cells.is_text(times) and pc.any(pc.match_substring_regex(times, r"^\[|\||^\d+[ ,]\d+")).as_py()
+            times = cells.split_lists(times) if several else times
+            if cells.is_list(times) and not np.array_equal(pc.list_value_length(times).to_numpy(), lengths):
+                raise DataError(f"in {name}, a row's lists of items and of times differ in length")
+            flat["time"] = cells.tidy(pc.list_flatten(times)) if cells.is_list(times) else times.take(rows)
+        complete = np.logical_and.reduce([cells.to_mask(column.is_valid()) for column in flat.values()])
+        self._faulty["empty list or list entry"] += int((lengths == 0).sum() + (~complete).sum())
+        return {role: column.filter(complete) for role, column in flat.items()}
+
+
+def describe_counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} ({reason})" for reason, count in counts.items() if count)
+
+
+def _as_list(values: Any) -> list[Any]:
+    return list(values) if pd.api.types.is_list_like(values) else [values] * (values is not None)
+
+
+def _last_is_cut(times: pa.ChunkedArray) -> bool:
+    """A last time that is shorter than all before it has lost its end."""
+    lengths = pc.utf8_length(times).fill_null(0).to_numpy()
+    earlier = lengths[:-1][lengths[:-1] > 0]
+    return len(earlier) > 0 and earlier.min() >= 8 and lengths[-1] < earlier.min() - (earlier.max() - earlier.min())
+
+
+def _titles(items: pd.Series, titles: pa.ChunkedArray) -> pd.DataFrame:
+    """Each item's most frequent title."""
+    counts = pd.DataFrame({"item_id": items, "title": titles.to_pandas()}).value_counts()
+    return counts.reset_index().drop_duplicates("item_id")[["item_id", "title"]]
+
+
+def _oldest_first(events: pd.DataFrame, sizes: list[int]) -> pd.DataFrame:
+    """Reverse files that list each user's newest rows first, so that rows with equal times regain their order."""
+    files = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+
+    def is_descending(rows: slice) -> bool:
+        times = events["timestamp"][rows]
+        earlier = times.groupby([files[rows], events["user_id"][rows]], sort=False).shift()
+        return not (times > earlier).any() and (rows.stop is not None or (times < earlier).any())
+
+    if not (is_descending(slice(10_000)) and is_descending(slice(None))):
+        return events
+    log.info("the newest rows come first: reversing them")
+    return events.iloc[np.lexsort((-np.arange(len(events)), files))].reset_index(drop=True)

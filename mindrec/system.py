@@ -1,0 +1,34 @@
+"""Devices, durable files, downloads and command-line habits, which mindrec shares with `capsnet_core`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from capsnet_core.runtime import SetupError
+from capsnet_core.runtime.commands import Parser, between, printable, run_command
+from capsnet_core.runtime.devices import choose_device, mixed_precision
+from capsnet_core.runtime.downloads import DownloadError, cache_folder, download, open_wheel, sha256
+from capsnet_core.runtime.files import (
+    PARTIAL,
+    load_checkpoint,
+    publish,
+    replacing,
+    require_writable,
+    save_checkpoint,
+    scratch_file,
+)
+from mindrec.errors import MindrecError
+
+__all__ = [
+    "PARTIAL", "DownloadError", "Parser", "SetupError", "between", "cache_folder", "choose_device", "download",
+    "load_checkpoint", "mixed_precision", "open_wheel", "printable", "publish", "replacing", "require_writable",
+    "run_command", "save_checkpoint", "scratch_file", "setup_errors_as", "sha256",
+]  # fmt: skip
+
+
+@contextmanager
+def setup_errors_as(kind: type[MindrecError]) -> Iterator[None]:
+    """Give capsnet_core's errors one of this library's types."""
+    try:
+        yield
+    except SetupError as error:
+        raise kind(str(error)) from error

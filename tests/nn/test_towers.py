@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+import torch
+
+from mindrec import Config
+from mindrec.config import LogShape, fit_to_data
+from mindrec.nn.attention import attention_weights
+from mindrec.nn.layers import Dropout, Relu
+from mindrec.nn.network import UserTower
+
+VARIANTS = [
+    ("default", {"encoder_layers": 0}),
+    ("default", {"encoder_layers": 2, "window": 48}),
+    ("default", {"encoder_layers": 1, "extractor": "none", "window": 48}),
+    ("paper", {}),
+    ("comirec-dr", {}),
+    ("comirec-sa", {}),
+]
+
+
+def tower(preset, **settings):
+    torch.manual_seed(0)
+    config = Config.preset(preset, **{"dim": 8, "window": 20, **settings})
+    return UserTower(fit_to_data(config, LogShape(10, 10, 100))).eval()
+
+
+def whole(user_tower, clicks, length=None):
+    return user_tower(clicks[None], torch.tensor([length or len(clicks)]), torch.zeros(1, 8))
+
+
+@pytest.mark.parametrize(("preset", "settings"), VARIANTS)
+def test_prefix_routing_of_a_packed_row_equals_each_history_alone(preset, settings):
+    user_tower, clicks = tower(preset, **settings), torch.randn(48, 8)
+    counts = torch.cat([torch.arange(1, 6), torch.arange(1, 44)])
+    packed = user_tower.prefixes(clicks[None], counts[None], torch.zeros(48, 8))
+    for end, count in enumerate(counts.tolist()):
+        alone = whole(user_tower, clicks[end + 1 - count : end + 1])
+        torch.testing.assert_close(packed.vectors[end], alone.vectors[0], atol=2e-4, rtol=1e-4)
+        assert packed.active[end].equal(alone.active[0])
+
+
+@pytest.mark.parametrize(("preset", "settings"), VARIANTS)
+@pytest.mark.parametrize("width", [5, 50])
+def test_padding_changes_nothing(preset, settings, width):
+    user_tower, padded = tower(preset, **settings), torch.randn(width, 8) * 100
+    padded[-3:] /= 100
+    torch.testing.assert_close(
+        whole(user_tower, padded, 3).vectors, whole(user_tower, padded[-3:]).vectors, atol=2e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize(("clicks", "active"), [(1, 1), (2, 1), (3, 1), (4, 2), (7, 2), (8, 3), (16, 4), (40, 4)])
+def test_the_adaptive_count(clicks, active):
+    interests = whole(tower("paper"), torch.randn(clicks, 8))
+    assert interests.active[0].tolist() == [True] * active + [False] * (4 - active)
+    assert not interests.coupling[0, active:].any()
+
+
+@pytest.mark.parametrize("power", [1.0, 2.0, 50.0, None])
+def test_attention_keeps_the_sign_and_skips_inactive_interests(power):
+    weights = attention_weights(torch.tensor([-3.0, 1.0, 9.0]), torch.tensor([True, True, False]), power)
+    assert weights[1] > weights[0]
+    assert weights[2] == 0
+    assert weights.sum() == pytest.approx(1)
+
+
+def test_an_item_has_one_vector_everywhere(model):
+    state = model._fitted
+    torch.testing.assert_close(state.network.items(torch.tensor([5, 9])), state.table[[5, 9]])
+    assert state.index.vectors is state.table
+    ids_alone = torch.nn.functional.normalize(state.network.items.ids.weight, dim=-1)
+    assert not torch.allclose(ids_alone, state.table, atol=0.01)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_fast_layers_match_torchs(rate):
+    torch.manual_seed(0)
+    dropped = Dropout(rate)(torch.ones(999, 101)).numpy()
+    assert np.mean(dropped == 0) == pytest.approx(rate, abs=0.01)
+    assert dropped.mean() == pytest.approx(1, abs=0.01)
+    values = torch.randn(50)
+    assert Relu()(values).equal(values.relu())

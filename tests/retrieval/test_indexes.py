@@ -1,0 +1,122 @@
+import logging
+import sys
+
+import faiss
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mindrec import ConfigError, Recommender
+from mindrec.data.sequences import Sequences
+from mindrec.retrieval import choice, faiss_index, index
+from mindrec.retrieval.faiss_index import FaissIndex
+from mindrec.retrieval.index import ExactIndex
+
+
+def rows(*lists):
+    return Sequences.from_lengths(np.concatenate(lists), [len(each) for each in lists])
+
+
+def random(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not faiss.get_num_gpus():
+        pytest.skip("needs faiss-gpu")
+    return request.param
+
+
+@pytest.mark.parametrize("build", [ExactIndex, FaissIndex.flat])
+@given(seed=st.integers(0, 999), items=st.integers(1, 40), k=st.integers(1, 50))
+def test_search_equals_brute_force(build, seed, items, k, monkeypatch):
+    monkeypatch.setattr(index, "ITEMS_PER_BLOCK", 16)
+    vectors, interests, rng = random(items, 4, seed=seed), random(20, 3, 4, seed=seed + 1), np.random.default_rng(seed)
+    excluded = rows(*(rng.integers(items, size=rng.integers(30)) for _ in range(20)))
+    found, scores = build(vectors).search(interests, k, excluded)
+    for user, best in enumerate((interests @ vectors.T).amax(dim=1)):
+        expected = [item for item in best.argsort(descending=True).tolist() if item not in excluded[user]][:k]
+        assert found[user].tolist() == expected + [-1] * (k - len(expected))
+        np.testing.assert_allclose(scores[user, : len(expected)], best[expected], atol=1e-5)
+
+
+def test_an_item_found_twice_appears_once_with_its_best_score():
+    found, scores = FaissIndex.flat(torch.eye(2)).search(torch.tensor([[[2.0, 1.0], [3.0, 0.0]]]), 2, rows([]))
+    assert (found.tolist(), scores.tolist()) == ([[0, 1]], [[3.0, 1.0]])
+
+
+@pytest.mark.parametrize("kind", ["exact", "faiss", "ivf"])
+def test_a_heavy_user_still_gets_a_full_unseen_list(kind, device):
+    vectors, interests = random(3700, 8).to(device), random(50, 4, 8, seed=1).to(device)
+    seen = (interests[0] @ vectors.T).amax(dim=0).topk(2300).indices.cpu().numpy()
+    searcher = choice.build_index(kind, vectors, lambda: interests)
+    for excluded in (seen, seen[:100]):
+        found = set(searcher.search(interests[:1], 50, rows(excluded))[0][0])
+        assert len(found - {-1}) == 50
+        assert not found & set(excluded)
+
+
+def test_a_probe_that_finds_too_few_is_completed():
+    vectors, interests = random(2000, 8), random(20, 1, 8, seed=1)
+    searcher = FaissIndex.ivf(vectors, interests)
+    searcher.index.nprobe = 1
+    found = searcher.search(interests[:1], 500, rows([]))[0]
+    assert found.tolist() == ExactIndex(vectors).search(interests[:1], 500, rows([]))[0].tolist()
+
+
+def test_ivf_reaches_its_recall_by_inner_product_on_unequal_norms(device):
+    vectors = (random(20_000, 16) * random(20_000, 1, seed=1).mul(0.7).exp()).to(device)
+    searcher, unseen = (
+        FaissIndex.ivf(vectors, random(300, 2, 16, seed=2).to(device)),
+        random(200, 2, 16, seed=3).to(device),
+    )
+    found, exact = (each.search(unseen, 50, rows(*[[]] * 200))[0] for each in (searcher, ExactIndex(vectors)))
+    assert np.mean([np.isin(a, b).mean() for a, b in zip(found, exact, strict=True)]) >= 0.95
+    assert 1 < searcher.index.nprobe < searcher.index.nlist
+
+
+def test_searches_past_the_gpu_limit_go_to_the_cpu_index():
+    class LimitedLikeAGpu:
+        calls = 0
+
+        def search(self, queries, k):
+            assert k <= 2048
+            self.calls += 1
+            return searcher.index.search(queries, k)
+
+    searcher = FaissIndex.flat(random(3700, 8))
+    searcher.on_gpu = LimitedLikeAGpu()
+    found, _ = searcher.search(random(2, 4, 8), 50, rows(np.arange(2314), [1]))
+    assert searcher.on_gpu.calls == 1
+    assert (found[0] >= 2314).all()
+
+
+def test_auto_goes_approximate_for_a_large_catalogue_and_saves_the_index(fit_small, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(choice, "APPROXIMATE_FROM_ITEMS", 100)
+    with caplog.at_level(logging.INFO, "mindrec"):
+        model = fit_small()
+    assert "faiss IVF on the CPU" in caplog.text
+    assert "against exact search" in caplog.text
+    model.save(tmp_path)
+    monkeypatch.delattr(faiss_index.FaissIndex, "ivf")
+    assert Recommender.load(tmp_path, device="cpu").recommend([1, 2]).equals(model.recommend([1, 2]))
+    monkeypatch.setitem(sys.modules, "faiss", None)
+    assert len(Recommender.load(tmp_path).recommend([1])) == 10
+    assert "exactly" in caplog.text
+    with pytest.raises(ConfigError, match="cpu or gpu extra"):
+        Recommender(index="faiss")
+
+
+def test_a_model_gives_the_same_lists_with_faiss(model, saved):
+    with_faiss = Recommender.load(saved, index="faiss").recommend(range(1, 40))
+    assert with_faiss.drop(columns="score").equals(model.recommend(range(1, 40)).drop(columns="score"))
+
+
+@pytest.mark.parametrize("imports", ["torch, faiss", "faiss, torch"])
+def test_torch_and_faiss_share_a_process(imports, python):
+    code = "x = torch.eye(300) @ torch.eye(300); i = faiss.IndexFlatIP(300); i.add(x.numpy()); "
+    code += "print(i.search(x.numpy(), 1)[1].sum())"
+    assert int(python(f"import {imports}; {code}")) == sum(range(300))

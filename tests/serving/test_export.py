@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+WITHOUT_TORCH = """
+import json, sys
+sys.modules["torch"] = None
+import faiss, numpy as np, onnxruntime, pandas as pd
+
+folder, histories = sys.argv[1], json.loads(sys.argv[2])
+items = pd.Index(pd.read_parquet(f"{folder}/items.parquet")["item_id"])
+index = faiss.read_index(f"{folder}/index.faiss")
+tower = onnxruntime.InferenceSession(f"{folder}/user_tower.onnx")
+lists = []
+for batch in [histories[:1], histories[1:]]:
+    width = max(map(len, batch))
+    inputs = {"clicks": np.array([[-1] * (width - len(each)) + list(items.get_indexer(each)) for each in batch])}
+    if len(tower.get_inputs()) == 2:
+        profiles = pd.read_parquet(f"{folder}/profiles.parquet").set_index("user_id")["vector"]
+        inputs["profile"] = np.stack([profiles[2]] * len(batch))
+    for history, interests in zip(batch, tower.run(None, inputs)[0]):
+        scores, rows = index.search(interests, 10 + len(history))
+        ranked = pd.unique(items[rows.ravel()[np.argsort(-scores.ravel(), kind="stable")]])
+        lists.append([int(item) for item in ranked if item not in history][:10])
+print(json.dumps(lists))
+"""
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"encoder_layers": 1}, {"preset": "paper", "options": {"user_features": None}}],
+    ids=["default", "paper"],
+)
+def test_onnxruntime_and_faiss_alone_give_the_librarys_lists(settings, fit_small, small, cli, python, tmp_path):
+    model, histories = fit_small(**settings), [[7], [3, 50], list(range(1, 200, 5)), [9, 8, 100, 101, 30]]
+    model.save(tmp_path / "model")
+    assert cli("export", "--model", tmp_path / "model", "--out", tmp_path / "out")[0] == 0
+    profile = None if "options" in settings else small.users[1:2]
+    expected = [model.recommend(history=history, user_features=profile)["item_id"].tolist() for history in histories]
+    assert json.loads(python(WITHOUT_TORCH, tmp_path / "out", json.dumps(histories))) == expected
+
+
+def test_an_export_does_not_go_into_a_foreign_folder(cli, saved):
+    status, _, err = cli("export", "--model", saved, "--out", saved)
+    assert status == 2
+    assert "other files" in err
