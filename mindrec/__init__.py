@@ -6,7 +6,7 @@ from mindrec.data.splits import Holdout, split
 from mindrec.errors import ConfigError, DataError, MindrecError, MindrecWarning, ModelError, TrainingError
 from mindrec.evaluation.baselines import BuyAgain, ItemKNN, Popular
 from mindrec.evaluation.scoring import evaluate, summarize
-from mindrec.io import read_features, read_interactions
+from mindrec.io import read_dataset, read_features, read_interactions
 from mindrec.io.demo import demo_data
 from mindrec.io.movielens import load_movielens
 from mindrec.recommender import Recommender
@@ -28,6 +28,7 @@ __all__ = [
     "demo_data",
     "evaluate",
     "load_movielens",
+    "read_dataset",
     "read_features",
     "read_interactions",
     "split",

@@ -9,8 +9,9 @@ import pandas as pd
 
 from mindrec.cli.arguments import comma_list
 from mindrec.data.events import Dataset
-from mindrec.errors import ConfigError
+from mindrec.errors import ConfigError, DataError
 from mindrec.io import read_features
+from mindrec.io.dataset import with_features
 from mindrec.io.demo import demo_data
 from mindrec.io.interactions import LogReader, describe_counts
 from mindrec.io.movielens import SHA256, load_movielens
@@ -37,7 +38,13 @@ def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = True
     add("--day-first", action="store_true", default=None, help="read 1/2/2024 as 1 February")
     add("--month-first", action="store_false", default=None, dest="day_first", help="read it as January 2")
     add("--where", action="append", default=[], metavar="CONDITION", help="keep rows such as 'Quantity>0'; repeatable")
-    add("--event-types", type=comma_list, default=[], metavar="A,B", help="keep only these kinds of event")
+    add(
+        "--event-types",
+        type=lambda text: tuple(comma_list(text)),
+        default=[],
+        metavar="A,B",
+        help="keep only these kinds of event",
+    )
     for side in ("user", "item"):
         add(f"--min-{side}-events", type=int, default=1, metavar="N", help=f"drop rarer {side}s")
     for side in ("items", "users") if features else ():
@@ -46,30 +53,66 @@ def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = True
         add(f"--{side}-numeric", type=comma_list, default=[], metavar="A,B", help="its whole numbers that are amounts")
 
 
-def load_events(args: argparse.Namespace) -> Dataset:
-    time = False if args.time_col == "none" else args.time_col
-    filters = args.where, args.event_types, args.min_user_events, args.min_item_events
-    reader = LogReader(args.user_col, args.item_col, time, args.day_first, *filters)
+def load_dataset(args: argparse.Namespace, remembered: dict[str, Any] | None = None) -> Dataset:
+    """The log with its features: what `read_dataset` gives for the same options."""
+    data = load_events(args, remembered)
+    for side in ("item", "user"):
+        data = with_features(data, side, *_feature_flags(args, side))
+    return data
+
+
+def load_events(args: argparse.Namespace, remembered: dict[str, Any] | None = None) -> Dataset:
+    """`remembered` is an earlier log's `attrs["reading"]["options"]`. It stands in for the flags not given."""
+    given = _given_options(args)
+    inherited = {name: value for name, value in (remembered or {}).items() if name not in given}
+    reader = LogReader(**given, **inherited)
     if args.data != "demo" and args.data not in MOVIELENS:
-        return reader.read(args.data)
+        try:
+            return reader.read(args.data)
+        except DataError as error:
+            shown = [f"{name}={value!r}" for name, value in inherited.items() if value not in (None, [])]
+            if shown := [each for each in shown if not each.startswith("detected=")]:
+                advice = "a flag replaces its option, and --where '' clears the filter"
+                raise DataError(f"{error} (read as in training, with {', '.join(shown)}; {advice})") from error
+            raise
     if Path(args.data).exists():
         log.warning("--data %s is the built-in set; for the path of that name, write ./%s", args.data, args.data)
     data = demo_data() if args.data == "demo" else load_movielens(MOVIELENS[args.data])
-    return (
-        data if reader == LogReader(where=[], event_types=[]) else data._replace(events=reader.read(data.events).events)
-    )
+    return Dataset(reader.read(data.events).events, data.items, data.users) if given or inherited else data
+
+
+def _given_options(args: argparse.Namespace) -> dict[str, Any]:
+    flags = {
+        "user": args.user_col,
+        "item": args.item_col,
+        "time": False if args.time_col == "none" else args.time_col,
+        "day_first": args.day_first,
+    }
+    given = {name: value for name, value in flags.items() if value is not None}
+    if args.where:
+        given["where"] = [condition for condition in args.where if condition.strip()]
+    # The default is a list, so an empty tuple shows that the flag was given as ''.
+    if args.event_types != []:
+        given["event_types"] = args.event_types
+    minimums = {"min_user_events": args.min_user_events, "min_item_events": args.min_item_events}
+    return given | {name: least for name, least in minimums.items() if least != 1}
 
 
 def load_features(args: argparse.Namespace, side: str, default: pd.DataFrame | None) -> pd.DataFrame | None:
+    path, id_column, numeric = _feature_flags(args, side)
+    return default if path is None else read_features(path, side, id=id_column, numeric=numeric)
+
+
+def _feature_flags(args: argparse.Namespace, side: str) -> tuple[str | None, str | None, list[str]]:
     path, id_column, numeric = (getattr(args, f"{side}s{suffix}") for suffix in ("", "_id_col", "_numeric"))
     if path is None and (id_column or numeric):
         raise ConfigError(f"--{side}s-id-col and --{side}s-numeric describe the file given as --{side}s")
-    return default if path is None else read_features(path, side, id=id_column, numeric=numeric)
+    return path, id_column, numeric
 
 
 def summarize_data(events: pd.DataFrame) -> dict[str, Any]:
     counts = {"users": events["user_id"].nunique(), "items": events["item_id"].nunique(), "events": len(events)}
-    return counts | events.attrs.get("reading", {})
+    return counts | {name: value for name, value in events.attrs.get("reading", {}).items() if name != "options"}
 
 
 def describe_data(summary: dict[str, Any]) -> list[str]:

@@ -21,7 +21,7 @@ from mindrec.io.filters import Condition, too_rare
 from mindrec.io.names import ITEM_LISTS, Column, named_column, plain, usual_column
 from mindrec.io.roles import Roles, find_roles
 from mindrec.io.tables import Source, read_tables
-from mindrec.io.times import parse_times
+from mindrec.io.times import parse_times, proven_day_first
 from mindrec.limits import require_number
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def read_interactions(
         The events. `attrs["reading"]` names the columns used, and counts the rows left out by reason.
     """
     reader = LogReader(user, item, time, day_first, where, event_types, min_user_events, min_item_events)
-    return reader.read(source).events
+    return reader.read(source).events.drop(columns="event", errors="ignore")
 
 
 @dataclass
@@ -68,6 +68,7 @@ class LogReader:
     event_types: str | Sequence[str] = ()
     min_user_events: int = 1
     min_item_events: int = 1
+    detected: dict[str, str] = field(default_factory=dict)  # an earlier log's columns, taken where a file has them
     _faulty: Counter[str] = field(default_factory=Counter)
     _filtered: Counter[str] = field(default_factory=Counter)
 
@@ -91,7 +92,7 @@ class LogReader:
         for table in read_tables(source, [self.user, self.item, self.time]):
             names = tuple(table.data.column_names)
             if names not in known_roles:
-                known_roles[names] = find_roles(table, self.user, self.item, self.time)
+                known_roles[names] = find_roles(table, self.user, self.item, self.time, self.detected)
             roles = known_roles[names]
             columns = {role: names[at] for role, at in roles._asdict().items() if at is not None}
             if used and ("time" in used) != ("time" in columns):
@@ -105,8 +106,15 @@ class LogReader:
             return cells.joined([part.pop(role) for part in parts])
 
         values = {f"{role}_id": cells.as_ids(whole(role), role, from_text=from_text) for role in ("user", "item")}
+        day_first = self.day_first
         if "time" in used:
-            values["timestamp"] = parse_times(whole("time"), self.day_first)
+            times = whole("time")
+            day_first = proven_day_first(times) if day_first is None else day_first
+            values["timestamp"] = parse_times(times, day_first)
+        if any("event" in part for part in parts):
+            for part, size in zip(parts, sizes, strict=True):
+                part.setdefault("event", pa.chunked_array([pa.repeat("", size)]))
+            values["event"] = whole("event").to_pandas()
         events = pd.DataFrame(values, copy=False)
         items = _titles(events["item_id"], whole("title")) if all("title" in part for part in parts) else None
         if "time" in used and not isinstance(source, pd.DataFrame):
@@ -126,6 +134,13 @@ class LogReader:
             "files": len(parts),
             "columns": used,
             "left_out": dict(self._faulty + self._filtered),
+            "options": {
+                **{role: getattr(self, role) for role in ("user", "item", "time")},
+                "day_first": day_first,
+                "where": _as_list(self.where),
+                "event_types": list(map(str, _as_list(self.event_types))),
+                "detected": used,
+            },
         }
         return Dataset(events, items)
 
@@ -167,6 +182,9 @@ class LogReader:
         titled = [at for at, name in enumerate(names) if is_title_column(name) and at not in roles]
         if titled and plain(names[titled[0]]) != "name" and cells.is_text(title := cells.tidy(data.column(titled[0]))):
             part["title"] = title
+        kind = usual_column(names, "event", "where= or --where", roles)
+        if kind is not None and not pa.types.is_nested(data.column(kind).type):
+            part["event"] = pc.utf8_lower(cells.tidy(data.column(kind)).cast(pa.string())).fill_null("")
         if not kept.all():
             part = {role: column.filter(kept) for role, column in part.items()}
         if cells.is_bracketed(part["item"]) or (cells.is_text(part["item"]) and plain(names[roles.item]) in ITEM_LISTS):
@@ -187,6 +205,8 @@ class LogReader:
         lengths = pc.list_value_length(part["item"]).to_numpy()
         rows = np.repeat(np.arange(len(lengths)), lengths)
         flat = {"user": part["user"].take(rows), "item": cells.tidy(pc.list_flatten(part["item"]))}
+        if "event" in part:
+            flat["event"] = part["event"].take(rows)
         if (times := part.get("time")) is not None:
             several = cells.is_text(times) and pc.any(pc.match_substring_regex(times, r"^\[|\||^\d+[ ,]\d+")).as_py()
             times = cells.split_lists(times) if several else times

@@ -73,6 +73,7 @@ def load_movielens(size: str = "100k") -> Dataset:
             ]:
                 raise ValueError(f"{changed[0]} changed since it was downloaded")
         events = read_interactions(paths[0], user=0, item=1, time=3)
+        del events.attrs["reading"]["options"]  # these positions say nothing about a later log
         if len(events) != EVENTS.get(size, len(events)):
             raise ValueError(f"it has {len(events):,} ratings, not {EVENTS[size]:,}")
         return Dataset(events, _movies(paths[1], size), _users(paths[2]) if len(paths) > 2 else None)

@@ -23,7 +23,7 @@ def option(role: str) -> str:
     return f"{role}= or --{role}-col"
 
 
-def find_roles(table: Table, user: Column, item: Column, time: Column | bool) -> Roles:
+def find_roles(table: Table, user: Column, item: Column, time: Column | bool, detected: dict[str, str]) -> Roles:
     """Columns that were not given are found by name or, without a header, by position. `time=False` means none."""
     names, columns = table.data.column_names, table.data.columns
     given = {"user": user, "item": item, "time": None if time is False else time}
@@ -40,7 +40,10 @@ def find_roles(table: Table, user: Column, item: Column, time: Column | bool) ->
             open_roles.remove("time")
             found["time"], clock = dates[0], clocks[0]
         for role in open_roles:
-            found[role] = usual_column(names, role, option(role), list(found.values()))
+            if detected.get(role) in names and names.index(detected[role]) not in found.values():
+                found[role] = names.index(detected[role])
+            else:
+                found[role] = usual_column(names, role, option(role), list(found.values()))
     elif "user" in open_roles or "item" in open_roles:
         free = [at for at in range(len(names)) if at not in chosen]
         timed = [at for at in free if at and looks_like_time(columns[at])]

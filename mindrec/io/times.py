@@ -27,6 +27,16 @@ def looks_like_time(column: pa.ChunkedArray) -> bool:
     return bool(cells) and all(re.match(rf"{unix}|{_NUMERIC_DATE}|\d{{4}}[-/]\d\d[-/]\d\d", cell) for cell in cells)
 
 
+def proven_day_first(column: pa.ChunkedArray) -> bool | None:
+    """Whether dates such as 1/2/2024 start with the day, if the column shows it."""
+    if not is_text(column):
+        return None
+    high = r"(1[3-9]|[23]\d)"
+    forms = rf"^{high}[-/.]\d\d?[-/.]\d\d", rf"^\d\d?[-/.]{high}[-/.]\d\d"
+    first, second = (pc.any(pc.match_substring_regex(column, form)).as_py() for form in forms)
+    return None if first == second else first
+
+
 def is_clock(column: pa.ChunkedArray) -> bool:
     """Whether the cells are times of day without a date."""
     pattern = r"^\s*\d{1,2}:\d\d(:[\d.]+)?\s*([AaPp][Mm])?\s*$"

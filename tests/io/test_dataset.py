@@ -1,0 +1,96 @@
+import argparse
+import json
+
+import pandas as pd
+import pytest
+
+from mindrec import ConfigError, DataError, read_dataset, read_interactions
+from mindrec.cli.data import add_data_arguments, load_dataset, load_events, summarize_data
+
+LOG = "user,item,Action,Description,qty\n1,5,View,Lamp,1\n1,6,,Desk,2\n2,x7,BUY,Rug,0\n"
+
+
+def flags(*words):
+    add_data_arguments(parser := argparse.ArgumentParser())
+    return parser.parse_args(["--data", *map(str, words)])
+
+
+def options_of(*words):
+    return json.loads(json.dumps(load_events(flags(*words)).events.attrs["reading"]["options"]))
+
+
+def test_only_a_dataset_keeps_the_event_types(read):
+    assert read(LOG, read_dataset).events["event"].tolist() == ["view", "", "buy"]
+    assert list(read(LOG, read_interactions)) == ["user_id", "item_id"]
+
+
+def test_event_types_follow_lists_and_files_without_them(write, tmp_path):
+    write("a.csv", "user,items,event\n1,5 6,Cart\n")
+    write("b.csv", "user,item\n2,7\n")
+    assert read_dataset(tmp_path).events["event"].tolist() == ["cart", "cart", ""]
+
+
+@pytest.mark.parametrize(
+    ("catalogue", "column", "titles"),
+    [
+        ({"sku": [6, 5], "Name": ["Oak desk", None]}, "Name", ["Oak desk", "Lamp", "Rug"]),
+        ({"sku": [6, 5], "brand": [1, 2]}, "title", ["Desk", "Lamp", "Rug"]),
+    ],
+)
+def test_the_logs_titles_fill_a_catalogues_gaps(read, catalogue, column, titles):
+    items = read(LOG, read_dataset, items=pd.DataFrame(catalogue)).items
+    assert items["item_id"].tolist() == ["6", "5", "x7"]
+    assert items[column].tolist() == titles
+
+
+def test_the_command_reads_what_python_reads(write):
+    log, people = write("log.csv", LOG), write("people.csv", "age,who\n30,1\n41,2\n")
+    ours = read_dataset(log, users=people, users_id="who", users_numeric=["age"], where="qty>0")
+    words = "--users", people, "--users-id-col", "who", "--users-numeric", "age", "--where", "qty>0"
+    for frame, other in zip(ours, load_dataset(flags(log, *words)), strict=True):
+        pd.testing.assert_frame_equal(frame, other)
+    assert ours.users["age"].tolist() == [30.0, 41.0]
+    assert ours.items["title"].tolist() == ["Lamp", "Desk"]
+
+
+def test_an_option_without_its_file_is_refused(read):
+    with pytest.raises(ConfigError, match="items_id"):
+        read(LOG, read_dataset, items_id="sku")
+
+
+@pytest.mark.parametrize(("proof", "month"), [("25/01/2024", 4), ("01/25/2024", 3)])
+def test_a_days_file_gets_the_date_order_that_training_proved(write, proof, month):
+    remembered = options_of(write("all.csv", f"user,item,date\n1,2,{proof}\n"))
+    events = load_events(flags(write("day.csv", "user,item,date\n1,2,03/04/2024\n")), remembered).events
+    assert events["timestamp"][0].month == month
+
+
+@pytest.mark.parametrize(
+    ("words", "items"),
+    [
+        ((), ["5"]),
+        (("--where", ""), ["5", "x7"]),
+        (("--event-types", ""), ["5", "6"]),
+        (("--where", "qty=0"), ["x7"]),
+    ],
+)
+def test_filters_are_remembered_until_a_flag_replaces_them(write, words, items):
+    log = write("log.csv", LOG)
+    remembered = options_of(log, "--where", "qty>0", "--event-types", "view,buy")
+    assert load_events(flags(log, *words), remembered).events["item_id"].astype(str).tolist() == items
+
+
+def test_a_remembered_filter_needs_its_column(write):
+    remembered = options_of(write("log.csv", LOG), "--where", "qty>0")
+    with pytest.raises(DataError, match=r"no column 'qty'.*as in training.*--where ''"):
+        load_events(flags(write("day.csv", "user,item\n1,2\n")), remembered)
+
+
+@pytest.mark.parametrize("day", ["user_id,visitor,item\n9,1,2\n", "customer,item\n1,2\n"])
+def test_a_detected_column_is_kept_where_the_new_file_has_it(write, day):
+    remembered = options_of(write("log.csv", "visitor,item\n1,2\n"))
+    assert load_events(flags(write("day.csv", day)), remembered).events["user_id"].tolist() == [1]
+
+
+def test_the_summary_leaves_the_options_out(read):
+    assert "options" not in summarize_data(read(LOG))
