@@ -4,12 +4,12 @@ from mindrec.config import Config
 from mindrec.data.events import Dataset
 from mindrec.data.splits import Holdout, split
 from mindrec.errors import ConfigError, DataError, MindrecError, MindrecWarning, ModelError, TrainingError
-from mindrec.evaluation.baselines import BuyAgain, ItemKNN, Popular
 from mindrec.evaluation.scoring import evaluate, summarize
 from mindrec.io import read_dataset, read_features, read_interactions
 from mindrec.io.demo import demo_data
 from mindrec.io.movielens import load_movielens
-from mindrec.recommender import Recommender
+from mindrec.models.baselines import BuyAgain, ItemKNN, Popular
+from mindrec.models.recommender import Recommender
 
 __all__ = [
     "BuyAgain",

@@ -22,6 +22,7 @@ def usable_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 MACHINE_MEMORY = usable_memory()
 MAX_K = 100_000
 MAX_HISTORY = 1_000_000
+MAX_RULES = 64
 MAX_LINE_BYTES = 16 * 2**20
 MAX_UNPACKED_BYTES = 32 * 2**30
 MAX_COMPRESSION_RATIO = 200

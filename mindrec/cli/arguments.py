@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from mindrec.limits import MAX_K
-from mindrec.recommender import Recommender
+from mindrec.models.recommender import Recommender
 from mindrec.retrieval.choice import INDEXES
 from mindrec.system import between
 

@@ -12,7 +12,7 @@ from mindrec.cli import arguments
 from mindrec.cli.data import add_data_arguments, describe_data, load_events, load_features, summarize_data
 from mindrec.cli.printing import print_lines
 from mindrec.errors import ConfigError, needing_extra
-from mindrec.recommender import Recommender
+from mindrec.models.recommender import Recommender
 from mindrec.serving.export import export
 from mindrec.serving.live_model import LiveModel
 from mindrec.storage.folder import REPORT, changing, prepare_folder

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from mindrec.evaluation.comparison import Comparison
-from mindrec.recommender import Recommender
+from mindrec.models.recommender import Recommender
 from mindrec.system import printable
 
 

@@ -18,7 +18,7 @@ from mindrec.cli.printing import print_interests, print_table
 from mindrec.data.queries import ON_UNKNOWN
 from mindrec.errors import ConfigError
 from mindrec.limits import MAX_K
-from mindrec.recommender import Recommender
+from mindrec.models.recommender import Recommender
 from mindrec.system import between, replacing, require_writable
 
 log = logging.getLogger(__name__)

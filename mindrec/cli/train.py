@@ -18,7 +18,7 @@ from mindrec.data.events import Dataset
 from mindrec.data.splits import SPLITS
 from mindrec.errors import DataError, TrainingError
 from mindrec.evaluation.comparison import Comparison
-from mindrec.recommender import Recommender
+from mindrec.models.recommender import Recommender
 from mindrec.storage.folder import CHECKPOINTS, REPORT, prepare_folder
 from mindrec.system import choose_device
 from mindrec.training.workers import Workers, joined_group, launched_rank

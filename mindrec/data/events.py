@@ -1,12 +1,14 @@
-"""The events frame: `user_id`, `item_id` and an optional `timestamp`."""
+"""The events frame: `user_id`, `item_id`, and optionally `timestamp` and `event`."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from mindrec.data.ids import clean_ids
-from mindrec.errors import DataError, listing
+from mindrec.data.ids import clean_ids, spelling
+from mindrec.errors import ConfigError, DataError, listing, suggestion
 
 
 class Dataset(NamedTuple):
@@ -17,36 +19,91 @@ class Dataset(NamedTuple):
     users: pd.DataFrame | None = None
 
 
-def as_events(frame: object, name: str = "events", *, allow_empty: bool = False) -> pd.DataFrame:
-    """Check a frame and clean its ids. Other columns and the row order are kept."""
+def is_frame(value: object) -> bool:
+    """Whether it is a table of pandas, polars, DuckDB or Arrow. Their single columns are streams too."""
+    return isinstance(value, pd.DataFrame) or (hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns"))
+
+
+def as_frame(frame: Any, name: str, *columns: str) -> pd.DataFrame:
+    """Any table as a pandas frame that has these id columns, cleaned."""
     if not isinstance(frame, pd.DataFrame):
-        raise DataError(f"{name} must be a DataFrame, not {type(frame).__name__}: read files with read_interactions")
+        if not hasattr(frame, "__arrow_c_stream__"):
+            raise DataError(f"{name} must be a DataFrame, not {type(frame).__name__}: read files with read_dataset")
+        try:
+            frame = pa.RecordBatchReader.from_stream(frame).read_pandas()
+        except (pa.ArrowException, ValueError) as error:
+            raise DataError(f"{name} can't be read as a table: {error}") from error
+    frame = frame.set_axis(frame.columns.to_flat_index().map(str), axis=1)
     if frame.columns.has_duplicates:
         raise DataError(f"{name} has repeated columns: {listing(frame.columns[frame.columns.duplicated()])}")
-    for column in ("user_id", "item_id"):
+    for column in columns:
         if column not in frame:
             raise DataError(
-                f"{name} has no {column} column, only {listing(frame.columns)}: read_interactions finds and renames it"
+                f"{name} has no {column} column, only {listing(frame.columns)}: read_dataset finds and renames it"
             )
-    if frame.empty and not allow_empty:
+    return frame.assign(**{column: clean_ids(frame[column]) for column in columns})
+
+
+def as_events(frame: object, name: str = "events", *, allow_empty: bool = False) -> pd.DataFrame:
+    """Check a frame and clean its ids. Other columns and the row order are kept."""
+    events = as_frame(frame, name, "user_id", "item_id")
+    if events.empty and not allow_empty:
         raise DataError(f"{name} is empty")
-    if "timestamp" in frame and len(frame):
-        if frame["timestamp"].dtype.kind not in "iufMm":
+    if "timestamp" in events and len(events):
+        times = events["timestamp"]
+        if times.dtype.kind not in "iufMm":
             raise DataError(f"timestamp in {name} must hold numbers or datetimes: read_interactions parses text")
-        if missing := frame["timestamp"].isna().sum():
+        if missing := times.isna().sum():
             raise DataError(f"timestamp is missing in {missing:,} rows of {name}: drop or fill them")
-    return frame.assign(user_id=clean_ids(frame["user_id"]), item_id=clean_ids(frame["item_id"]))
+        if times.dtype.kind == "f" and not (np.abs(times.to_numpy(np.float64)) < 1e300).all():
+            raise DataError(f"timestamp is infinite in some rows of {name}: drop or correct them")
+        if isinstance(times.dtype, pd.ArrowDtype) and times.dtype.kind in "Mm":
+            events["timestamp"] = pa.array(times).to_pandas(date_as_object=False).array
+    return events
 
 
 def times_of(events: pd.DataFrame) -> np.ndarray | None:
-    """The timestamps as exact numbers."""
+    """The timestamps as exact numbers: int64 or float64."""
     if "timestamp" not in events:
         return None
     times = events["timestamp"]
-    return (times.astype(np.int64) if times.dtype.kind in "Mm" else times).to_numpy()
+    if times.dtype.kind in "Mm":
+        return times.astype(np.int64).to_numpy()
+    is_whole = times.dtype.kind == "i" or (times.dtype.kind == "u" and (times < 2**63).all())
+    return times.to_numpy(np.int64 if is_whole else np.float64)
 
 
 def history_order(events: pd.DataFrame, users: np.ndarray) -> np.ndarray:
     """Row numbers by user code, then by time. Row order decides among equal times."""
     times = times_of(events)
     return np.argsort(users, kind="stable") if times is None else np.lexsort((times, users))
+
+
+def kinds_of(events: pd.DataFrame) -> tuple[np.ndarray, list[str]]:
+    """Each event's place among the distinct names of the `event` column, or -1, and those names in lower case."""
+    if "event" not in events:
+        return np.full(len(events), -1), []
+    try:
+        places, values = pd.factorize(events["event"])
+    except (TypeError, pa.ArrowException) as error:
+        raise DataError("the event column must hold one name a row, such as view or purchase") from error
+    merged, names = pd.factorize(np.array([_kind_name(value) for value in values], dtype=object))
+    return np.append(merged, -1)[places], names.tolist()
+
+
+def chosen_kinds(wanted: str | Iterable[str] | None, known: Iterable[str]) -> tuple[str, ...]:
+    """The names in `target_events`, checked. None gives none, which stands for all."""
+    if wanted is None:
+        return ()
+    names = tuple(map(_kind_name, wanted if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]))
+    known = list(known)
+    if names and not known:
+        raise DataError("target_events needs events with an event column: read_dataset keeps it")
+    for name in names:
+        if name not in known:
+            raise ConfigError(f"no event is of the kind {name!r}: {suggestion(name, known)}")
+    return names
+
+
+def _kind_name(value: object) -> str:
+    return spelling(value).strip().lower()

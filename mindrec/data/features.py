@@ -1,7 +1,7 @@
 """Item and user features: from a loose frame to a typed table, and from there to arrays."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,8 +10,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mindrec.data.ids import Vocabulary, clean_ids, spelling
+from mindrec.data.events import as_frame
+from mindrec.data.ids import Vocabulary, spelling
 from mindrec.data.sequences import Sequences
+from mindrec.data.words import words_of
 from mindrec.errors import DataError, listing
 from mindrec.limits import MAX_VALUES_PER_CELL, require_memory
 
@@ -27,21 +29,16 @@ class Encoded(NamedTuple):
 
 
 def is_title_column(name: str) -> bool:
-    """Titles label items in explanations; they are not features."""
     return bool(re.fullmatch(r"(?i)((item|product|movie)[ _]?)?(title|name|description)", name))
 
 
-def check_features(frame: Any, key: str) -> pd.DataFrame:
-    name = f"{key.removesuffix('_id')}_features"
-    if not isinstance(frame, pd.DataFrame):
-        raise DataError(f"{name} must be a DataFrame, not {type(frame).__name__}")
-    frame = frame.rename(columns=str)
-    if key not in frame or frame.columns.has_duplicates:
-        raise DataError(f"{name} needs a {key} column and distinct column names, not {listing(frame.columns)}")
-    ids = clean_ids(frame[key])
+def check_features(frame: Any, key: str, name: str = "") -> pd.DataFrame:
+    name = name or f"{key.removesuffix('_id')}_features"
+    frame = as_frame(frame, name, key)
+    ids = frame[key]
     if ids.duplicated().any():
         raise DataError(f"{name} has several rows for {key} {listing(ids[ids.duplicated()].tolist())}: keep one each")
-    return frame.assign(**{key: ids})
+    return frame
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +46,15 @@ class Features:
     """A row for each code of a vocabulary, null where nothing is known.
 
     `tokens` lists the category values that have an embedding, as "column=value". `scales` gives each numeric
-    column's centre and spread. Both only grow, so weights stay valid when rows are added.
+    column's centre and spread. Both only grow, so weights stay valid when rows are added. With `words`, a
+    title counts as a list of its words.
     """
 
     rows: int = 0
     columns: dict[str, pa.Array] = field(default_factory=dict)
     tokens: list[str] = field(default_factory=list)
     scales: dict[str, tuple[list[float], list[float]]] = field(default_factory=dict)
+    words: bool = False
 
     def merged(self, frame: pd.DataFrame | None, key: str, vocabulary: Vocabulary) -> "Features":
         """Rows for all of `vocabulary`. Where a checked frame has an id and a column, its value wins."""
@@ -71,13 +70,13 @@ class Features:
                 new = _typed(frame[name], None if old is None else old.type)
                 old = pa.nulls(len(vocabulary), new.type) if old is None else old
                 columns[name] = pa.concat_arrays([old.cast(new.type), new]).take(source)
-        return Features(len(vocabulary), columns, self.tokens, self.scales)
+        return replace(self, rows=len(vocabulary), columns=columns)
 
     def take(self, rows: np.ndarray) -> "Features":
         """Some rows; -1 gives an empty one."""
         index = pa.array(rows, pa.int64(), mask=rows < 0)
         columns = {name: column.take(index) for name, column in self.columns.items()}
-        return Features(len(rows), columns, self.tokens, self.scales)
+        return replace(self, rows=len(rows), columns=columns)
 
     def require_known_columns(self, frame: pd.DataFrame, key: str) -> None:
         if new := [name for name in frame.columns.drop(key) if name not in self.columns]:
@@ -86,29 +85,31 @@ class Features:
     def fitted(self) -> "Features":
         """Give embeddings to the category values that rows share, and scales to the numeric columns."""
         tokens, scales = dict.fromkeys(self.tokens), dict(self.scales)
+        for name, column in self.token_columns.items():
+            counts = pc.value_counts(column.flatten())
+            # A value that only one row has is just another id.
+            shared = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+            tokens |= dict.fromkeys(f"{name}={value}" for value in shared.to_pylist())
         for name, column in self.columns.items():
-            if column.type == CATEGORIES:
-                counts = pc.value_counts(column.flatten())
-                # A value that only one row has is just another id.
-                shared = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
-                tokens |= dict.fromkeys(f"{name}={value}" for value in shared.to_pylist())
-            elif column.type != TITLE and name not in scales:
+            if column.type in (NUMBER, VECTOR) and name not in scales:
                 values = np.ma.masked_invalid(_matrix(name, column, None))
                 spread = values.std(axis=0).filled(0) * values.shape[1] ** 0.5
                 scales[name] = (values.mean(axis=0).filled(0).tolist(), np.where(spread > 0, spread, 1).tolist())
-        return Features(self.rows, self.columns, list(tokens), scales)
+        return replace(self, tokens=list(tokens), scales=scales)
 
-    def encode(self) -> Encoded:
+    @cached_property
+    def encoded(self) -> Encoded:
         rows, tokens, weights = [np.zeros(0, np.int64)], [np.zeros(0, np.int32)], [np.zeros(0, np.float32)]
-        for name in self.category_columns:
-            column = self.columns[name]
+        for name, column in self.token_columns.items():
             labels = pc.binary_join_element_wise(name, column.flatten(), "=")
             codes = pc.index_in(labels, self._token_array).fill_null(-1).to_numpy()
             parents = pc.list_parent_indices(column).to_numpy()
             known = codes >= 0
             rows.append(parents[known])
             tokens.append(codes[known])
-            weights.append((1 / np.bincount(parents)[parents[known]]).astype(np.float32))
+            # A plain mean of a long title's words would be too faint beside the id.
+            power = -0.5 if self.columns[name].type == TITLE else -1.0
+            weights.append((np.bincount(parents)[parents[known]] ** power).astype(np.float32))
         # Entry 0 is the padding.
         owners = np.concatenate(rows)
         entries = Sequences.from_pairs(owners, np.arange(1, len(owners) + 1), self.rows)
@@ -134,20 +135,29 @@ class Features:
     def category_columns(self) -> list[str]:
         return [name for name, column in self.columns.items() if column.type == CATEGORIES]
 
-    @cached_property
-    def categories(self) -> dict[str, Sequences]:
-        """For each category column, every row's values as small integers."""
+    @property
+    def token_columns(self) -> dict[str, pa.Array]:
+        """The columns whose values have embeddings, as lists."""
         return {
-            name: Sequences.from_lengths(
-                self.columns[name].flatten().dictionary_encode().indices.to_numpy(),
-                pc.list_value_length(self.columns[name]).fill_null(0).to_numpy(),
-            )
-            for name in self.category_columns
+            name: column if column.type == CATEGORIES else words_of(column)
+            for name, column in self.columns.items()
+            if column.type == CATEGORIES or (self.words and column.type == TITLE)
         }
 
-    @property
-    def titles(self) -> pa.Array | None:
-        return next((column for column in self.columns.values() if column.type == TITLE), None)
+
+def as_arrow(column: pd.Series) -> pa.Array:
+    """A column in its own type, or as text where its cells have several."""
+    try:
+        values = pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError, ValueError):
+        values = pa.array([cell_text(cell) for cell in column], pa.string())
+    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+
+
+def as_lists(values: pa.Array) -> pa.Array:
+    """Each cell's values, which | separates."""
+    text = pc.replace_substring_regex(values.cast(pa.string()), r"^[\s|]+|[\s|]+$", "")
+    return pc.split_pattern_regex(pc.if_else(pc.equal(text, ""), None, text), r"\s*\|[\s|]*")
 
 
 def _typed(column: pd.Series, kind: pa.DataType | None) -> pa.Array:
@@ -155,11 +165,7 @@ def _typed(column: pd.Series, kind: pa.DataType | None) -> pa.Array:
     name = str(column.name)
     if column.dtype.kind == "M":
         column = (column - pd.Timestamp(0, tz=column.dt.tz)).dt.total_seconds()
-    try:
-        values = pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # cells of several types
-        values = pa.array([_mixed_cell(cell) for cell in column], pa.string())
-    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    values = as_arrow(column)
     is_list = hasattr(values.type, "value_field")
     inner = values.type.value_type if is_list else values.type
     if kind is None:
@@ -170,8 +176,7 @@ def _typed(column: pd.Series, kind: pa.DataType | None) -> pa.Array:
         if values.null_count == len(values):
             return pa.nulls(len(values), kind)
         if kind == CATEGORIES and not is_list:
-            text = pc.replace_substring_regex(values.cast(pa.string()), r"^[\s|]+|[\s|]+$", "")
-            values = pc.split_pattern_regex(pc.if_else(pc.equal(text, ""), None, text), r"\s*\|[\s|]*")
+            values = as_lists(values)
         values = values.cast(kind, safe=False)
     except pa.ArrowException as error:
         raise DataError(f"can't use the feature {name!r} as {kind}: {error}") from error
@@ -182,7 +187,7 @@ def _typed(column: pd.Series, kind: pa.DataType | None) -> pa.Array:
     return values
 
 
-def _mixed_cell(cell: Any) -> str | None:
+def cell_text(cell: Any) -> str | None:
     if pd.api.types.is_list_like(cell):
         return "|".join(map(spelling, cell))
     return None if pd.isna(cell) else spelling(cell)

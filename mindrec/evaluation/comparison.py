@@ -11,10 +11,10 @@ import pandas as pd
 
 from mindrec.data.splits import Holdout, split
 from mindrec.errors import DataError
-from mindrec.evaluation.baselines import BuyAgain, ItemKNN, Popular
 from mindrec.evaluation.scoring import evaluate, summarize
+from mindrec.models.baselines import BuyAgain, ItemKNN, Popular
+from mindrec.models.recommender import Recommender
 from mindrec.ranker import Ranker
-from mindrec.recommender import Recommender
 
 log = logging.getLogger(__name__)
 

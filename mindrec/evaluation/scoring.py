@@ -15,8 +15,8 @@ from mindrec.errors import ConfigError, DataError, MindrecWarning
 from mindrec.evaluation.diagnostics import diagnose
 from mindrec.limits import MAX_K, require_number
 from mindrec.metrics import confidence_interval, find_hits, ranking_metrics
+from mindrec.models.recommender import Recommender
 from mindrec.ranker import Ranker
-from mindrec.recommender import Recommender
 
 
 def evaluate(

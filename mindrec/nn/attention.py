@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 
-def attention_weights(scores: Tensor, active: Tensor, power: float | None) -> Tensor:
-    """MIND's `softmax(pow(interest . label, p))` over the last axis; with no power, all on the best interest."""
-    if power is None or power == torch.inf:
+def attention_weights(scores: Tensor, active: Tensor, power: float) -> Tensor:
+    """MIND's `softmax(pow(interest . label, p))` over the last axis; at an infinite power, all on the best interest."""
+    if power == torch.inf:
         best = scores.masked_fill(~active, -torch.inf).argmax(dim=-1, keepdim=True)
         return torch.zeros_like(scores).scatter(-1, best, 1.0)
     # The sign is kept, or a very negative score would win at even powers.

@@ -21,7 +21,7 @@ class FeatureEmbedding(nn.Module):
     def __init__(self, features: Features, dim: int) -> None:
         super().__init__()
         self.dim, self.columns = dim, len(features.category_columns) + len(features.scales)
-        for name, array in features.encode()._asdict().items():
+        for name, array in zip(Encoded._fields, features.encoded, strict=True):
             self.register_buffer(name, torch.from_numpy(array), persistent=False)
         self.categories = self.projection = None
         if self.tokens.shape[1] or features.tokens:
@@ -37,6 +37,10 @@ class FeatureEmbedding(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         """Embed stored rows: `[n]` to `[n, dim]`."""
         return self._embed(self.tokens[rows], self.weights[rows], self.numbers[rows])
+
+    def describes(self, rows: Tensor | slice) -> Tensor:
+        """Which rows have any feature."""
+        return (self.weights[rows].sum(dim=1) + self.numbers[rows].abs().sum(dim=1)) > 0
 
     def of_users(self, rows: np.ndarray) -> Tensor:
         """Like `forward`, with zeros for -1 and for rows that were added since."""
@@ -64,22 +68,35 @@ class FeatureEmbedding(nn.Module):
 
 
 class ItemTower(nn.Module):
-    """`vector = mean(id embedding, feature embeddings)`, the same for a click, a label and the index."""
+    """`vector = length * mean(id embedding, feature embeddings)`, the same for a click, a label and the index.
 
-    def __init__(self, features: Features, dim: int, *, unit_length: bool) -> None:
+    `lengths` is 1 but for items without clicks, which are shortened so that they can't flood the lists.
+    """
+
+    lengths: Tensor
+
+    def __init__(self, features: Features, dim: int, *, unit_length: bool, hidden_ids: float) -> None:
+        """Training hides a share `hidden_ids` of the ids, so that the features learn to stand alone."""
         super().__init__()
-        self.unit_length = unit_length
+        self.unit_length, self.hidden_ids = unit_length, hidden_ids
         # A row of a large table is seldom updated, so it would take many epochs to outgrow a wide random start.
-        spread = INITIAL_SPREAD / (10 if features.rows >= LARGE_TABLE_ROWS else 1)
+        spread = INITIAL_SPREAD / (1 + min(9, (features.rows / 20_000) ** 2))
         self.ids = nn.Embedding.from_pretrained(torch.randn(features.rows, dim).mul_(spread), freeze=False)
         self.features = FeatureEmbedding(features, dim)
+        self.register_buffer("lengths", torch.ones(features.rows))
 
     def forward(self, items: Tensor) -> Tensor:
         """`[n]` to `[n, dim]`."""
         vectors = self.ids(items)
         if not self.features.is_empty:
+            if self.training and self.hidden_ids:
+                hidden = (torch.rand(len(items), device=items.device) < self.hidden_ids) & self.features.describes(
+                    items
+                )
+                vectors = vectors * ~hidden[:, None]
             vectors = (vectors + self.features(items)) / (1 + self.features.columns)
-        return functional.normalize(vectors, dim=-1, eps=1e-6) if self.unit_length else vectors
+        vectors = functional.normalize(vectors, dim=-1, eps=1e-6) if self.unit_length else vectors
+        return vectors if self.training else vectors * self.lengths[items, None]
 
     @torch.no_grad()
     def table(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Ways to turn clicks into interests, behind one interface."""
+"""The published ways to turn clicks into interests, behind one interface."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from capsnet_core import dynamic_routing
-from mindrec.config import Config
+from mindrec.config import Architecture
 from mindrec.nn.band import Band
 
 
@@ -14,6 +14,10 @@ class Interests(NamedTuple):
     vectors: Tensor  # [..., interests, dim]
     active: Tensor  # [..., interests]
     coupling: Tensor  # [..., interests, span]: each click's part in each interest
+
+    def searchable(self) -> Tensor:
+        """The vectors, with the first in place of the inactive ones, so that those can't add to a list."""
+        return torch.where(self.active[..., None], self.vectors, self.vectors[..., :1, :])
 
     def similarity(self) -> Tensor:
         """The mean cosine between each user's active interests; 0 where there is only one."""
@@ -23,24 +27,30 @@ class Interests(NamedTuple):
         return (units.sum(dim=-2).square().sum(dim=-1) - count) * (count > 1) / (count * (count - 1)).clamp_min(1)
 
 
+def clicks_needed(architecture: Architecture) -> Tensor:
+    """For each interest to be active. The adaptive count is `max(1, min(K, floor(log2 n)))` for `n` clicks."""
+    adaptive = architecture.adaptive_interests
+    return torch.tensor([2 ** min(k + 1, 30) if k and adaptive else 0 for k in range(architecture.interests)])
+
+
 class Extractor(nn.Module):
     """Maps `states` `[rows, length, dim]` and a `Band` to `Interests` with leading axes `[blocks, size]`."""
 
     block_size = 16
     clicks_needed: Tensor
 
-    def __init__(self, config: Config, dim: int, reach: int) -> None:
+    def __init__(self, architecture: Architecture, reach: int) -> None:
         super().__init__()
-        self.config, self.dim = config, dim
-        needed = [2 ** min(k + 1, 30) if k and config.adaptive_interests else 0 for k in range(config.interests)]
-        self.register_buffer("clicks_needed", torch.tensor(needed), persistent=False)
+        self.architecture, self.dim = architecture, architecture.dim
+        self.register_buffer("clicks_needed", clicks_needed(architecture), persistent=False)
 
     def active(self, band: Band) -> Tensor:
-        """The adaptive count is `max(1, min(K, floor(log2 n)))` for `n` clicks."""
         return band.counts[:, :, None] >= self.clicks_needed
 
     def switched_off(self, logits: Tensor, active: Tensor) -> Tensor:
-        return logits + torch.where(active, 0.0, -torch.inf)[..., None] if self.config.adaptive_interests else logits
+        return (
+            logits + torch.where(active, 0.0, -torch.inf)[..., None] if self.architecture.adaptive_interests else logits
+        )
 
 
 class BehaviorToInterest(Extractor):
@@ -53,31 +63,37 @@ class BehaviorToInterest(Extractor):
 
     initial_logits: Tensor
 
-    def __init__(self, config: Config, dim: int, reach: int) -> None:
-        super().__init__(config, dim, reach)
+    def __init__(self, architecture: Architecture, reach: int) -> None:
+        super().__init__(architecture, reach)
+        dim = architecture.dim
         self.vote = nn.Linear(dim, dim, bias=False)
-        self.register_buffer("initial_logits", torch.randn(reach, config.interests))
-        if config.recency_prior:
-            decay = torch.linspace(1.5, 0.25, config.interests) if config.interests > 1 else torch.ones(1)
+        self.register_buffer("initial_logits", torch.randn(reach, architecture.interests))
+        if architecture.recency_prior:
+            decay = torch.linspace(1.5, 0.25, architecture.interests) if architecture.interests > 1 else torch.ones(1)
             self.prior = nn.Parameter(-torch.arange(reach).log1p()[:, None] * decay)
-        if config.residual:
-            self.queries = nn.Linear(dim, config.interests * dim)
+        if architecture.residual:
+            self.queries = nn.Linear(dim, architecture.interests * dim)
 
     def forward(self, states: Tensor, band: Band) -> Interests:
-        config, active = self.config, self.active(band)
+        architecture, active = self.architecture, self.active(band)
         votes = band.gather(self.vote(states))
         logits, weights = band.by_age(self.initial_logits), band.visible[:, :, None]
-        if config.recency_prior:
+        if architecture.recency_prior:
             weights = weights * band.by_age(self.prior.exp())
-        if config.residual:
-            queries = self.queries(band.newest(states)).unflatten(-1, (config.interests, -1))
+        if architecture.residual:
+            queries = self.queries(band.newest(states)).unflatten(-1, (architecture.interests, -1))
             logits = logits + torch.einsum("btkd,bsd->btks", queries, votes * self.dim**-0.5)
         logits = self.switched_off(logits, active)
-        if config.recency_prior:
+        if architecture.recency_prior:
             # At full length, agreement drowns the prior and the queries, and gives each click to one interest.
             votes = votes * self.dim**-0.25
         routed = dynamic_routing(
-            votes[:, None, None], config.iterations, logits, weights, normalize=config.recency_prior, detach=True
+            votes[:, None, None],
+            architecture.iterations,
+            logits,
+            weights,
+            normalize=architecture.recency_prior,
+            detach=True,
         )
         return Interests(routed.capsules * self.dim**0.5, active, routed.coupling)
 
@@ -87,15 +103,16 @@ class ComiRecRouting(Extractor):
 
     block_size = 1  # a click's vote depends on its age, so positions can't share votes
 
-    def __init__(self, config: Config, dim: int, reach: int) -> None:
-        super().__init__(config, dim, reach)
-        self.weight = nn.Parameter(torch.randn(reach, dim, config.interests, dim) / dim**0.5)
+    def __init__(self, architecture: Architecture, reach: int) -> None:
+        super().__init__(architecture, reach)
+        dim = architecture.dim
+        self.weight = nn.Parameter(torch.randn(reach, dim, architecture.interests, dim) / dim**0.5)
 
     def forward(self, states: Tensor, band: Band) -> Interests:
         active = self.active(band)
         votes = torch.einsum("bsc,sckd->bksd", band.gather(states), self.weight).contiguous()[:, None]
         logits = self.switched_off(votes.new_zeros(votes.shape[:-1]), active)
-        routed = dynamic_routing(votes, self.config.iterations, logits, band.visible[:, :, None], detach=True)
+        routed = dynamic_routing(votes, self.architecture.iterations, logits, band.visible[:, :, None], detach=True)
         return Interests(routed.capsules * self.dim**0.5, active, routed.coupling)
 
 
@@ -104,11 +121,12 @@ class ComiRecAttention(Extractor):
 
     block_size = 1
 
-    def __init__(self, config: Config, dim: int, reach: int) -> None:
-        super().__init__(config, dim, reach)
+    def __init__(self, architecture: Architecture, reach: int) -> None:
+        super().__init__(architecture, reach)
+        dim = architecture.dim
         self.positions = nn.Parameter(torch.zeros(reach, dim))
         self.hidden = nn.Linear(dim, 4 * dim, bias=False)
-        self.heads = nn.Linear(4 * dim, config.interests, bias=False)
+        self.heads = nn.Linear(4 * dim, architecture.interests, bias=False)
 
     def forward(self, states: Tensor, band: Band) -> Interests:
         scores = self.heads((band.gather(self.hidden(states)) + self.hidden(self.positions)).tanh())

@@ -1,8 +1,7 @@
 """Flat and IVF search with faiss, on the CPU or a GPU."""
 
 import logging
-from contextlib import nullcontext
-from threading import Lock
+import math
 from types import ModuleType
 from typing import Any
 
@@ -11,11 +10,11 @@ from torch import Tensor
 
 from mindrec.data.sequences import Sequences, pair_keys
 from mindrec.errors import ConfigError
-from mindrec.retrieval.index import ExactIndex, Lists
+from mindrec.retrieval.faiss_gpu import GPU_LIMIT, GpuCopy
+from mindrec.retrieval.index import ITEMS_PER_BLOCK, Eligible, ExactIndex, Lists
 
 log = logging.getLogger(__name__)
 
-GPU_LIMIT = 2048  # on both k and nprobe
 TARGET_RECALL = 0.95
 RECALL_DEPTH = 50
 RESULTS_PER_SEARCH = 2**20
@@ -30,21 +29,19 @@ def import_faiss() -> ModuleType:
 
 
 class FaissIndex:
-    """Searches each interest, merges the lists by best score and removes excluded items.
+    """Searches each interest, and merges the lists by best score.
 
-    Items are removed after the search, because a GPU index may ignore an id selector. Searches past a GPU's
-    limits run on the CPU index, and a list that an IVF probe leaves short is made by exact search.
+    On a CPU, a filter is an id selector. A GPU index may ignore one, so there torch does the filtered searches, and
+    those past faiss's limits. A list that an IVF probe leaves short is made by exact search.
     """
 
     def __init__(self, index: Any, vectors: Tensor) -> None:
-        faiss = import_faiss()
-        self.index, self.exact, self.on_gpu = index, ExactIndex(vectors), None
-        self._gpu_lock = Lock()  # a GPU index takes one search at a time
-        self.is_ivf = hasattr(index, "nprobe")
-        if vectors.is_cuda and faiss.get_num_gpus():
-            self._resources = faiss.StandardGpuResources()
-            self.on_gpu = faiss.index_cpu_to_gpu(self._resources, vectors.device.index, index)
-        log.info("index: faiss %s on the %s", "IVF" if self.is_ivf else "flat", "CPU" if self.on_gpu is None else "GPU")
+        self.index, self.exact, self.is_ivf = index, ExactIndex(vectors), hasattr(index, "nprobe")
+        self.on_gpu = GpuCopy(import_faiss(), index, vectors.device.index) if vectors.is_cuda else None
+        self._everything = Eligible(np.ones(len(vectors), bool)).bitmap
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FaissIndex.from_bytes, (self.serialized().tobytes(), self.exact.vectors)
 
     @classmethod
     def flat(cls, vectors: Tensor) -> "FaissIndex":
@@ -73,13 +70,13 @@ class FaissIndex:
         return import_faiss().serialize_index(self.index)
 
     def _calibrate(self, interests: Tensor) -> None:
-        nothing = Sequences.from_lengths(np.zeros(0), [0] * len(interests))
+        nothing = Sequences.empty(len(interests))
         depth = min(RECALL_DEPTH, self.index.ntotal)
         # Comparing scores, not ids, lets either of two equal items count.
         floor = self.exact.search(interests, depth, nothing)[1][:, -1:]
         floor = floor - 1e-5 * np.abs(floor)
         while True:
-            recalls = (self._merged(interests, depth, depth, nothing)[1] >= floor).mean(axis=1)
+            recalls = (self._merged(interests, depth, depth, nothing, None)[1] >= floor).mean(axis=1)
             margin = 3 * recalls.std() / len(recalls) ** 0.5
             if recalls.mean() - margin >= TARGET_RECALL or self.index.nprobe >= self.index.nlist:
                 break
@@ -89,7 +86,43 @@ class FaissIndex:
             "index: recall@%d %.3f against exact search, probing %d of %d cells", depth, recalls.mean(), probes, cells
         )
 
-    def search(self, interests: Tensor, k: int, excluded: Sequences) -> tuple[np.ndarray, np.ndarray]:
+    def search(
+        self, interests: Tensor, k: int, excluded: Sequences, eligible: Eligible | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if eligible is not None and (self.on_gpu is not None or eligible.count <= self._few()):
+            return self.exact.search(interests, k, excluded, eligible)
+        if len(interests) == 1 and self.on_gpu is None:
+            items, scores = self._search_one(interests[0], k, excluded.items, eligible)
+        else:
+            items, scores = self._search_many(interests, k, excluded.bare(), eligible)
+        if self.is_ivf and len(short := np.flatnonzero(items[:, -1] < 0)):
+            items[short], scores[short] = self.exact.search(interests[short], k, excluded.take(short), eligible)
+        return items, scores
+
+    def _few(self) -> float:
+        """Up to so many eligible items, scoring them all costs no more than a search."""
+        scanned = self.index.ntotal * (self.index.nprobe / self.index.nlist if self.is_ivf else 0.25)
+        return min(ITEMS_PER_BLOCK, max(scanned, self.index.ntotal / 32))
+
+    def _search_one(
+        self, interests: Tensor, k: int, excluded: np.ndarray, eligible: Eligible | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A lone user's own items go into the selector, so that a long history doesn't deepen the search."""
+        bitmap = (self._everything if eligible is None else eligible.bitmap).copy()
+        np.bitwise_and.at(bitmap, excluded >> 3, ~(1 << (excluded & 7)).astype(np.uint8))
+        scores, items = self._selected(interests.numpy(), min(k, self.index.ntotal), bitmap, eligible)
+        order = np.argsort(-scores, axis=None, kind="stable")
+        best: dict[int, float] = {}
+        for item, score in zip(items.flat[order].tolist(), scores.flat[order].tolist(), strict=True):
+            if item < 0 or len(best) == k:
+                break
+            best.setdefault(item, score)
+        missing = k - len(best)
+        return np.array([[*best] + [-1] * missing]), np.array([[*best.values()] + [-np.inf] * missing], np.float32)
+
+    def _search_many(
+        self, interests: Tensor, k: int, excluded: Sequences, eligible: Eligible | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         items, scores, _ = Lists.empty(len(interests), k)
         needed = np.minimum(k + excluded.lengths, self.index.ntotal)
         # Users are grouped by depth, so that one long history doesn't deepen every search.
@@ -99,20 +132,35 @@ class FaissIndex:
             depth = int(needed[members].max())
             step = max(1, RESULTS_PER_SEARCH // (depth * interests.shape[1]))
             for rows in np.split(members, range(step, len(members), step)):
-                items[rows], scores[rows] = self._merged(interests[rows], k, depth, excluded.take(rows))
-        if self.is_ivf and len(short := np.flatnonzero(items[:, -1] < 0)):
-            items[short], scores[short] = self.exact.search(interests[short], k, excluded.take(short))
+                items[rows], scores[rows] = self._merged(interests[rows], k, depth, excluded.take(rows), eligible)
         return items, scores
 
-    def _merged(self, interests: Tensor, k: int, depth: int, excluded: Sequences) -> tuple[np.ndarray, np.ndarray]:
-        index, probes = self.index, self.index.nprobe if self.is_ivf else 1
-        if self.on_gpu is not None and max(depth, probes) <= GPU_LIMIT:
-            index = self.on_gpu
-            if self.is_ivf:
-                index.nprobe = probes
-        with self._gpu_lock if index is self.on_gpu else nullcontext():
-            scores, items = index.search(interests.flatten(0, 1).cpu().numpy(), depth)
+    def _merged(
+        self, interests: Tensor, k: int, depth: int, excluded: Sequences, eligible: Eligible | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        queries, probes = interests.flatten(0, 1).cpu().numpy(), self.index.nprobe if self.is_ivf else None
+        if self.on_gpu is not None:
+            if max(depth, probes or 0) > GPU_LIMIT:
+                return self.exact.search(interests, k, excluded)
+            scores, items = self.on_gpu.search(queries, depth, probes)
+        elif eligible is None:
+            scores, items = self.index.search(queries, depth)
+        else:
+            scores, items = self._selected(queries, depth, eligible.bitmap, eligible)
         return merge(items.reshape(len(interests), -1), scores.reshape(len(interests), -1), k, excluded)
+
+    def _selected(
+        self, queries: np.ndarray, depth: int, bitmap: np.ndarray, eligible: Eligible | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        faiss = import_faiss()
+        selector = faiss.IDSelectorBitmap(len(bitmap), faiss.swig_ptr(bitmap))
+        parameters = faiss.SearchParametersIVF() if self.is_ivf else faiss.SearchParameters()
+        parameters.sel = selector
+        if self.is_ivf:
+            # The best of fewer items lie farther away, in more cells.
+            widening = 1 if eligible is None else (self.index.ntotal / eligible.count) ** 0.7
+            parameters.nprobe = min(self.index.nlist, math.ceil(self.index.nprobe * widening))
+        return self.index.search(queries, depth, params=parameters)
 
 
 def merge(items: np.ndarray, scores: np.ndarray, k: int, excluded: Sequences) -> tuple[np.ndarray, np.ndarray]:

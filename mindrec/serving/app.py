@@ -17,8 +17,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, g
 
 from mindrec.data.queries import Query
 from mindrec.errors import ConfigError, MindrecError
+from mindrec.models.recommender import Recommender
 from mindrec.ranker import Options
-from mindrec.recommender import Recommender
 from mindrec.serving import schemas
 from mindrec.serving.batching import Batcher
 from mindrec.serving.gate import Gate, json_response

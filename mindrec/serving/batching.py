@@ -4,8 +4,8 @@ import asyncio
 from typing import NamedTuple
 
 from mindrec.data.queries import Query
+from mindrec.models.recommender import Recommender
 from mindrec.ranker import Options
-from mindrec.recommender import Recommender
 from mindrec.retrieval.index import Lists
 
 MAX_BATCH = 64

@@ -1,6 +1,7 @@
 """Files that serve a model with onnxruntime and faiss alone."""
 
 import copy
+import json
 import logging
 import tempfile
 import warnings
@@ -13,19 +14,21 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor, nn
 
+from mindrec.engine import Engine
 from mindrec.errors import ModelError, needing_extra
-from mindrec.nn.network import UserTower
-from mindrec.recommender import Recommender
+from mindrec.nn.tower import Clicks, UserTower
 from mindrec.retrieval.faiss_index import FaissIndex, import_faiss
-from mindrec.retrieval.index import searchable
 from mindrec.system import publish, require_writable, setup_errors_as
 
-EXPORTED = {"user_tower.onnx", "user_tower.onnx.data", "items.parquet", "profiles.parquet", "index.faiss"}
+EXPORTED = {"user_tower.onnx", "user_tower.onnx.data", "items.parquet", "profiles.parquet", "kinds.json", "index.faiss"}
 _ONNX_FILE_LIMIT = 2**31 - 2**28
 
 
 class _ExportedTower(nn.Module):
-    """`clicks` `[batch, length]` holds rows of items.parquet, oldest first, padded on the left with -1."""
+    """`clicks` `[batch, length]` holds rows of items.parquet, oldest first, padded on the left with -1.
+
+    An event of kind `n`, counted from 1 in kinds.json, is `row + n * items`. A bare row is of no stated kind.
+    """
 
     table: Tensor
 
@@ -38,12 +41,13 @@ class _ExportedTower(nn.Module):
         # Padding first and then cutting gives the rest of the graph one fixed length.
         window = self.tower.window
         clicks = nn.functional.pad(clicks, (window, 0), value=-1)[:, -window:]
-        vectors = nn.functional.embedding(clicks.clamp_min(0), self.table)
+        codes, items = clicks.clamp_min(0), len(self.table)
+        vectors = nn.functional.embedding(codes % items, self.table)
         profile = torch.zeros_like(vectors[:, 0]) if profile is None else profile
-        return searchable(*self.tower(vectors, (clicks >= 0).sum(dim=1), profile)[:2])
+        return self.tower(Clicks(vectors, codes // items), (clicks >= 0).sum(dim=1), profile).searchable()
 
 
-def export(model: Recommender, folder: Path) -> list[str]:
+def export(engine: Engine, folder: Path) -> list[str]:
     """Write the files, and return their names."""
     with needing_extra("onnx"):
         import onnxscript  # noqa: F401
@@ -53,16 +57,18 @@ def export(model: Recommender, folder: Path) -> list[str]:
     present = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
     if present and "user_tower.onnx" not in present:
         raise ModelError(f"{folder} holds other files than an earlier export: choose an empty or new folder")
-    state, log = model._fitted, model._log
+    network, ledger = engine.trained.network, engine.ledger
     with tempfile.TemporaryDirectory(prefix=".", dir=folder) as name:
         scratch = Path(name)
-        has_profiles = not state.network.profiles.is_empty
-        _write_tower(_ExportedTower(state.network.users, state.table).eval(), has_profiles, scratch / "user_tower.onnx")
-        _write_vectors("item_id", log.items.ids[: log.catalogue], state.table, scratch / "items.parquet")
+        has_profiles = not network.profiles.is_empty
+        _write_tower(_ExportedTower(network.users, engine.table).eval(), has_profiles, scratch / "user_tower.onnx")
+        _write_vectors("item_id", ledger.items.ids[: ledger.catalogue], engine.table, scratch / "items.parquet")
         if has_profiles:
-            profiles = state.network.profiles.of_users(np.arange(len(log.users)))
-            _write_vectors("user_id", log.users.ids, profiles, scratch / "profiles.parquet")
-        index = state.index if isinstance(state.index, FaissIndex) else FaissIndex.flat(state.table)
+            profiles = network.profiles.of_users(np.arange(len(ledger.users)))
+            _write_vectors("user_id", ledger.users.ids, profiles, scratch / "profiles.parquet")
+        if network.kinds:
+            (scratch / "kinds.json").write_text(json.dumps(ledger.kinds[: network.kinds]))
+        index = engine.index if isinstance(engine.index, FaissIndex) else FaissIndex.flat(engine.table)
         (scratch / "index.faiss").write_bytes(index.serialized().data)
         written = sorted((path.name for path in scratch.iterdir()), reverse=True)
         for file in written:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from mindrec.recommender import Recommender
+from mindrec.models.recommender import Recommender
 from mindrec.storage.folder import read_manifest_bytes
 
 log = logging.getLogger(__name__)

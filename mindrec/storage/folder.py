@@ -1,12 +1,14 @@
 """A folder of files that changes from one whole state to the next.
 
 Each file is named by its hash, so writing a new state disturbs nothing of the old. Replacing `model.json`, which
-names the files, is the one step that switches; only then are the old files removed.
+names the files, is the one step that switches; only then are the old files removed. A copy of it lies
+among the files, so that losing it loses nothing. A folder's *state* is the hash of its manifest.
 """
 
 import hashlib
 import json
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from importlib import metadata
@@ -15,19 +17,21 @@ from typing import Any
 
 from filelock import FileLock
 
-from mindrec.errors import ModelError, listing
+from mindrec.errors import MindrecWarning, ModelError, listing
 from mindrec.system import PARTIAL, publish, replacing, require_writable, scratch_file, setup_errors_as, sha256
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "model.json"
 CHECKPOINTS = ("checkpoint.pt", "checkpoint-refit.pt")
 REPORT = "report.html"
+EVENTS = "events.sqlite"
 LOCK = ".lock"
+_MANIFEST_COPY = "manifest.json"
 _STORED_NAME = re.compile(r"[a-z_]+-[0-9a-f]{16}\.(parquet|safetensors|json|faiss)")
 _SCRATCH_NAME = re.compile(r"[0-9a-f]{16}" + re.escape(PARTIAL))
 
 
-def prepare_folder(folder: Path) -> None:
+def prepare_folder(folder: Path, *, overwrite: bool = False) -> None:
     """Make sure that a model can be saved to `folder` without overwriting anything but an older model."""
     with setup_errors_as(ModelError):
         require_writable(folder)
@@ -39,6 +43,15 @@ def prepare_folder(folder: Path) -> None:
             return
         if any(map(_STORED_NAME.fullmatch, names)):  # a model whose manifest is damaged
             return
+    # A first save that was killed leaves a scratch file. Without one, these files were a whole model.
+    elif any(name.startswith("weights-") and _is_ours(name) for name in names):
+        if overwrite:
+            return
+        if not any(map(_SCRATCH_NAME.fullmatch, names)):
+            raise ModelError(
+                f"{folder} holds a model whose {MANIFEST} is lost: load it and save it there to repair it, choose "
+                "another folder, or save with overwrite=True"
+            )
     if foreign := sorted(name for name in names if name not in (LOCK, *CHECKPOINTS) and not _is_ours(name)):
         raise ModelError(f"{folder} is not a model folder and holds {listing(foreign, 3)}: choose an empty or new one")
 
@@ -52,46 +65,87 @@ def _lock(folder: Path) -> FileLock:
     return FileLock(folder.resolve() / LOCK, is_singleton=True)
 
 
-def write_folder(folder: Path, settings: dict[str, Any], writers: Mapping[str, Callable[[Path], object]]) -> None:
-    """`writers` maps names such as "items.parquet" to functions that write that file to a given path."""
-    prepare_folder(folder)
+def write_folder(
+    folder: Path,
+    settings: dict[str, Any],
+    writers: Mapping[str, Callable[[Path], object]],
+    known_state: str | None = None,
+    overwrite: bool = False,
+) -> str:
+    """Returns the new state. `writers` maps names such as "items.parquet" to functions that write to a given path.
+
+    `known_state` is what the folder held when the caller read it. If it holds another now, the save is refused.
+    """
+    prepare_folder(folder, overwrite=overwrite or known_state is not None)
     try:
         with _lock(folder):
-            before = {entry.name for entry in folder.iterdir()}
-            old_manifest = read_manifest_bytes(folder)
+            before, old_manifest = {entry.name for entry in folder.iterdir()}, read_manifest_bytes(folder)
+            current = old_manifest or _newest_copy(folder)
+            if known_state and current and _parse(current) and _state(current) != known_state and not overwrite:
+                raise ModelError(
+                    f"{folder} has changed since this model was loaded from it, and saving would undo that: load it "
+                    "again and repeat your changes, or save with overwrite=True"
+                )
             try:
-                files = {name: _store(folder, name, write) for name, write in writers.items()}
-                manifest = {"format": "mindrec", "format_version": FORMAT_VERSION, "library_version": library_version()}
-                manifest |= {**settings, "files": files}
                 with replacing(folder / MANIFEST) as scratch:
-                    scratch.write_text(json.dumps({**manifest, "sha256": _digest(manifest)}, indent=2), "utf-8")
+                    scratch.touch()
+                    files = {name: _store(folder, name, write) for name, write in writers.items()}
+                    manifest = {
+                        "format": "mindrec",
+                        "format_version": FORMAT_VERSION,
+                        "library_version": library_version(),
+                    }
+                    manifest |= {**settings, "files": files}
+                    raw = json.dumps({**manifest, "sha256": _digest(manifest)}, indent=2).encode()
+                    copy = _store(folder, _MANIFEST_COPY, lambda path: path.write_bytes(raw))
+                    scratch.write_bytes(raw)
             except BaseException:
                 if read_manifest_bytes(folder) == old_manifest:
                     _remove_except(folder, before)
                 raise
-            _remove_except(folder, {entry["name"] for entry in files.values()})
+            _remove_except(folder, {entry["name"] for entry in (*files.values(), copy)})
     except OSError as error:
         raise ModelError(
             f"could not save to {folder}: {error.strerror or error}; any earlier model is intact"
         ) from error
+    return _state(raw)
 
 
-def read_folder(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The manifest and each file's verified content. Safe while another process saves."""
+def read_folder(folder: Path) -> tuple[dict[str, Any], dict[str, bytes], str]:
+    """The manifest, each file's verified content, and the state. Safe while another process saves."""
     while True:
-        raw = read_manifest_bytes(folder)
-        if raw is None:
+        found = read_manifest_bytes(folder)
+        if (raw := _newest_copy(folder) if found is None else found) is None:
             raise ModelError(f"no model at {folder}: it has no readable {MANIFEST}")
         manifest = _parse(raw)
         if manifest is not None:
             _require_supported(manifest, folder)
         if manifest is None or manifest.pop("sha256", None) != _digest(manifest):
-            raise ModelError(f"{folder / MANIFEST} is damaged or not mindrec's: restore it from a backup")
+            has_copy = found is not None and _newest_copy(folder)
+            advice = "delete it, and the folder's copy of it is used" if has_copy else "restore it from a backup"
+            raise ModelError(f"{folder / MANIFEST} is damaged or not mindrec's: {advice}")
         try:
-            return manifest, {name: _read_verified(folder, entry) for name, entry in manifest["files"].items()}
+            files = {name: _read_verified(folder, entry) for name, entry in manifest["files"].items()}
         except OSError as error:
-            if read_manifest_bytes(folder) == raw:
+            if read_manifest_bytes(folder) == found:
                 raise ModelError(f"the model at {folder} is damaged: {error}; restore it from a backup") from error
+            continue
+        if found is None:
+            message = f"{folder / MANIFEST} is lost, so its copy was used: save the model there to repair the folder"
+            warnings.warn(message, MindrecWarning, stacklevel=5)
+        return manifest, files, _state(raw)
+
+
+def _newest_copy(folder: Path) -> bytes | None:
+    copies = [path for path in folder.glob("manifest-*.json") if _is_ours(path.name)]
+    try:
+        return max(copies, key=lambda path: path.stat().st_mtime_ns).read_bytes() if copies else None
+    except OSError:
+        return None
+
+
+def _state(raw: bytes) -> str:
+    return hashlib.sha256(raw).hexdigest()
 
 
 def read_manifest_bytes(folder: Path) -> bytes | None:

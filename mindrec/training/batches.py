@@ -12,6 +12,7 @@ from mindrec.data.sequences import Sequences
 
 MAX_TARGET_SLOTS = 4
 DISTANCE_POWER = 1.0
+OTHER_KINDS_WEIGHT = 0.3  # of a target that is not of a kind to predict
 
 
 class Batch(NamedTuple):
@@ -19,7 +20,8 @@ class Batch(NamedTuple):
     users: Tensor  # [rows, length]
     counts: Tensor  # [rows, length]: the clicks of this user in this row so far
     targets: Tensor  # [rows, length, slots]: later clicks
-    shares: Tensor  # [rows, length, slots]: their weights, which sum to 1; 0 past the end of a history
+    shares: Tensor  # [rows, length, slots]: their weights, which sum to 1 on average; 0 past the end of a history
+    kinds: Tensor | None = None  # [rows, length]
 
 
 class PackedBatches:
@@ -27,6 +29,7 @@ class PackedBatches:
 
     Every click with a successor is a target's newest click once an epoch. A history that is cut starts afresh in
     the next row; the cuts move from epoch to epoch. The last step is filled up by wrapping around.
+    With `shuffle_baskets`, events that share a time take a new order each epoch.
     """
 
     def __init__(
@@ -38,9 +41,20 @@ class PackedBatches:
         horizon: int,
         device: torch.device,
         workers: int = 1,
+        shuffle_baskets: bool = False,
+        target_kinds: np.ndarray | None = None,
     ) -> None:
         users = np.flatnonzero(histories.lengths > 1)
         self.items = torch.tensor(histories.items, device=device)
+        self.kinds = None if histories.kinds is None else torch.tensor(histories.kinds, device=device)
+        self.kind_weights = None
+        if histories.kinds is not None and target_kinds is not None and len(target_kinds):
+            weights = np.where(np.isin(np.arange(256), target_kinds), 1, OTHER_KINDS_WEIGHT).astype(np.float32)
+            self.kind_weights = torch.tensor(weights / weights[histories.kinds].mean(), device=device)
+        tied = histories.tied() & shuffle_baskets
+        in_basket = np.flatnonzero(tied | np.append(tied[1:], False))
+        self.in_basket = torch.tensor(in_basket, device=device)
+        self.baskets = torch.tensor((~tied[in_basket]).cumsum(), device=device)
         self.users, self.starts, self.sizes = (
             torch.tensor(array, device=device)
             for array in (users, histories.offsets[users], histories.lengths[users] - 1)
@@ -60,6 +74,7 @@ class PackedBatches:
         rows = torch.randperm(self.steps * self.workers * self.rows_per_worker, generator=generator, device=device)
         columns = torch.arange(self.length, device=device)
         shift = torch.randint(self.length, (), generator=generator, device=device)
+        items, kinds = self._with_baskets_shuffled(generator)
         for step in range(first_step, self.steps):
             share = step * self.workers + worker
             step_rows = rows.view(-1, self.rows_per_worker)[share]
@@ -75,13 +90,28 @@ class PackedBatches:
             choices = torch.minimum(self.farthest, remaining[..., None]) - self.nearest + 1
             ahead = torch.where(choices > 0, self.nearest + (draws * choices).long(), 1)
             weights = self.weights * (choices > 0)
+            shares, later = weights / weights.sum(dim=-1, keepdim=True), positions[..., None] + ahead
+            if kinds is not None and self.kind_weights is not None:
+                shares = shares * self.kind_weights[kinds[later].long()]
             yield Batch(
-                self.items[positions].long(),
+                items[positions].long(),
                 self.users[owners],
                 torch.minimum(within, columns) + 1,
-                self.items[positions[..., None] + ahead].long(),
-                weights / weights.sum(dim=-1, keepdim=True),
+                items[later].long(),
+                shares,
+                None if kinds is None else kinds[positions].long(),
             )
+
+    def _with_baskets_shuffled(self, generator: torch.Generator) -> tuple[Tensor, Tensor | None]:
+        if not len(self.in_basket):
+            return self.items, self.kinds
+        noise = torch.randint(2**24, self.baskets.shape, generator=generator, device=self.items.device)
+        sources = self.in_basket[((self.baskets << 24) + noise).argsort(stable=True)]
+
+        def shuffled(values: Tensor) -> Tensor:
+            return values.index_put((self.in_basket,), values[sources])
+
+        return shuffled(self.items), None if self.kinds is None else shuffled(self.kinds)
 
 
 def _slots(horizon: int) -> tuple[list[int], list[int], list[float]]:

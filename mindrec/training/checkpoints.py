@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from mindrec.training.workers import Workers
 
 log = logging.getLogger(__name__)
 
+SECONDS_BETWEEN = 300
+
 
 class Checkpoints:
     """One file, replaced whole. Only rank 0 touches it, so machines need no shared disk."""
@@ -25,10 +28,16 @@ class Checkpoints:
             digest.update(np.ascontiguousarray(array).ravel().view(np.uint8).data)
         self.path, self.resume, self.workers = path, resume, Workers.current()
         self.identity = {**asdict(config), "data": digest.hexdigest(), "workers": self.workers.size}
+        self.saved_at = time.monotonic()
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() - self.saved_at > SECONDS_BETWEEN
 
     def save(self, state: dict[str, Any]) -> None:
         if self.workers.rank == 0:
             save_checkpoint({**state, "identity": self.identity}, self.path)
+        self.saved_at = time.monotonic()
 
     def load(self) -> dict[str, Any] | None:
         """The state to continue from, if any."""

@@ -1,136 +1,153 @@
-"""From a click log to a trained network: from scratch, or by continuing an earlier one."""
+"""From a ledger to a trained engine."""
 
 import logging
+import math
+import time
 import warnings
 from contextlib import AbstractContextManager
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from mindrec.config import Config
-from mindrec.data.clicklog import ClickLog
+from mindrec.config import Schedule, Settings
+from mindrec.data.attributes import Attributes
 from mindrec.data.features import Features
+from mindrec.data.ledger import Ledger
 from mindrec.data.splits import Holdout
+from mindrec.engine import Engine, Trained
 from mindrec.errors import DataError, MindrecWarning, TrainingError
-from mindrec.fitted import Fitted
 from mindrec.limits import require_memory
 from mindrec.nn.network import Network
+from mindrec.ranking.weights import Ranking
+from mindrec.training.budget import Budget
 from mindrec.training.checkpoints import Checkpoints
 from mindrec.training.loop import Trainer
+from mindrec.training.placement import place_unclicked_items
+from mindrec.training.rehearsal import Rehearsal
+from mindrec.training.stepper import Stepper
+from mindrec.training.stopping import OnEpoch, Progress, Stopping
 from mindrec.training.validation import prepare_validation
+from mindrec.training.workers import Workers
 
 log = logging.getLogger(__name__)
 
-UPDATE_EPOCHS = 3
-UPDATE_RATE = 0.5  # of the first training's
-MIN_REPLAYED_CLICKS = 20_000
+REHEARSAL_SHARE = 0.3  # of the main run's length
 LOGGED_SETTINGS = ("interests", "dim", "window", "encoder_layers", "horizon", "negatives", "epochs")
 
 
-def fit_network(
-    config: Config,
-    clicks: ClickLog,
-    features: tuple[Features, Features],
-    valid: Holdout | None,
-    *,
-    device: torch.device,
-    checkpoint: Path | None,
-    resume: bool,
-    started: float,
-) -> Fitted:
-    """`config` has been fitted to the data."""
-    if clicks.histories.lengths.max() < 2:
-        raise DataError("every user has a single click: training needs users with at least two")
-    _require_memory(config, clicks, device)
-    log.info("training on %s: %s", device, ", ".join(f"{name} {getattr(config, name)}" for name in LOGGED_SETTINGS))
-    histories, validation = prepare_validation(clicks, valid, config.seed)
-    if validation is None:
-        log.info("too few users to validate on: training without early stopping")
-    with _own_random_state(device):
-        torch.default_generator.manual_seed(config.seed)
-        network = Network(config, *features).to(device)
-        data = [histories.items, histories.offsets, *(buffer.cpu().numpy() for buffer in network.buffers())]
-        data += [] if validation is None else [validation.histories.items, validation.targets.items]
-        checkpoints = Checkpoints(checkpoint, config, data, resume=resume) if checkpoint else None
-        counts = np.bincount(histories.items, minlength=clicks.catalogue)
-        trainer = Trainer(network, histories, counts, validation=validation, checkpoints=checkpoints, started=started)
-        progress = trainer.run()
-    targets_per_step = trainer.batches.targets / trainer.batches.steps
-    del trainer
-    _place_unclicked_items(network, counts)
-    if progress.outcome == "interrupted":
-        warnings.warn("training was interrupted: keeping the best weights so far", MindrecWarning, stacklevel=3)
-    return Fitted(network, *features, {**asdict(progress), "targets": round(progress.step * targets_per_step)})
+@dataclass(frozen=True)
+class Fit:
+    """One training from scratch. The time budget runs from `started`, a `time.monotonic` reading."""
+
+    settings: Settings
+    ledger: Ledger
+    item_features: Features
+    user_features: Features
+    target_events: tuple[str, ...]
+    device: torch.device
+    started: float
+
+    def run(
+        self, valid: Holdout | None, checkpoint: Path | None, resume: bool, on_epoch: OnEpoch | None
+    ) -> tuple[Trained, Ranking | None]:
+        if self.ledger.histories.lengths.max() < 2:
+            raise DataError("every user has a single click: training needs users with at least two")
+        self._require_memory()
+        config = self.settings.as_config()
+        log.info("training on %s: %s", self.device, ", ".join(f"{n} {getattr(config, n)}" for n in LOGGED_SETTINGS))
+        is_timed = self.ledger.clock.kind != "none"
+        rehearsal = Rehearsal.of(self.ledger, self.ledger.kind_codes(self.target_events)) if is_timed else None
+        with own_random_state(self.device):
+            network, progress, targets = self._train(valid, checkpoint, resume, on_epoch, rehearsal is not None)
+            place_unclicked_items(network, self.ledger)
+            ranking = self._ranking(rehearsal, progress) if is_timed else None
+        if progress.outcome == "interrupted":
+            warnings.warn("training was interrupted: keeping the best weights so far", MindrecWarning, stacklevel=3)
+        return self._trained(network, {**asdict(progress), "targets": targets}), ranking
+
+    def _train(
+        self, valid: Holdout | None, checkpoint: Path | None, resume: bool, on_epoch: OnEpoch | None, rehearses: bool
+    ) -> tuple[Network, Progress, int]:
+        (architecture, schedule), ledger = self.settings, self.ledger
+        histories, validation = prepare_validation(ledger, valid, schedule.seed)
+        if validation is None:
+            log.info("too few users to validate on: training without early stopping")
+        stepper = self._stepper(replace(ledger, histories=histories), schedule)
+        checkpoints = None
+        if checkpoint is not None:
+            data = [histories.offsets, *(column for column in histories.columns if column is not None)]
+            data += [ledger.kind_codes(self.target_events), *(each.cpu().numpy() for each in stepper.network.buffers())]
+            data += [] if validation is None else [validation.histories.items, validation.targets.items]
+            checkpoints = Checkpoints(checkpoint, self.settings.as_config(), data, resume=resume)
+        # What a time budget must still cover after the last step: the index, users' interests and the ranking.
+        reserve = ledger.catalogue * 4e-5 + min(len(histories), 65_536) * 3e-4 * architecture.encoder_layers
+        if rehearses and math.isfinite(schedule.time_budget):
+            reserve += schedule.time_budget * REHEARSAL_SHARE / (1 + REHEARSAL_SHARE) + self._ranking_seconds
+        budget = Budget(schedule, self.started, reserve)
+        if validation is not None:
+            budget.validation_seconds = len(validation.users) * (5e-4 + ledger.catalogue * 1e-8)
+        progress = Trainer(stepper, budget, Stopping(schedule.patience, on_epoch), validation, checkpoints).run()
+        if progress.outcome == "diverged" and not progress.best_epoch:
+            raise diverged(schedule, "no epoch had finished")
+        return stepper.network, progress, round(progress.step * stepper.batches.targets / stepper.batches.steps)
+
+    def _ranking(self, rehearsal: Rehearsal | None, progress: Progress) -> Ranking:
+        span, schedule = self.ledger.span or 1.0, self.settings.schedule
+        ranking = Ranking.of(self.ledger, span)
+        if progress.outcome in ("interrupted", "diverged"):
+            return ranking
+        if rehearsal is None:
+            log.info('ranking: too few users return in the newest period, so "later" ranks as "now" does')
+            return ranking
+        # A short run is enough to learn how far such a network can be trusted.
+        epochs = max(1, round(REHEARSAL_SHARE * progress.best_epoch))
+        left = schedule.time_budget - (time.monotonic() - self.started) - self._ranking_seconds
+        schedule = replace(schedule, epochs=epochs, time_budget=max(left * 0.8, 0.01))
+        stepper, budget = self._stepper(rehearsal.past, schedule), Budget(schedule, time.monotonic())
+        outcome = Trainer(stepper, budget, Stopping(epochs), name="rehearsal for the ranking").run().outcome
+        if outcome in ("interrupted", "diverged"):
+            progress.outcome = outcome
+            return ranking
+        engine = Engine.of(
+            self._trained(stepper.network, {}), rehearsal.past, Attributes(), Ranking.of(rehearsal.past, span)
+        )
+        del stepper
+        fitted = rehearsal.fitted_ranking(engine, schedule.seed)
+        weights, cold_weights = Workers.current().from_leader((fitted.weights, fitted.cold_weights))
+        return replace(ranking, weights=weights, cold_weights=cold_weights)
+
+    @property
+    def _ranking_seconds(self) -> float:
+        """A rough guess at the tables and the regression."""
+        return len(self.ledger.histories.items) * 1e-5 + min(len(self.ledger.users), 3000) * 1e-3
+
+    def _stepper(self, ledger: Ledger, schedule: Schedule) -> Stepper:
+        torch.default_generator.manual_seed(schedule.seed)
+        network = Network(self.settings.architecture, self.item_features, self.user_features, len(ledger.kinds))
+        target_kinds = ledger.kind_codes(self.target_events)
+        return Stepper(network.to(self.device), schedule, ledger.histories, ledger.counts, target_kinds)
+
+    def _trained(self, network: Network, record: dict[str, object]) -> Trained:
+        schedule = self.settings.schedule
+        return Trained(network, schedule, self.item_features, self.user_features, self.target_events, record)
+
+    def _require_memory(self) -> None:
+        """A low estimate, so that only a run that clearly can't fit is refused."""
+        architecture, schedule = self.settings
+        dim, interests, window = architecture.dim, architecture.interests, architecture.window
+        layers, votes = architecture.encoder_layers, window * interests * dim * (architecture.extractor == "comirec-dr")
+        weights = (self.ledger.catalogue + 8 * dim * layers + interests * dim + votes) * dim
+        per_target = interests * (8 * dim + 4 * window) + votes + layers * (12 * dim + window * dim // 16)
+        needed = 4 * (6 * weights + max(schedule.batch_size, window) * per_target)
+        total = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else None
+        require_memory(needed, "training", "lower dim, interests, window or batch_size", total=total)
 
 
-def update_network(
-    old: Fitted, before: ClickLog, features: tuple[Features, Features], epochs: int | None, started: float
-) -> Fitted:
-    """Train a copy of `old` on the clicks that `before` has not learned yet.
-
-    Each user with new clicks contributes those and a window of earlier ones. As many clicks again are replayed
-    from random users, which keeps the model from forgetting them.
-    """
-    config, device = old.network.config, old.network.device
-    histories, waiting = before.histories, before.histories.lengths - before.learned
-    with _own_random_state(device):
-        torch.default_generator.manual_seed(config.seed)
-        network = Network(config, *features).to(device)
-        for name, weight in network.state_dict().items():
-            known = old.network.state_dict().get(name, weight[:0])
-            weight[: len(known)] = known
-            if not name.startswith("items.ids"):
-                weight[len(known) :] = 0
-        _place_unclicked_items(network, np.pad(before.counts, (0, len(before.items) - before.catalogue)))
-        changed = np.flatnonzero(waiting)
-        kept = np.zeros(len(waiting), np.int64)
-        kept[changed] = np.minimum(waiting + network.users.reach, histories.lengths)[changed]
-        shuffled = np.random.default_rng([config.seed, len(histories.items)]).permutation(len(kept))
-        replayed = shuffled[
-            : 1 + np.searchsorted(histories.lengths[shuffled].cumsum(), max(kept.sum(), MIN_REPLAYED_CLICKS))
-        ]
-        kept[replayed] = histories.lengths[replayed]
-        if len(changed) and kept.max() > 1:
-            rate = (config.learning_rate or 0) * UPDATE_RATE
-            network.config = replace(config, epochs=epochs or UPDATE_EPOCHS, time_budget=None, learning_rate=rate)
-            mixed, counts = histories.take(np.arange(len(kept)), last=kept), before.all_learned().counts
-            outcome = Trainer(network, mixed, counts, validation=None, checkpoints=None, started=started).run().outcome
-            if outcome == "interrupted":
-                raise KeyboardInterrupt
-            if outcome == "diverged":
-                raise diverged(config, "the model is unchanged")
-            network.config = config
-            _place_unclicked_items(network, counts)
-    return Fitted(network, *features, old.training)
+def diverged(schedule: Schedule, kept: str) -> TrainingError:
+    return TrainingError(f"the loss is no longer finite: try a learning rate below {schedule.learning_rate:g}; {kept}")
 
 
-def diverged(config: Config, kept: str) -> TrainingError:
-    return TrainingError(f"the loss is no longer finite: try a learning rate below {config.learning_rate:g}; {kept}")
-
-
-@torch.no_grad()
-def _place_unclicked_items(network: Network, counts: np.ndarray) -> None:
-    """Items without clicks get the mean id embedding of the rarest items, so that their features decide."""
-    if (clicked := counts > 0).any() and not clicked.all():
-        rare = clicked & (counts <= np.quantile(counts[clicked], 0.2))
-        table = network.items.ids.weight
-        table[torch.from_numpy(~clicked)] = table[torch.from_numpy(rare)].mean(dim=0)
-
-
-def _own_random_state(device: torch.device) -> AbstractContextManager[None]:
+def own_random_state(device: torch.device) -> AbstractContextManager[None]:
     """Seeding for training must not disturb the caller's random numbers."""
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
-
-
-def _require_memory(config: Config, clicks: ClickLog, device: torch.device) -> None:
-    """A low estimate, so that only a run that clearly can't fit is refused."""
-    assert config.dim and config.window and config.batch_size, "fit_to_data sets these"
-    dim, interests, layers = config.dim, config.interests, config.encoder_layers or 0
-    votes = config.window * interests * dim * (config.extractor == "comirec-dr")
-    weights = (clicks.catalogue + 8 * dim * layers + interests * dim + votes) * dim
-    per_target = interests * (8 * dim + 4 * config.window) + votes + layers * (12 * dim + config.window * dim // 16)
-    needed = 4 * (6 * weights + max(config.batch_size, config.window) * per_target)
-    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-    require_memory(needed, "training", "lower dim, interests, window or batch_size", total=total)

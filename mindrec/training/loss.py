@@ -5,27 +5,27 @@ import math
 import torch
 from torch import Tensor, nn
 
+from mindrec.config import Schedule
 from mindrec.nn.attention import attended_score, attention_weights
-from mindrec.nn.extractors import Interests
 from mindrec.nn.network import Network
-from mindrec.retrieval.index import searchable
+from mindrec.nn.tower import Clicks
 from mindrec.training.batches import Batch
 from mindrec.training.softmax import Task, chunked_softmax_loss
 
 PROFILE_DROPOUT = 0.25
-MAX_SIMILARITY = 0.7
+PROFILE_ONLY = 0.03  # of the positions, which teach the model to answer a user without clicks
 
 
 class Objective(nn.Module):
     """The softmax loss of the next clicks, given the interests after every click of a batch."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, schedule: Schedule) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.schedule = network, schedule
         self.softmax_loss = chunked_softmax_loss
 
     def forward(self, batch: Batch, negatives: Tensor, corrections: Tensor) -> Tensor:
-        network, config = self.network, self.network.config
+        network, schedule = self.network, self.schedule
         targets, shares = batch.targets.flatten(0, 1), batch.shares.flatten(0, 1)
         # One pass through the item tower gives one gradient for its table.
         parts = [batch.clicks.flatten(), targets.flatten(), negatives]
@@ -33,22 +33,28 @@ class Objective(nn.Module):
         # Some profiles are hidden, so that the model also serves users without one.
         profiles = network.profiles(batch.users.flatten())
         profiles = profiles * (torch.rand_like(profiles[:, :1]) >= PROFILE_DROPOUT)
-        routed = network.users.prefixes(clicks.unflatten(0, batch.clicks.shape), batch.counts, profiles)
+        blind = None
+        if network.users.answers_from_profile and not network.profiles.is_empty:
+            blind = torch.rand(batch.counts.shape, device=profiles.device) < PROFILE_ONLY
+        rows = Clicks(clicks.unflatten(0, batch.clicks.shape), batch.kinds)
+        routed = network.users.prefixes(rows, batch.counts, profiles, blind)
         interests, active = routed.vectors, routed.active
-        labels, power = labels.unflatten(0, targets.shape), config.attention_power
-        if config.attention == "paper":
+        labels, power = labels.unflatten(0, targets.shape), schedule.attention_power
+        if schedule.attention == "paper":
             weights = attention_weights((interests * labels[:, :1]).sum(dim=-1), active, power)
             interests = (weights[..., None] * interests).sum(dim=1, keepdim=True)
-        elif config.adaptive_interests:
-            interests = searchable(interests, active)
-        task = Task(shares, corrections, self._masked_columns(batch, negatives), power or 1.0)
+        elif network.architecture.adaptive_interests:
+            interests = routed.searchable()
+        task = Task(
+            shares, corrections, self._masked_columns(batch, negatives), power if interests.shape[1] > 1 else 1.0
+        )
         # Scores stay in float32: bfloat16 can't tell close items apart.
         with torch.autocast(interests.device.type, enabled=False):
             scores = interests @ labels.float().mT
             positives = attended_score(scores, task.power)
             loss = self.softmax_loss(interests, negative_vectors.float(), positives, task) / len(targets)
-            if config.balance and interests.shape[1] > 1:
-                loss = loss + config.balance * (imbalance(scores[..., 0], task.power) + overlap(routed))
+            if schedule.balance and interests.shape[1] > 1:
+                loss = loss + schedule.balance * imbalance(scores[..., 0], task.power)
             return loss
 
     def _masked_columns(self, batch: Batch, negatives: Tensor) -> Tensor:
@@ -62,7 +68,7 @@ class Objective(nn.Module):
             return torch.where(negatives[found.clamp_max(len(negatives) - 1)] == items, found, len(negatives))
 
         masked = columns(batch.targets)
-        if self.network.config.mask_seen:
+        if self.schedule.mask_seen:
             window = min(batch.clicks.shape[1], self.network.users.window)
             earlier = nn.functional.pad(columns(batch.clicks), (window - 1, 0)).unfold(1, window, 1)
             visible = torch.arange(window, 0, -1, device=masked.device) <= batch.counts[..., None]
@@ -80,11 +86,3 @@ def imbalance(scores: Tensor, power: float) -> Tensor:
     importance = (scores.detach().logsumexp(dim=1) / 2).log_softmax(dim=0)
     log_usage = ((scores * power).log_softmax(dim=1) + importance[:, None]).logsumexp(dim=0)
     return (math.log(0.5 / scores.shape[1]) - log_usage).relu().mean()
-
-
-def overlap(interests: Interests) -> Tensor:
-    """Grows once the mean cosine between a user's interests passes `MAX_SIMILARITY`.
-
-    Soft coupling, and an encoder even more, put some of every click into every interest, so they drift together.
-    """
-    return (interests.similarity().mean() - MAX_SIMILARITY).relu() / (1 - MAX_SIMILARITY)

@@ -18,7 +18,7 @@ NEGLIGIBLE = 1e-12
 class Task(NamedTuple):
     """The part of a softmax problem that needs no gradient."""
 
-    shares: Tensor  # [targets, slots]: the probability that each positive should get
+    shares: Tensor  # [targets, slots]: the weight of each positive
     corrections: Tensor  # [negatives]: added to the negatives' scores
     masked: Tensor  # [targets, any]: negatives that don't count; one past the last masks nothing
     power: float
@@ -67,6 +67,7 @@ class _Chunked(torch.autograd.Function):
             log_chances = task.logits(attended, positives, rows).log_softmax(dim=1)
             loss -= (task.shares[rows] * log_chances[:, width + 1 :]).sum()
             chances = log_chances.clamp_min_(math.log(NEGLIGIBLE)).mul_(math.log2(math.e)).exp2_()
+            chances.mul_(task.shares[rows].sum(dim=1, keepdim=True))
             positive_grad[rows] = chances[:, width + 1 :] - task.shares[rows]
             score_grad = scores.mul_((chances[:, :width] / totals)[:, None]) if count > 1 else chances[:, None, :width]
             interest_grad[rows] = score_grad @ negatives

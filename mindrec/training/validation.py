@@ -1,18 +1,18 @@
 """The held-out clicks that early stopping watches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from mindrec.data.clicklog import ClickLog
+from mindrec.data.ledger import Ledger
 from mindrec.data.sequences import Sequences
 from mindrec.data.splits import Holdout
 from mindrec.errors import DataError
 from mindrec.metrics import find_hits, ranking_metrics
 from mindrec.nn.inference import infer_interests
 from mindrec.nn.network import Network
-from mindrec.retrieval.index import ExactIndex, searchable
+from mindrec.retrieval.index import Eligible, ExactIndex
 
 # Deeper than the usual 10, which makes the figure steadier on a sample of users.
 DEPTH = 50
@@ -25,12 +25,13 @@ MIN_DISCOVERY_SHARE = 0.2
 
 @dataclass(frozen=True)
 class Validation:
-    """`users` are codes in the log, or -1."""
+    """`users` are codes in the ledger, or -1."""
 
     users: np.ndarray
     histories: Sequences
     targets: Sequences
     excluded: Sequences
+    trained: Eligible | None = None
 
     @classmethod
     def of(cls, users: np.ndarray, histories: Sequences, targets: Sequences) -> "Validation":
@@ -47,21 +48,23 @@ class Validation:
 
     @torch.no_grad()
     def score(self, network: Network) -> float:
+        """Items without clicks are left out, since they only get their place when training has ended."""
         table, profiles = network.items.table(), network.profiles.of_users(self.users)
-        vectors, active, _ = infer_interests(network.users, table, self.histories, profiles)
-        return self.ndcg(ExactIndex(table).search(searchable(vectors, active), DEPTH, self.excluded)[0])
+        interests = infer_interests(network.users, table, self.histories, profiles).searchable()
+        return self.ndcg(ExactIndex(table).search(interests, DEPTH, self.excluded, self.trained)[0])
 
 
-def prepare_validation(log: ClickLog, holdout: Holdout | None, seed: int) -> tuple[Sequences, Validation | None]:
+def prepare_validation(ledger: Ledger, holdout: Holdout | None, seed: int) -> tuple[Sequences, Validation | None]:
     """The histories to train on, and what to validate with.
 
     Without a holdout, the last clicks of a sample of users are withheld. A log too small for a meaningful
     sample gets no validation.
     """
-    limit = int(np.clip(MAX_SCORES // log.catalogue, 500, MAX_USERS))
+    limit = int(np.clip(MAX_SCORES // np.count_nonzero(ledger.counts), 500, MAX_USERS))
+    trained_items = None if ledger.counts.all() else Eligible(ledger.counts > 0)
     if holdout is not None:
-        return log.histories, _from_holdout(log, holdout, limit, seed)
-    histories = log.histories
+        return ledger.histories, replace(_from_holdout(ledger, holdout, limit, seed), trained=trained_items)
+    histories = ledger.histories
     eligible = np.flatnonzero(histories.lengths > 2)
     count = min(limit, len(eligible), int(len(histories.items) * MAX_SHARE_OF_CLICKS))
     if count < MIN_USERS:
@@ -70,17 +73,18 @@ def prepare_validation(log: ClickLog, holdout: Holdout | None, seed: int) -> tup
     trained = np.ones(len(histories.items), bool)
     trained[histories.offsets[users + 1] - 1] = False
     remaining = histories.keep(trained)
-    return remaining, Validation.of(users, remaining.take(users), histories.take(users, last=1))
+    validation = Validation.of(users, remaining.take(users), histories.take(users, last=1))
+    return remaining, replace(validation, trained=trained_items)
 
 
-def _from_holdout(log: ClickLog, holdout: Holdout, limit: int, seed: int) -> Validation:
+def _from_holdout(ledger: Ledger, holdout: Holdout, limit: int, seed: int) -> Validation:
     if not isinstance(holdout, Holdout):
         raise DataError(f"valid must be a Holdout, as split returns, not {type(holdout).__name__}")
     holdout = holdout.sample(limit, seed=seed)
     users = holdout.users()
-    histories, targets = (log.encode(frame, users) for frame in (holdout.history, holdout.targets))
+    histories, targets = (ledger.encode(frame, users) for frame in (holdout.history, holdout.targets))
     histories, targets = histories.keep(histories.items >= 0), targets.keep(targets.items >= 0).distinct()
     rows = np.flatnonzero((histories.lengths > 0) & (targets.lengths > 0))
     if not len(rows):
         raise DataError("no user in valid has both a history and a target among the training items")
-    return Validation.of(log.users.codes(users.ids[rows]), histories.take(rows), targets.take(rows))
+    return Validation.of(ledger.users.codes(users.ids[rows]), histories.take(rows), targets.take(rows))

@@ -11,7 +11,7 @@ from mindrec.data.splits import Holdout
 from mindrec.evaluation.comparison import Comparison
 from mindrec.evaluation.report import charts
 from mindrec.evaluation.report.flows import example_users, flow
-from mindrec.recommender import Recommender
+from mindrec.models.recommender import Recommender
 from mindrec.system import replacing
 
 

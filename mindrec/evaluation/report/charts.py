@@ -15,7 +15,7 @@ from torch.nn.functional import normalize
 from mindrec.data.ids import Vocabulary
 from mindrec.data.splits import Holdout
 from mindrec.evaluation.comparison import LABELS, Comparison
-from mindrec.recommender import Recommender
+from mindrec.models.recommender import Recommender
 
 INTEREST_COLOURS = ("#3b6fd4", "#e07b28", "#2a9d6f", "#b350b8", "#d1495b", "#8a6d3b", "#1ba3b8", "#7d8597")
 MODEL_COLOURS = ("#3b6fd4", "#8d99ae", "#cfd5de", "#e0b528")

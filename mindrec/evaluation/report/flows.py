@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mindrec.recommender import Recommender
+from mindrec.models.recommender import Recommender
 
 CLICKS_PER_INTEREST = 4
 LIST_LENGTH = 12

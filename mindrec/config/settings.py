@@ -1,0 +1,105 @@
+"""The settings that a user may give, each with its help and its range, and the presets."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from mindrec.errors import ConfigError
+from mindrec.limits import require_choice, require_number
+
+
+def _number(default: float | None, low: float, high: float, help: str) -> Any:
+    """Whole-number bounds mark a whole-number setting."""
+    return field(default=default, metadata={"range": (low, high), "help": help})
+
+
+def _choice(choices: tuple[str, ...], help: str) -> Any:
+    return field(default=choices[0], metadata={"choices": choices, "help": help})
+
+
+def _switch(default: bool | None, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """How a `Recommender` is built and trained. A setting left at None is chosen from the data by `fit`.
+
+    Each field's `metadata` has its `help`, and its `range` or `choices`.
+    """
+
+    interests: int = _number(4, 1, 64, "vectors for each user")
+    dim: int | None = _number(None, 2, 2048, "the width of item and interest vectors")
+    window: int | None = _number(None, 1, 2048, "how many of the newest clicks the network reads")
+    extractor: str = _choice(("topics", "b2i", "comirec-dr", "comirec-sa", "none"), "how clicks become interests")
+    iterations: int = _number(3, 1, 20, "rounds of routing")
+    adaptive_interests: bool = _switch(False, "give a history of n clicks at most log2(n) interests, as MIND does")
+    recency_prior: bool = _switch(True, "weight clicks by their age")
+    residual: bool = _switch(True, "give the newest click a path of its own")
+    encoder_layers: int | None = _number(None, 0, 24, "transformer layers before the routing")
+    title_words: bool = _switch(True, "use the words of item titles as features")
+    unordered_baskets: bool = _switch(True, "treat a user's events with one timestamp as a set")
+    attention: str = _choice(("calibrated", "paper"), "whether every candidate attends, or the label alone")
+    attention_power: float | None = _number(None, 0.01, 1000.0, "how sharply an item picks its best interest")
+    balance: float | None = _number(None, 0.0, 100.0, "the penalty on unused interests, which b2i needs")
+    similarity: str = _choice(("cosine", "dot"), "how an interest scores an item")
+    temperature: float | None = _number(None, 0.001, 100.0, "divides the scores")
+    dropout: float | None = _number(None, 0.0, 0.95, "the share of click features hidden in training")
+    negatives: int | None = _number(None, 0, 1_000_000, "items sampled for each batch; 0 takes all")
+    mask_seen: bool | None = _switch(None, "keep a history's own clicks out of its negatives")
+    horizon: int | None = _number(None, 1, 10_000, "how many clicks ahead a training target may lie")
+    epochs: int | None = _number(None, 1, 100_000, "passes over the events")
+    batch_size: int | None = _number(None, 1, 1_048_576, "training targets in a step")
+    learning_rate: float | None = _number(None, 1e-9, math.inf, "Adam's peak rate")
+    patience: int = _number(4, 1, 100_000, "stop after so many epochs without a better validation score")
+    time_budget: float | None = _number(None, 0.001, 1e8, "finish within so many seconds")
+    seed: int = _number(0, 0, 2**32 - 1, "makes a run repeatable")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            name, value = setting.name, getattr(self, setting.name)
+            if value is None and setting.default is None:
+                continue
+            if "choices" in setting.metadata:
+                require_choice(name, value, setting.metadata["choices"])
+            elif "range" in setting.metadata:
+                low, high = setting.metadata["range"]
+                require_number(name, value, low, high, whole=isinstance(low, int))
+                # NumPy's numbers would not survive JSON.
+                object.__setattr__(self, name, type(low)(value))
+            elif not isinstance(value, bool):
+                raise ConfigError(f"{name} must be True or False, not {value!r}")
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> "Config":
+        """One of "default", "large", "paper", "comirec-dr" and "comirec-sa", with any settings changed."""
+        require_choice("preset", name, PRESETS)
+        for setting in changes:
+            require_choice("setting", setting, [each.name for each in fields(cls)])
+        return cls(**{**PRESETS[name], **changes})
+
+
+_PUBLISHED: dict[str, Any] = {
+    "dim": 64,
+    "window": 20,
+    "recency_prior": False,
+    "residual": False,
+    "encoder_layers": 0,
+    "title_words": False,
+    "unordered_baskets": False,
+    "attention": "paper",
+    "balance": 0.0,
+    "similarity": "dot",
+    "dropout": 0.0,
+    "horizon": 1,
+    "negatives": 512,
+    "mask_seen": False,
+    "learning_rate": 0.004,
+}
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "large": {"dim": 128, "negatives": 4096, "epochs": 60, "patience": 8},
+    "paper": {**_PUBLISHED, "extractor": "b2i", "adaptive_interests": True},
+    "comirec-dr": {**_PUBLISHED, "extractor": "comirec-dr"},
+    "comirec-sa": {**_PUBLISHED, "extractor": "comirec-sa"},
+}

@@ -1,0 +1,1 @@
+"""The recommender and the baselines: raw ids and frames outside, codes inside."""

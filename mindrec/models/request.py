@@ -1,0 +1,239 @@
+"""One request, as the facade, the commands and the server all state it, and its translation into codes."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mindrec.data.events import as_events, as_frame, is_frame
+from mindrec.data.features import check_features
+from mindrec.data.ids import Vocabulary, as_id_list, spelling
+from mindrec.data.ledger import Ledger
+from mindrec.data.queries import Query
+from mindrec.data.sequences import Sequences
+from mindrec.engine import Engine
+from mindrec.errors import ConfigError, DataError
+from mindrec.limits import MAX_HISTORY, MAX_K, MAX_RULES, require_choice, require_number
+from mindrec.models.lookup import Lookup
+from mindrec.ranking.lister import Lister
+from mindrec.ranking.options import WHENS, Options
+from mindrec.ranking.pairs import union
+from mindrec.ranking.rules import Boost
+from mindrec.retrieval.index import Eligible
+
+Ids = Iterable[Any]
+Texts = str | Iterable[str]
+ANONYMOUS = np.array([pd.NA], dtype=object)
+
+
+class Coded(NamedTuple):
+    """`attributes` are the columns to show, by the name that was asked for. `unknown` has raw ids."""
+
+    query: Query
+    options: Options
+    attributes: tuple[str, ...] = ()
+    unknown: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Request:
+    """The arguments of `Ranker.recommend`, which describes them, unchecked."""
+
+    users: Ids | None = None
+    history: Ids | pd.DataFrame | None = None
+    context: Ids | pd.DataFrame | None = None
+    k: int = 10
+    when: str | None = None
+    exclude_seen: bool = True
+    candidates: Ids | pd.DataFrame | None = None
+    exclude: Ids | pd.DataFrame | None = None
+    where: Texts | None = None
+    boost: Mapping[str, float] | None = None
+    diversity: float = 0.0
+    diversify_by: str = "interest"
+    attributes: Texts | None = None
+    user_features: pd.DataFrame | None = None
+    on_unknown: str = "warn"
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "Request":
+        """From a function's arguments or a command's flags, of which the others are ignored."""
+        return cls(**{name: value for name, value in arguments.items() if name in _FIELDS})
+
+    def coded(self, lister: Lister) -> Coded:
+        lookup = Lookup(self.on_unknown)
+        options, query = self.options(lister, lookup), self._query(lister, lookup)
+        return Coded(query, options, self.shown(lister), tuple(lookup.unknown))
+
+    def options(self, lister: Lister, lookup: Lookup) -> Options:
+        require_number("k", self.k, 1, MAX_K, whole=True)
+        require_number("diversity", self.diversity, 0, 1)
+        if not isinstance(self.exclude_seen, bool | np.bool_):
+            raise ConfigError(f"exclude_seen must be True or False, not {self.exclude_seen!r}")
+        if self.diversity or self.diversify_by != "interest":
+            lister.require_grouping(self.diversify_by)
+        eligible = self._eligible(lister, lookup)
+        return Options(
+            k=min(int(self.k), lister.ledger.catalogue if eligible is None else eligible.count),
+            exclude_seen=bool(self.exclude_seen),
+            when=self._when(lister),
+            eligible=eligible,
+            boost=self._boost(lister),
+            diversity=self.diversity,
+            diversify_by=self.diversify_by,
+        )
+
+    def shown(self, lister: Lister) -> tuple[str, ...]:
+        names = _texts(self.attributes, "attributes")
+        for name in names:
+            lister.rules.attributes.name(name)
+        return names
+
+    def _when(self, lister: Lister) -> str:
+        if self.when is None:
+            return "later" if self.users is not None and self.context is None and lister.answers_later else "now"
+        require_choice("when", self.when, WHENS)
+        if self.when == "later" and not lister.answers_later:
+            raise ConfigError(
+                'when="later" needs a model that was fitted on events with times: fit again, or ask "now"'
+            )
+        return self.when
+
+    def _eligible(self, lister: Lister, lookup: Lookup) -> Eligible | None:
+        """The rules that hold for all users alike."""
+        ledger, eligible = lister.ledger, lister.rules.eligible(_texts(self.where, "where"))
+        mask = None
+        if self.candidates is not None and not is_frame(self.candidates):
+            codes = lookup.codes(ledger.item_codes, self.candidates, "candidates")
+            mask = Eligible.among(codes[codes >= 0], ledger.catalogue).mask
+        if self.exclude is not None and not is_frame(self.exclude):
+            codes = ledger.item_codes(as_id_list(self.exclude, "exclude"))
+            mask = np.ones(ledger.catalogue, bool) if mask is None else mask
+            mask[codes[codes >= 0]] = False
+        if mask is None:
+            return eligible
+        return Eligible(mask if eligible is None else mask & eligible.mask)
+
+    def _boost(self, lister: Lister) -> Boost | None:
+        if self.boost is None:
+            return None
+        if not isinstance(self.boost, Mapping):
+            raise ConfigError(f'boost must map conditions to factors, as in {{"brand=acme": 1.5}}, not {self.boost!r}')
+        for condition in _texts(list(self.boost), "boost"):
+            require_number(f"the boost of {condition!r}", self.boost[condition], 1e-9, 1e9)
+        return lister.rules.boost(tuple(self.boost.items())) if self.boost else None
+
+    def _query(self, lister: Lister, lookup: Lookup) -> Query:
+        ledger = lister.ledger
+        if (self.users is None) == (self.history is None):
+            raise ConfigError("pass either users or history")
+        query = (
+            _of_history(ledger, self.history, lookup) if self.users is None else _of_users(ledger, self.users, lookup)
+        )
+        if self.context is not None:
+            added = _context(ledger, self.context, query, lookup)
+            query = replace(query, histories=query.histories.join(added), as_stored=False)
+        if is_frame(self.candidates):
+            query = replace(query, candidates=_own_lists(ledger, self.candidates, "candidates", query, lookup))
+        if is_frame(self.exclude):
+            query = replace(query, exclude=_own_lists(ledger, self.exclude, "exclude", query, Lookup("ignore")))
+        if self.user_features is not None and isinstance(lister, Engine):
+            query = _with_profiles(query, self.user_features, lister)
+        return query
+
+
+_FIELDS = frozenset(field.name for field in fields(Request))
+
+
+def _texts(value: Any, name: str) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    texts = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(text, str) for text in texts):
+        raise ConfigError(f"{name} takes text, or a list of texts, not {value!r}")
+    if len(texts) > MAX_RULES:
+        raise ConfigError(f"{name} may have {MAX_RULES} entries, not {len(texts):,}")
+    return texts
+
+
+def _of_users(ledger: Ledger, users: Any, lookup: Lookup) -> Query:
+    asked = list({spelling(user): user for user in as_id_list(users, "users")}.values())
+    codes = lookup.codes(ledger.users.codes, asked, "users")
+    query = Query.of_users(ledger, codes)
+    if (known := codes >= 0).all():
+        return query
+    ids = np.array(asked, dtype=object)
+    ids[known] = query.ids[known]
+    return replace(query, ids=pd.Series(ids).infer_objects().to_numpy(), as_stored=False)
+
+
+def _of_history(ledger: Ledger, history: Any, lookup: Lookup) -> Query:
+    if not is_frame(history):
+        return Query(ANONYMOUS, np.array([-1]), _clicks(ledger, history, "history", lookup))
+    events = as_events(history, "history", allow_empty=True)
+    owners = Vocabulary(events["user_id"].unique())
+    return Query(
+        owners.ids.to_numpy(), ledger.users.codes(owners.ids), _events(ledger, events, owners, "history", lookup)
+    )
+
+
+def _context(ledger: Ledger, context: Any, query: Query, lookup: Lookup) -> Sequences:
+    """A list is for every user of the query, and an events frame gives each their own."""
+    if is_frame(context):
+        events = as_events(context, "context", allow_empty=True)
+        return _events(ledger, events, _owners(query, "context"), "context", lookup)
+    return _clicks(ledger, context, "context", lookup).take(np.zeros(len(query), np.int64))
+
+
+def _clicks(ledger: Ledger, ids: Any, name: str, lookup: Lookup) -> Sequences:
+    ids = as_id_list(ids, name)
+    _require_short(len(ids))
+    codes = lookup.codes(ledger.item_codes, ids, f"items in the {name}")
+    return ledger.as_newest(Sequences.from_table(codes[None]))
+
+
+def _events(ledger: Ledger, events: pd.DataFrame, owners: Vocabulary, name: str, lookup: Lookup) -> Sequences:
+    clicks = ledger.encode(events, owners)
+    _require_short(clicks.lengths.max(initial=0))
+    if (clicks.items < 0).any():
+        asked = events["item_id"][owners.codes(events["user_id"]) >= 0]
+        lookup.codes(ledger.item_codes, asked.unique(), f"items in the {name}")
+    return clicks.keep(clicks.items >= 0)
+
+
+def _require_short(length: int) -> None:
+    if length > MAX_HISTORY:
+        raise DataError(f"a history may have {MAX_HISTORY:,} clicks, not {length:,}: pass the newest")
+
+
+def _own_lists(ledger: Ledger, frame: Any, name: str, query: Query, lookup: Lookup) -> Sequences:
+    frame = as_frame(frame, name, "user_id", "item_id")
+    rows = _owners(query, name).codes(frame["user_id"])
+    ids, rows = frame["item_id"][rows >= 0], rows[rows >= 0]
+    items = ledger.item_codes(ids)
+    lookup.report(ids[items < 0].unique().tolist(), name)
+    return union([Sequences.from_pairs(rows[items >= 0], items[items >= 0], len(query))])
+
+
+def _owners(query: Query, name: str) -> Vocabulary:
+    if query.ids is ANONYMOUS:
+        raise DataError(f"a history without a user takes {name} as a list of items, not as a frame")
+    return Vocabulary(query.ids if query.ids.dtype.kind == "i" else [spelling(user) for user in query.ids])
+
+
+def _with_profiles(query: Query, frame: Any, engine: Engine) -> Query:
+    """An anonymous history takes the frame's only row, which needs no id."""
+    ids, fitted = query.ids, engine.trained.user_features
+    if ids is ANONYMOUS:
+        frame = as_frame(frame, "user_features")
+        if len(frame) != 1:
+            raise DataError(f"user_features for one anonymous history must have one row, not {len(frame)}")
+        ids, frame = np.array([0]), frame.assign(user_id=0)
+    frame = check_features(frame, "user_id")
+    fitted.require_known_columns(frame, "user_id")
+    owners = Vocabulary(frame["user_id"])
+    rows = owners.codes(ids)
+    profiles = fitted.take(np.zeros(0, np.int64)).merged(frame, "user_id", owners).take(rows)
+    return replace(query, profiles=profiles, has_profile=rows >= 0, as_stored=False)

@@ -1,0 +1,1 @@
+"""Questions to an engine other than its lists, in integer codes."""

@@ -1,0 +1,160 @@
+"""A row of items for each of a user's topics."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mindrec.data.queries import Query
+from mindrec.data.sequences import Sequences
+from mindrec.engine import Engine
+from mindrec.questions.interests import Routed
+from mindrec.ranking.diversity import diversified
+from mindrec.ranking.lister import blocks
+from mindrec.ranking.options import Options
+from mindrec.ranking.pairs import union
+from mindrec.ranking.scorers import NowScorer
+from mindrec.retrieval.index import Lists
+
+SAME_TOPIC = 0.6  # the cosine from which two topics make one shelf
+CONTEXT_SHARE = 0.3  # in a shelf's search; in an interest the context dominates, and all shelves would look alike
+POOL = 4  # times k: how many of a topic's nearest items the ranking chooses among
+MIN_CATEGORY_SHARE = 0.4
+
+
+class Shelf(NamedTuple):
+    """A user without clicks gets one, whose `interest` and `centre` are -1."""
+
+    row: int
+    interest: int
+    centre: int  # the most central click's item
+    category: str | None
+    items: np.ndarray
+    scores: np.ndarray
+
+
+class _Topics(NamedTuple):
+    """One user's, strongest first."""
+
+    interests: list[int]
+    membership: np.ndarray  # [topics, clicks]
+    clicks: np.ndarray
+    directions: np.ndarray  # [topics, dim]
+    centres: np.ndarray
+
+
+@torch.inference_mode()
+def shelves_of(engine: Engine, query: Query, options: Options) -> list[Shelf]:
+    """By user, and then strongest first."""
+    shelves: list[Shelf] = []
+    has_clicks = query.histories.lengths > 0
+    if len(cold := np.flatnonzero(~has_clicks)):
+        for row, items, scores, _ in zip(cold, *engine.lists(query.take(cold), options), strict=True):
+            shelves.append(Shelf(row, -1, -1, None, items[items >= 0], scores[items >= 0]))
+    for rows in blocks(len(query), options.k * POOL * engine.trained.network.architecture.interests):
+        if len(rows := rows[has_clicks[rows]]):
+            shelves += [shelf._replace(row=rows[shelf.row]) for shelf in _shelves(engine, query.take(rows), options)]
+    return sorted((shelf for shelf in shelves if len(shelf.items)), key=lambda shelf: shelf.row)
+
+
+def _shelves(engine: Engine, query: Query, options: Options) -> list[Shelf]:
+    routed = Routed.of(engine, query)
+    topics = [_topics(engine.table, query.histories, routed, row) for row in range(len(query))]
+    count = max(len(each.interests) for each in topics)
+    # A user with fewer topics repeats them, which adds nothing to a search.
+    directions = engine.table.new_tensor(
+        np.stack([np.resize(each.directions, (count, engine.table.shape[1])) for each in topics])
+    )
+    chosen = torch.from_numpy(np.stack([np.resize(each.interests, count) for each in topics]))
+    contexts = functional.normalize(routed.vectors[torch.arange(len(query))[:, None], chosen], dim=-1)
+    finder = NowScorer(engine.table, engine.index, functional.normalize(directions + CONTEXT_SHARE * contexts, dim=-1))
+
+    excluded, pairs = engine.excluded(query, options), query.candidates
+    depth = min(len(engine.table), max(POOL, count) * options.k)
+    if pairs is None:
+        parts = [slice(number, number + 1) for number in range(count)]
+        found = [finder.retrieve(depth, excluded, level, part) for level in options.levels() for part in parts]
+        pairs = union([Sequences.empty(len(query)), *found])
+    pairs = engine.allowed(pairs, query, excluded, options)
+    scores = engine.scores(engine.scorer(query, options.when), pairs, options).total
+    nearness = finder.products(finder.interests, pairs)
+
+    shelves = []
+    for row, each in enumerate(topics):
+        own = slice(*pairs.offsets[row : row + 2])
+        items, own_scores = pairs.items[own], scores[own]
+        for number, places in enumerate(_share_out(nearness[own, : len(each.interests)], options.k)):
+            listed = _best(engine, items[places], own_scores[places], options)
+            category = _marking_category(engine, each.clicks, each.membership, number)
+            kept = listed.items[0] >= 0
+            shelf = (
+                each.interests[number],
+                each.centres[number],
+                category,
+                listed.items[0, kept],
+                listed.scores[0, kept],
+            )
+            shelves.append(Shelf(row, *shelf))
+    return shelves
+
+
+def _topics(table: Tensor, histories: Sequences, routed: Routed, row: int) -> _Topics:
+    present = routed.places[row] >= 0
+    clicks, membership = histories.items[routed.places[row, present]], routed.membership[row][:, present]
+    units = _unit(table[torch.from_numpy(clicks)].cpu().numpy())
+    recency = np.arange(len(clicks), 0, -1) ** -0.5
+    groups = {int(interest): membership[interest] for interest in np.flatnonzero(routed.active[row])}
+    while True:
+        interests = sorted(groups, key=lambda interest: -(groups[interest] @ recency))
+        membership = np.stack([groups[interest] for interest in interests])
+        directions = _unit(membership @ units)
+        likeness = np.triu(directions @ directions.T, 1)
+        if likeness.max() < SAME_TOPIC:
+            centres = clicks[(membership * (directions @ units.T)).argmax(axis=1)]
+            return _Topics(interests, membership, clicks, directions, centres)
+        stronger, weaker = np.unravel_index(likeness.argmax(), likeness.shape)
+        groups[interests[stronger]] = groups[interests[stronger]] + groups.pop(interests[weaker])
+
+
+def _share_out(nearness: np.ndarray, k: int) -> list[np.ndarray]:
+    """From `[items, shelves]`, each shelf's pool: the items nearest to it, topped up to `k` from what others spare."""
+    owners = nearness.argmax(axis=1)
+    for shelf in range(nearness.shape[1]):
+        for item in np.argsort(-nearness[:, shelf], kind="stable"):
+            if np.count_nonzero(owners == shelf) >= k:
+                break
+            if owners[item] > shelf or np.count_nonzero(owners == owners[item]) > k:
+                owners[item] = shelf
+    return [np.flatnonzero(owners == shelf) for shelf in range(nearness.shape[1])]
+
+
+def _best(engine: Engine, items: np.ndarray, scores: np.ndarray, options: Options) -> Lists:
+    by_category = options.diversify_by != "interest"
+    groups = engine.rules.groups(options.diversify_by).members if by_category else None
+    pool = Sequences.from_lengths(items, [len(items)])
+    return diversified(pool, scores, np.zeros(len(items), np.int64), groups, options.k, options.diversity)
+
+
+def _marking_category(engine: Engine, clicks: np.ndarray, membership: np.ndarray, shelf: int) -> str | None:
+    """The value that much of this topic has, and little of the catalogue and of the user's other topics."""
+    inside = membership[shelf] / membership[shelf].sum()
+    outside = membership.sum(axis=0) - membership[shelf]
+    best: tuple[float, str | None] = (0.0, None)
+    for column in engine.category_columns:
+        groups = engine.rules.groups(column)
+        held = groups.members.take(clicks)
+        values, places = np.unique(held.items, return_inverse=True)
+        share = np.bincount(places, inside[held.rows()], len(values))
+        elsewhere = np.bincount(places, outside[held.rows()], len(values)) / max(outside.sum(), 1e-6)
+        usual = (groups.sizes[values] / engine.ledger.catalogue + elsewhere) / 2
+        marks = share * np.log((share + 0.05) / (usual + 0.05)) * (share >= MIN_CATEGORY_SHARE)
+        if len(marks) and marks.max() > best[0]:
+            name = groups.names[values[marks.argmax()]]
+            best = marks.max(), name if any(map(str.isalpha, name)) else f"{column} {name}"
+    return best[1]
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)

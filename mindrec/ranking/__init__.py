@@ -1,0 +1,1 @@
+"""What decides among the retrieved items: the terms of a score, the rules, and diversity."""

@@ -1,0 +1,58 @@
+"""The ranking for the coming days: its weights, and the tables that its terms read."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from mindrec.data.ledger import Ledger
+from mindrec.ranking.decay import Distinct, decayed
+from mindrec.ranking.neighbours import as_matrix, in_runs, nearest_items
+from mindrec.ranking.trend import Trend
+
+# Half-lives, as shares of the log's span.
+TREND_LIVES = np.array([1 / 300, 1 / 30, np.inf])
+REPEAT_LIVES = np.array([1 / 100, 1 / 10, np.inf])
+TASTE_LIFE = 1 / 3
+TOGETHER_LIFE = 1 / 10
+NEIGHBOURS = 100
+RUN_LENGTH = 200
+TRENDS = [f"trend.{number}" for number in range(len(TREND_LIVES))]
+NOW_WEIGHTS = {"interest.best": 1.0}
+POPULAR_WEIGHTS = {TRENDS[1]: 0.5, TRENDS[2]: 0.5}
+
+
+@dataclass(frozen=True, eq=False)
+class Ranking:
+    """A score is the sum of `weights[name] * feature`, and a name is `term.part`; see `Evidence.features`.
+
+    `cold_weights` rank for users without a history, by trend alone. `span` is the length of the fitted log, which
+    sets the half-lives. It stays as the log grows, because the weights belong to it.
+    """
+
+    span: float
+    trend: Trend
+    neighbours: sparse.csr_array
+    weights: dict[str, float] = field(default_factory=NOW_WEIGHTS.copy)
+    cold_weights: dict[str, float] = field(default_factory=POPULAR_WEIGHTS.copy)
+
+    @classmethod
+    def of(cls, ledger: Ledger, span: float) -> "Ranking":
+        """The tables of a timed ledger, with the weights of the next click."""
+        runs = in_runs(ledger.histories, RUN_LENGTH)
+        distinct = Distinct.of(runs)
+        weights = decayed(np.asarray(runs.times)[distinct.newest], ledger.newest, np.array([span * TASTE_LIFE]))
+        neighbours = nearest_items(as_matrix(distinct.pairs, len(ledger.items), weights[:, 0]), NEIGHBOURS)
+        return cls(span, Trend.of(ledger, span * TREND_LIVES), neighbours)
+
+    def weighted_like(self, other: "Ranking") -> "Ranking":
+        return replace(self, weights=other.weights, cold_weights=other.cold_weights)
+
+    @cached_property
+    def trends(self) -> np.ndarray:
+        """`[items, half-lives]`: the features of the trend term."""
+        return np.log1p(self.trend.users).astype(np.float32)
+
+    def trend_term(self, weights: dict[str, float]) -> np.ndarray:
+        return self.trends @ np.array([weights.get(name, 0.0) for name in TRENDS], np.float32)

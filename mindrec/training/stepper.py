@@ -1,0 +1,67 @@
+"""One step of training: a batch, its negatives, the loss and the update."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mindrec.config import Schedule
+from mindrec.data.sequences import Sequences
+from mindrec.nn.network import Network
+from mindrec.system import mixed_precision
+from mindrec.training.batches import Batch, PackedBatches
+from mindrec.training.loss import Objective
+from mindrec.training.negatives import NegativeSampler
+from mindrec.training.optimizer import Optimizer
+from mindrec.training.workers import Workers
+
+
+class Stepper:
+    """Each step is seeded by its number, so a resumed run repeats an unbroken one without saving random states."""
+
+    def __init__(
+        self, network: Network, schedule: Schedule, histories: Sequences, clicks: np.ndarray, target_kinds: np.ndarray
+    ) -> None:
+        """`clicks` counts each item's clicks. `target_kinds` are the codes of the kinds to predict; none is all."""
+        self.network, self.seed, self.workers = network, schedule.seed, Workers.current()
+        self.batches = PackedBatches(
+            histories,
+            length=row_length(network),
+            batch_size=schedule.batch_size,
+            horizon=schedule.horizon,
+            device=network.device,
+            workers=self.workers.size,
+            shuffle_baskets=network.architecture.unordered_baskets,
+            target_kinds=target_kinds,
+        )
+        self.sampler = NegativeSampler(clicks, schedule.negatives, network.device)
+        self.optimizer = Optimizer(network, allow_sparse=self.workers.allows_sparse)
+        self.objective = self.workers.wrap(Objective(network, schedule))
+
+    def rest_of_epoch(self, step: int) -> Iterator[Batch]:
+        epoch, first_step = divmod(step, self.batches.steps)
+        self.network.train()
+        return self.batches.epoch(_seed(self.seed, epoch), self.workers.rank, first_step)
+
+    def step(self, batch: Batch, number: int, rate: float) -> Tensor:
+        device = self.network.device
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        generator.manual_seed(_seed(self.seed, number, self.workers.rank + 1))
+        with mixed_precision(device):
+            loss = self.objective(batch, *self.sampler.draw())
+        loss.backward()
+        self.optimizer.step(rate)
+        return loss.detach()
+
+
+def row_length(network: Network) -> int:
+    """Longer rows cut fewer histories short, but an encoder's cost grows with their square."""
+    tower = network.users
+    wanted = max(64, tower.window) if tower.encoder is not None else max(128, 4 * tower.window)
+    return math.ceil(wanted / tower.block_size) * tower.block_size
+
+
+def _seed(*parts: int) -> int:
+    return int(np.random.SeedSequence(parts).generate_state(1)[0])
