@@ -13,8 +13,8 @@ from mindrec.data.splits import Holdout, split
 from mindrec.errors import DataError
 from mindrec.evaluation.scoring import evaluate, summarize
 from mindrec.models.baselines import BuyAgain, ItemKNN, Popular
+from mindrec.models.ranker import Ranker
 from mindrec.models.recommender import Recommender
-from mindrec.ranker import Ranker
 
 log = logging.getLogger(__name__)
 

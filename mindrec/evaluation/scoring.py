@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from mindrec.data.clicklog import ClickLog
+from mindrec.data.ledger import Ledger
 from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
 from mindrec.data.splits import Holdout
@@ -15,8 +15,10 @@ from mindrec.errors import ConfigError, DataError, MindrecWarning
 from mindrec.evaluation.diagnostics import diagnose
 from mindrec.limits import MAX_K, require_number
 from mindrec.metrics import confidence_interval, find_hits, ranking_metrics
+from mindrec.models.lookup import Lookup
+from mindrec.models.ranker import Ranker
 from mindrec.models.recommender import Recommender
-from mindrec.ranker import Ranker
+from mindrec.models.request import Request
 
 
 def evaluate(
@@ -45,7 +47,7 @@ def evaluate(
         raise DataError(f"test must be a Holdout, as split returns, not {type(test).__name__}")
     if not isinstance(model, Ranker):
         raise ConfigError(f"model must be a Recommender or one of the baselines, not {type(model).__name__}")
-    log, users = model._log, test.users()
+    log, users = model.engine.ledger, test.users()
     # Items outside the catalogue get codes of their own, so that repeats and distinct misses count correctly.
     wider = log.with_ids(items=test.history["item_id"]).with_ids(items=test.targets["item_id"])
     wider = replace(wider, catalogue=len(wider.items))
@@ -59,10 +61,9 @@ def evaluate(
         )
     histories, targets, codes = histories.take(rows), targets.take(rows), log.users.codes(users.ids[rows])
 
-    query = Query(
-        users.ids.to_numpy()[rows], codes, histories.keep(histories.items < log.catalogue), np.full(len(rows), -1)
-    )
-    lists = model._lists(query, model._options(depths[-1], exclude_seen, None, None, diversity, diversify_by, "ignore"))
+    query = Query(users.ids.to_numpy()[rows], codes, histories.keep(histories.items < log.catalogue))
+    request = Request(k=depths[-1], exclude_seen=exclude_seen, diversity=diversity, diversify_by=diversify_by)
+    lists = model.engine.lists(query, request.options(model.engine, Lookup("ignore")))
     hits = find_hits(lists.items, targets)
     columns: dict[str, np.ndarray] = {}
     coverage = {}
@@ -70,7 +71,7 @@ def evaluate(
         columns |= {f"{name}@{depth}": values for name, values in ranking_metrics(hits, targets.lengths, depth).items()}
         coverage[f"coverage@{depth}"] = float(np.count_nonzero(np.unique(lists.items[:, :depth]) >= 0) / log.catalogue)
     if isinstance(model, Recommender):
-        columns |= diagnose(model._fitted, query, lists, depths)
+        columns |= diagnose(model.engine, query, lists, depths)
     counts = {
         "users": len(rows),
         "targets": len(targets.items),
@@ -99,7 +100,7 @@ def summarize(scores: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, orient="index", columns=["mean", "low", "high"])
 
 
-def _count_trained(log: ClickLog, users: np.ndarray, histories: Sequences, targets: Sequences) -> int:
+def _count_trained(log: Ledger, users: np.ndarray, histories: Sequences, targets: Sequences) -> int:
     """Targets that the model learned for the same user more often than the query's history accounts for."""
     rows = np.flatnonzero(users >= 0)
     wanted = targets.take(rows).keys()
