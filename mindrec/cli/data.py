@@ -10,8 +10,7 @@ import pandas as pd
 from mindrec.cli.arguments import comma_list
 from mindrec.data.events import Dataset
 from mindrec.errors import ConfigError, DataError
-from mindrec.io import read_features
-from mindrec.io.dataset import with_features
+from mindrec.io.dataset import features_for, own_features, with_features
 from mindrec.io.demo import demo_data
 from mindrec.io.interactions import LogReader, describe_counts
 from mindrec.io.movielens import SHA256, load_movielens
@@ -37,6 +36,7 @@ def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = True
         )
     add("--day-first", action="store_true", default=None, help="read 1/2/2024 as 1 February")
     add("--month-first", action="store_false", default=None, dest="day_first", help="read it as January 2")
+    add("--encoding", metavar="NAME", help="of the text files, such as cp1251 (default: Unicode, or else Western)")
     add("--where", action="append", default=[], metavar="CONDITION", help="keep rows such as 'Quantity>0'; repeatable")
     add(
         "--event-types",
@@ -57,7 +57,8 @@ def load_dataset(args: argparse.Namespace, remembered: dict[str, Any] | None = N
     """The log with its features: what `read_dataset` gives for the same options."""
     data = load_events(args, remembered)
     for side in ("item", "user"):
-        data = with_features(data, side, *_feature_flags(args, side))
+        if (features := load_features(args, side, None, data.events)) is not None:
+            data = with_features(data, side, features)
     return data
 
 
@@ -87,6 +88,7 @@ def _given_options(args: argparse.Namespace) -> dict[str, Any]:
         "item": args.item_col,
         "time": False if args.time_col == "none" else args.time_col,
         "day_first": args.day_first,
+        "encoding": args.encoding,
     }
     given = {name: value for name, value in flags.items() if value is not None}
     if args.where:
@@ -98,16 +100,19 @@ def _given_options(args: argparse.Namespace) -> dict[str, Any]:
     return given | {name: least for name, least in minimums.items() if least != 1}
 
 
-def load_features(args: argparse.Namespace, side: str, default: pd.DataFrame | None) -> pd.DataFrame | None:
-    path, id_column, numeric = _feature_flags(args, side)
-    return default if path is None else read_features(path, side, id=id_column, numeric=numeric)
-
-
-def _feature_flags(args: argparse.Namespace, side: str) -> tuple[str | None, str | None, list[str]]:
+def load_features(
+    args: argparse.Namespace, side: str, default: pd.DataFrame | None, events: pd.DataFrame | None = None
+) -> pd.DataFrame | None:
+    """With the `events` that `load_events` gave, their ids choose the id column, and their encoding applies."""
     path, id_column, numeric = (getattr(args, f"{side}s{suffix}") for suffix in ("", "_id_col", "_numeric"))
-    if path is None and (id_column or numeric):
+    options = {} if events is None else events.attrs.get("reading", {}).get("options", {})
+    if path is None and args.data and args.data != "demo" and args.data not in MOVIELENS:
+        path = own_features(args.data, side)
+    if path is not None:
+        return features_for(events, path, side, id_column, numeric, args.encoding or options.get("encoding"))
+    if id_column or numeric:
         raise ConfigError(f"--{side}s-id-col and --{side}s-numeric describe the file given as --{side}s")
-    return path, id_column, numeric
+    return default
 
 
 def summarize_data(events: pd.DataFrame) -> dict[str, Any]:
@@ -120,6 +125,7 @@ def describe_data(summary: dict[str, Any]) -> list[str]:
     if columns := summary.get("columns"):
         chosen = ", ".join(f"{role} = {name}" for role, name in columns.items())
         files = f"{summary['files']:,} file" + "s" * (summary["files"] > 1)
+        files += f" in {summary['encoding']}" if summary.get("encoding") else ""
         lines.append(f"{files}; columns: {chosen}" + ("" if "time" in columns else "; no times, so row order decides"))
     if summary.get("left_out"):
         lines.append(f"rows left out: {describe_counts(summary['left_out'])}")

@@ -1,6 +1,7 @@
 """Turning columns of cells into ids, numbers and lists."""
 
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,15 @@ import pyarrow.compute as pc
 from mindrec.data.ids import clean_ids, parse_ids
 from mindrec.errors import DataError, MindrecWarning, listing
 
-NO_VALUE = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-"])
+NO_VALUE = r"(?i)^(na|#?n/a|<na>|nan|nat|null|none|undefined|\(not set\)|\\n|-)$"
+_DOUBTFUL_IDS = {
+    NO_VALUE: "counts as {} id; if it means none, filter it out with where= or --where",
+    r"^\d([.,]\d+)?[Ee]\+\d+$": "looks rounded by a spreadsheet, so {} id may stand for several: export ids as text",
+}
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, MindrecWarning, stacklevel=3)
 
 
 def is_text(column: pa.ChunkedArray) -> bool:
@@ -21,33 +30,50 @@ def is_list(column: pa.ChunkedArray) -> bool:
     return hasattr(column.type, "value_field")
 
 
-def tidy(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Text without stray spaces, and null for empty cells and NaN."""
+def to_mask(values: pa.ChunkedArray) -> np.ndarray:
+    return values.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def matching(column: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
+    return column.filter(pc.match_substring_regex(column, pattern))
+
+
+def all_match(column: pa.ChunkedArray, pattern: str) -> bool:
+    """Whether this is text, and every cell that is not null matches."""
+    return is_text(column) and bool(pc.all(pc.match_substring_regex(column, pattern)).as_py())
+
+
+def blanked(column: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
+    """Null in place of the text that matches."""
+    return pc.if_else(pc.match_substring_regex(column, pattern), None, column) if is_text(column) else column
+
+
+def tidy(column: pa.ChunkedArray, empty: tuple[str, ...] = ("",)) -> pa.ChunkedArray:
+    """One type of text, without stray spaces, and null for `empty` cells and NaN."""
     if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
-    if column.type in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
-        column = pc.utf8_trim_whitespace(column.cast(pa.string()))
-        return blanked(column, pc.equal(column, ""))
-    return blanked(column, pc.is_nan(column)) if pa.types.is_floating(column.type) else column
+        column = column.cast(pa.dictionary(column.type.index_type, _usual_type(column.type.value_type)))
+    column = column.cast(_usual_type(column.type))
+    if is_text(column):
+        column = pc.utf8_trim_whitespace(column)
+        return pc.if_else(pc.is_in(column, pa.array(empty)), None, column)
+    return pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column
 
 
-def blanked(column: pa.ChunkedArray, where: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.if_else(where, None, column) if pc.any(where).as_py() else column
-
-
-def without_placeholders(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Null for NA and its kin. Never for ids, where such text may be meant."""
-    return blanked(column, pc.is_in(pc.utf8_lower(column), NO_VALUE)) if is_text(column) else column
+def _usual_type(kind: pa.DataType) -> pa.DataType:
+    """Arrow's kernels lack some of the layouts that polars and DuckDB hand over."""
+    if pa.types.is_dictionary(kind):
+        return _usual_type(kind.value_type)
+    if hasattr(kind, "value_field"):
+        return pa.list_(_usual_type(kind.value_type))
+    return pa.string() if kind in (pa.large_string(), pa.string_view(), pa.null()) else kind
 
 
 def as_numbers(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
     """Text as integers or floats, if all of it is."""
     for kind in (pa.int64(), pa.float64()):
-        try:
+        with suppress(pa.ArrowInvalid):
             column.slice(0, 100).cast(kind)  # a failing cast is slow on a long column
             return column.cast(kind)
-        except pa.ArrowInvalid:
-            continue
     return None
 
 
@@ -56,29 +82,25 @@ def plain_decimals(column: pa.ChunkedArray) -> pa.ChunkedArray:
     for group, decimal in (", \u00a0", r"\."), (". \u00a0", ","):
         form = rf"^-?(\d+|\d{{1,3}}([{group}]\d{{3}})+)({decimal}\d+)?$"
         proof = rf"{decimal}(\d{{1,2}}|\d{{4,}})$|[{group}].*[{group}{decimal}]|\d \d"
-        if (
-            pc.all(pc.match_substring_regex(column, form)).as_py()
-            and pc.any(pc.match_substring_regex(column, proof)).as_py()
-        ):
+        if all_match(column, form) and matching(column, proof):
             return pc.replace_substring(pc.replace_substring_regex(column, f"[{group}]", ""), ",", ".")
     return column
 
 
-def non_numbers(column: pa.ChunkedArray) -> list[str]:
-    """The cells of a text column that are not plain numbers."""
-    return column.filter(pc.invert(pc.match_substring_regex(column, r"^-?\d+(\.\d+)?$"))).to_pylist()
+def non_numbers(column: pa.ChunkedArray) -> str:
+    """A few of a text column's cells that are not plain numbers, for a message."""
+    return listing(blanked(column, r"^-?\d+(\.\d+)?$").drop_null()[:4].to_pylist(), 3)
 
 
 def split_lists(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Read text such as `[1, 2]`, `a|b`, `a,b` or `1 2` as lists."""
-    text = pc.replace_substring_regex(column, r"^\[\s*|\s*\]$", "")
-    separator = next((mark for mark in "|;," if pc.any(pc.match_substring(text, mark)).as_py()), r"\s")
-    text = pc.replace_substring_regex(text, r"""^['"]|['"]$""", "")
+    text = pc.replace_substring_regex(column, r"""^\[?\s*['"]?|['"]?\s*\]?$""", "")
+    separator = next((mark for mark in "|;," if matching(text, f"[{mark}]")), r"\s")
     return pc.split_pattern_regex(text, rf"""['"]?\s*[{separator}]\s*['"]?""")
 
 
 def is_bracketed(column: pa.ChunkedArray) -> bool:
-    return is_text(column) and bool(pc.all(pc.match_substring_regex(column.slice(0, 1000), r"^\[.*\]$")).as_py())
+    return all_match(column[:1000], r"^\[.*\]$")
 
 
 def joined(columns: list[pa.ChunkedArray]) -> pa.ChunkedArray:
@@ -93,18 +115,10 @@ def as_ids(column: pa.ChunkedArray, name: str, *, from_text: bool) -> pd.Series:
     """A column without nulls as cleaned ids."""
     if pa.types.is_nested(column.type):
         raise DataError(f"the {name} column holds lists or records, not ids")
-    if not (from_text and is_text(column)):
+    if not is_text(column):
         return clean_ids(column.to_pandas().rename(name))
     encoded = column.dictionary_encode().combine_chunks()
-    distinct = parse_ids(encoded.dictionary)
-    if is_text(distinct):
-        placeholder = pc.is_in(pc.utf8_lower(distinct), NO_VALUE)
-        if pc.any(placeholder).as_py() and not is_text(parse_ids(distinct.filter(pc.invert(placeholder)))):
-            found = distinct.filter(placeholder).to_pylist()
-            message = f"{listing(found)} counts as a {name} id; if it means none, filter it out with where= or --where"
-            warnings.warn(message, MindrecWarning, stacklevel=2)
-    return distinct.take(encoded.indices).to_pandas()
-
-
-def to_mask(values: pa.ChunkedArray) -> np.ndarray:
-    return values.fill_null(False).to_numpy(zero_copy_only=False)
+    for pattern, doubt in _DOUBTFUL_IDS.items():
+        if found := matching(encoded.dictionary, pattern):
+            warn(f"{listing(found[:4].to_pylist(), 3)} {doubt.format(f'an {name}' if name == 'item' else f'a {name}')}")
+    return (parse_ids(encoded.dictionary).take(encoded.indices) if from_text else column).to_pandas()

@@ -1,6 +1,5 @@
 """Reading item and user features, with the same reader as for logs."""
 
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,52 +8,59 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mindrec.data.features import check_features, is_title_column
-from mindrec.errors import DataError, MindrecWarning, listing
+from mindrec.data.ids import as_data_errors
+from mindrec.errors import DataError, listing
 from mindrec.io import cells
-from mindrec.io.delimited import Table
+from mindrec.io.columns import Column, Table, named_column, plain, usual_column
 from mindrec.io.interactions import describe_counts
-from mindrec.io.names import Column, named_column, plain, usual_column
-from mindrec.io.tables import Source, read_tables
+from mindrec.io.tables import Source, read_tables, source_name
 from mindrec.limits import require_choice
 
+# 1.5, 1,250, $9, USD 9, 9 kr or 9%.
+_AMOUNT = r"^-?\d+([.,'\pZ]\d+)+$|^-?(\D{0,3}\p{Sc}|[A-Z]{3} )\pZ?-?\d[\d.,]*$|^-?\d[\d.,]*\pZ?(\p{Sc}|%|\pZ\pL{2,3})$"
 
-def read_features(source: Source, of: str = "item", *, id: Column = None, numeric: Sequence[str] = ()) -> pd.DataFrame:
+
+@as_data_errors("the features")
+def read_features(
+    source: Source, of: str = "item", *, id: Column = None, numeric: Sequence[str] = (), encoding: str | None = None
+) -> pd.DataFrame:
     """Read the features `of` "item" or "user" into a frame for `fit`.
 
     Args:
-        id: The id column's name or position. By default it is found by its usual name, or is the first of a file
-            without a header.
+        id: The id column's name or position. By default it has a usual name, or is the first where there is no header.
         numeric: Columns of whole numbers that are amounts. Otherwise whole numbers are categories.
+        encoding: As for `read_interactions`.
     """
     require_choice("kind of features", of, ("item", "user"))
-    key, tables = f"{of}_id", list(read_tables(source, [id]))
+    return features_of(list(read_tables(source, of, [id], encoding)), source_name(source), of, id, numeric)
+
+
+def features_of(tables: list[Table], source: str, of: str, id: Column, numeric: Sequence[str]) -> pd.DataFrame:
     if not sum(len(table.data) for table in tables):
-        raise DataError(f"no {of} features in {tables[0].name if tables else source}")
-    first = tables[0]
+        raise DataError(f"no {of} features in {source}")
+    first, key = tables[0], f"{of}_id"
     names, at = first.data.column_names, _id_column(first, of, id)
     if other := next((table for table in tables if table.data.column_names != names), None):
         raise DataError(f"{other.name} has other columns than {first.name}")
-    amounts = {named_column(names, name, first.name) for name in ([numeric] if isinstance(numeric, str) else numeric)}
-    try:
-        columns = [
-            cells.joined([cells.tidy(table.data.column(each)) for table in tables]) for each in range(len(names))
-        ]
-        if cells.is_text(ids := columns[at]) and len(ids) > 1 and str(ids[-1]).lower() in ("total", "grand total"):
-            columns[at] = cells.blanked(ids, pc.equal(ids, ids[-1]))  # a spreadsheet's sum, not an id
-        has_id = columns[at].is_valid()
-        features = {key: cells.as_ids(columns[at].filter(has_id), of, from_text=first.is_text)}
-        for position, (name, column) in enumerate(zip(names, columns, strict=True)):
-            if position != at and column.null_count < len(column):
-                label, values = _feature(name, column.filter(has_id), first, amount=position in amounts)
-                if label in features:
-                    raise DataError(f"{first.name} has two columns that would be named {label!r}: rename one")
-                features[label] = values
-    except pa.ArrowException as error:
-        raise DataError(f"a column of {first.name} has a type that can't serve: {str(error)[:200]}") from error
-    without_id = pd.concat([column.filter(pc.invert(has_id)).is_valid().to_pandas() for column in columns], axis=1)
-    left_out = sum((table.left_out for table in tables), Counter({f"no {of} id": int(without_id.any(axis=1).sum())}))
-    if left_out:
-        warnings.warn(f"rows left out of {first.name}: {describe_counts(left_out)}", MindrecWarning, stacklevel=2)
+    amounts = {named_column(names, name, source) for name in ([numeric] if isinstance(numeric, str) else numeric)}
+    parts = {each: [table.cells(each) for table in tables] for each in range(len(names))}
+    if nested := [each for each in parts if each != at and any(map(_is_nested, parts[each]))]:
+        cells.warn(f"nested columns of {source} are skipped: {listing(names[each] for each in nested)}")
+    columns = {each: cells.joined(parts[each]) for each in parts if each not in nested}
+    if len(columns[at]) > 1 and cells.all_match(columns[at][-1:], total := "(?i)^(grand )?total$"):
+        columns[at] = cells.blanked(columns[at], total)  # a spreadsheet's sum, not an id
+    has_id = columns[at].is_valid()
+    features = {key: cells.as_ids(columns[at].filter(has_id), of, from_text=first.is_text)}
+    for each, column in columns.items():
+        if each != at and column.null_count < len(column):
+            label, values = _feature(
+                names[each] + "_2" * (names[each] == key), column.filter(has_id), first, amount=each in amounts
+            )
+            if features.setdefault(label, values) is not values:
+                raise DataError(f"{source} has two columns that would be named {label!r}: rename one")
+    filled = sum(cells.to_mask(column.is_valid()) for column in columns.values()) * ~cells.to_mask(has_id)
+    if left_out := sum((table.left_out for table in tables), Counter({f"no {of} id": int((filled > 0).sum())})):
+        cells.warn(f"rows left out of {source}: {describe_counts(left_out)}")
     return check_features(pd.DataFrame(features), key)
 
 
@@ -62,11 +68,16 @@ def _id_column(table: Table, of: str, wanted: Column) -> int:
     names, option = table.data.column_names, f"id= or --{of}s-id-col"
     if wanted is not None or not table.has_header:
         return named_column(names, wanted or 0, table.name)
-    at = usual_column(names, of, option)
-    at = next((position for position, name in enumerate(names) if plain(name) == "id"), None) if at is None else at
-    if at is None:
+    if (at := usual_column(names, of, option)) is None and "id" not in map(plain, names):
         raise DataError(f"{table.name} has no {of} id column among {listing(names, 20)}: name it with {option}")
-    return at
+    return [*map(plain, names)].index("id") if at is None else at
+
+
+def _is_nested(column: pa.ChunkedArray) -> bool:
+    """Records or lists of lists, also where they are written out as text."""
+    kind = column.type.value_type if cells.is_list(column) else column.type
+    written = cells.all_match(column, r"""^(\[?\{["'}]|\[[\[\]])""") and cells.matching(column, r"^(\{|\[[\[{])")
+    return pa.types.is_nested(kind) or bool(written)
 
 
 def _feature(name: str, column: pa.ChunkedArray, table: Table, *, amount: bool) -> tuple[str, pd.Series]:
@@ -80,28 +91,25 @@ def _feature(name: str, column: pa.ChunkedArray, table: Table, *, amount: bool) 
             if stated == "float_seq" or (entries is not None and pa.types.is_floating(entries.type)):
                 column = column.cast(pa.list_(pa.float32()))
         else:
-            bare = cells.plain_decimals(cells.without_placeholders(column))
-            numbers = cells.as_numbers(bare)
+            bare = cells.blanked(column, cells.NO_VALUE)
+            signs = pc.replace_substring_regex(cells.matching(bare, r"\p{Sc}"), r"\P{Sc}", "").unique()
+            if is_money := len(signs) == 1:  # amounts in several currencies can't be compared
+                bare = pc.replace_substring_regex(bare, r"\pZ*\p{Sc}\pZ*", "")
+            numbers = cells.as_numbers(cells.plain_decimals(bare))
             # Whole numbers stay as written: they are categories, and 007 is not 7.
-            if numbers is not None and (amount or stated == "float" or pa.types.is_floating(numbers.type)):
+            if numbers is not None and (amount or is_money or stated == "float" or numbers.type == pa.float64()):
                 column = numbers.cast(pa.float64(), safe=False)
             elif numbers is None and not table.has_header and _is_title(column):
                 name = "title"
-            elif numbers is None and not amount and pc.any(pc.match_substring_regex(bare, r"^-?\d+\.\d+$")).as_py():
-                message = (
-                    f"the column {name!r} is taken as categories, because of {listing(cells.non_numbers(bare), 3)}"
-                )
-                warnings.warn(message, MindrecWarning, stacklevel=3)
-    if amount:
-        if cells.is_text(column):
-            raise DataError(
-                f"the column {name!r} of {table.name} is not all numbers: {listing(cells.non_numbers(column), 3)}"
-            )
-        column = column if cells.is_list(column) else column.cast(pa.float64(), safe=False)
+            elif numbers is None and not amount and cells.matching(column, _AMOUNT):
+                odd = cells.non_numbers(bare)
+                cells.warn(f"the column {name!r} is taken as categories, because of {odd}: amounts must read 1250.5")
+    if amount and cells.is_text(column):
+        raise DataError(f"the column {name!r} of {table.name} is not all numbers: {cells.non_numbers(column)}")
+    column = column.cast(pa.float64(), safe=False) if amount and not cells.is_list(column) else column
     # pandas would turn integers with gaps into floats, and so categories into numbers.
     return name, column.to_pandas(types_mapper=lambda kind: pd.ArrowDtype(kind) if pa.types.is_integer(kind) else None)
 
 
 def _is_title(column: pa.ChunkedArray) -> bool:
-    spaced = pc.sum(pc.match_substring(column, " ")).as_py() or 0
-    return len(column.unique()) > 0.9 * len(column) and spaced > len(column) / 2
+    return len(column.unique()) > 0.9 * len(column) and len(cells.matching(column, " ")) > len(column) / 2

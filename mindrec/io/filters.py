@@ -1,7 +1,7 @@
 """Choosing rows by a column's value, and by how often users and items occur."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -9,16 +9,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mindrec.errors import ConfigError, DataError, listing
-from mindrec.io.cells import (
-    as_numbers,
-    is_text,
-    non_numbers,
-    plain_decimals,
-    tidy,
-    to_mask,
-    without_placeholders,
-)
+from mindrec.data.ids import as_data_errors
+from mindrec.errors import ConfigError, DataError
+from mindrec.io.cells import NO_VALUE, as_numbers, blanked, non_numbers, plain_decimals, tidy, to_mask
 from mindrec.io.times import parse_times
 
 _ORDERINGS = {">": np.greater, ">=": np.greater_equal, "<": np.less, "<=": np.less_equal}
@@ -41,11 +34,12 @@ class Condition(NamedTuple):
     def __str__(self) -> str:
         return "".join(self)
 
+    @as_data_errors("a filter's column")
     def holds(self, column: pa.ChunkedArray, day_first: bool | None) -> np.ndarray:
         """An empty cell is unequal to everything, and neither larger nor smaller."""
         column = tidy(column)
         if self.operator in _ORDERINGS:
-            column = without_placeholders(column)
+            column = blanked(column, NO_VALUE)
             result = to_mask(column.is_valid()).copy()
             if result.any():
                 result[result] = self._compare(column.drop_null(), day_first)
@@ -62,8 +56,8 @@ class Condition(NamedTuple):
             if cells.dtype.kind == "M":
                 return _ORDERINGS[self.operator](cells, limit).to_numpy()
         elif not pa.types.is_temporal(column.type):
-            if (numbers := as_numbers(plain_decimals(column) if is_text(column) else column)) is None:
-                raise DataError(f"can't apply {self}: {listing(non_numbers(column), 3)} is not a plain number")
+            if (numbers := as_numbers(plain_decimals(column))) is None:
+                raise DataError(f"can't apply {self}: {non_numbers(column)} is not a plain number")
             return _ORDERINGS[self.operator](numbers.to_numpy(), bound[0].as_py())
         raise DataError(f"can't apply {self}: the column's cells and the value must both be numbers, or both dates")
 
@@ -73,15 +67,13 @@ def _comparable(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.replace_substring_regex(pc.utf8_lower(column.cast(pa.string())), r"^(-?\d+)\.0+$", r"\1")
 
 
-def too_rare(events: pd.DataFrame, min_user_events: int, min_item_events: int) -> Iterator[tuple[str, np.ndarray]]:
-    """Reasons and the rows that they remove, repeated until both minimums hold."""
-    wanted = {"user": min_user_events, "item": min_item_events}
-    codes = {side: pd.factorize(events[f"{side}_id"])[0] for side, least in wanted.items() if least > 1}
-    kept, settled = np.ones(len(events), bool), not codes
-    while not settled:
-        settled = True
+def frequent(events: pd.DataFrame, least: dict[str, int], left_out: Counter[str]) -> np.ndarray:
+    """The rows that remain once each user and item has its `least` events. The others are counted in `left_out`."""
+    codes = {side: pd.factorize(events[f"{side}_id"])[0] for side in least if least[side] > 1}
+    kept, before = np.ones(len(events), bool), -1
+    while before != (before := kept.sum()):
         for side, code in codes.items():
-            rare = kept & (np.bincount(code, weights=kept) < wanted[side])[code]
-            if rare.any():
-                kept, settled = kept & ~rare, False
-                yield f"{side} with fewer than {wanted[side]} events", rare
+            rare = kept & (np.bincount(code, weights=kept) < least[side])[code]
+            left_out[f"{side} with fewer than {least[side]} events"] += int(rare.sum())
+            kept &= ~rare
+    return kept

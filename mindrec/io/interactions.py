@@ -1,10 +1,10 @@
 """Reading a log into events, with an account of every row."""
 
 import logging
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,20 @@ import pyarrow.compute as pc
 
 from mindrec.data.events import Dataset
 from mindrec.data.features import is_title_column
-from mindrec.errors import ConfigError, DataError, MindrecWarning, listing
+from mindrec.data.ids import as_data_errors
+from mindrec.errors import ConfigError, DataError, listing
 from mindrec.io import cells
-from mindrec.io.delimited import CUT_OFF, Table
-from mindrec.io.filters import Condition, too_rare
-from mindrec.io.names import ITEM_LISTS, Column, named_column, plain, usual_column
-from mindrec.io.roles import Roles, find_roles
-from mindrec.io.tables import Source, read_tables
-from mindrec.io.times import parse_times, proven_day_first
+from mindrec.io.columns import ITEM_LISTS, Column, Table, find_roles, named_column, plain, usual_column
+from mindrec.io.delimited import CUT_OFF
+from mindrec.io.filters import Condition, frequent
+from mindrec.io.tables import Source, read_tables, source_name
+from mindrec.io.times import is_cut, parse_times, proven_day_first
 from mindrec.limits import require_number
 
 log = logging.getLogger(__name__)
+
+Part = dict[str, pa.ChunkedArray]  # one file's events, by role
+_LIST_LIKE = r"^[\w-]*\d[\w-]*( [\w-]*\d[\w-]*)+$|^[^+]+[|;,][^ ][^+]*$|^\S+(, \S+){2,}$"  # N1 N2, a|b or a, b, c
 
 
 def read_interactions(
@@ -38,8 +41,9 @@ def read_interactions(
     event_types: str | Sequence[str] = (),
     min_user_events: int = 1,
     min_item_events: int = 1,
+    encoding: str | None = None,
 ) -> pd.DataFrame:
-    """Read a file, a folder, a glob or a DataFrame into `user_id`, `item_id` and, if it has one, `timestamp`.
+    """Read a file, a folder, a glob, a DataFrame or an Arrow table into `user_id`, `item_id` and any `timestamp`.
 
     Args:
         user, item, time: Column names, or positions from 0. By default they are found by their usual names.
@@ -48,11 +52,12 @@ def read_interactions(
         where: Conditions that a row must all meet, such as "Quantity>0" or "Country=France,Spain".
         event_types: The values to keep of the event-type column.
         min_user_events, min_item_events: Drop rarer users and items, repeatedly, until both hold.
+        encoding: That of the text files. By default Unicode, or else Western with a warning.
 
     Returns:
-        The events. `attrs["reading"]` names the columns used, and counts the rows left out by reason.
+        The events. `attrs["reading"]` names the columns and encoding used, and counts the rows left out by reason.
     """
-    reader = LogReader(user, item, time, day_first, where, event_types, min_user_events, min_item_events)
+    reader = LogReader(user, item, time, day_first, where, event_types, min_user_events, min_item_events, encoding)
     return reader.read(source).events.drop(columns="event", errors="ignore")
 
 
@@ -68,36 +73,30 @@ class LogReader:
     event_types: str | Sequence[str] = ()
     min_user_events: int = 1
     min_item_events: int = 1
+    encoding: str | None = None
     detected: dict[str, str] = field(default_factory=dict)  # an earlier log's columns, taken where a file has them
     _faulty: Counter[str] = field(default_factory=Counter)
     _filtered: Counter[str] = field(default_factory=Counter)
 
+    @as_data_errors("the log")
     def read(self, source: Source) -> Dataset:
         require_number("min_user_events", self.min_user_events, 1, 10**9, whole=True)
         require_number("min_item_events", self.min_item_events, 1, 10**9, whole=True)
         if not isinstance(self.day_first, bool | None):
             raise ConfigError(f"day_first must be True, False or None, not {self.day_first!r}")
-        name = "the DataFrame" if isinstance(source, pd.DataFrame) else str(source)
-        try:
-            return self._read(source, name)
-        except pa.ArrowException as error:
-            raise DataError(f"a column of {name} has a type that can't serve: {str(error)[:200]}") from error
-
-    def _read(self, source: Source, name: str) -> Dataset:
-        conditions = [Condition.parse(text) for text in _as_list(self.where)]
-        parts: list[dict[str, pa.ChunkedArray]] = []
-        known_roles: dict[tuple[str, ...], Roles] = {}
+        name, conditions = source_name(source), [Condition.parse(text) for text in _as_list(self.where)]
+        given = {"user": self.user, "item": self.item} | ({} if self.time is False else {"time": self.time})
+        parts: list[Part] = []
+        known_roles: dict[tuple[str, ...], dict[str, int]] = {}
         used: dict[str, str] = {}
-        from_text = False
-        for table in read_tables(source, [self.user, self.item, self.time]):
+        from_text, encodings = False, set()
+        for table in read_tables(source, "inter", list(given.values()), self.encoding):
             names = tuple(table.data.column_names)
-            if names not in known_roles:
-                known_roles[names] = find_roles(table, self.user, self.item, self.time, self.detected)
-            roles = known_roles[names]
-            columns = {role: names[at] for role, at in roles._asdict().items() if at is not None}
-            if used and ("time" in used) != ("time" in columns):
+            roles = known_roles[names] = known_roles.get(names) or find_roles(table, given, self.detected)
+            if used and ("time" in used) != ("time" in roles):
                 raise DataError(f"some files have a time column and some don't, such as {table.name}: read them apart")
-            used, from_text = used or columns, from_text or table.is_text
+            used, from_text = used or {role: names[at] for role, at in roles.items()}, from_text or table.is_text
+            encodings.add(table.encoding)
             parts.append(self._select(table, roles, conditions))
         sizes = [len(part["user"]) for part in parts]
         self._require_some(sum(sizes), name)
@@ -117,31 +116,21 @@ class LogReader:
             values["event"] = whole("event").to_pandas()
         events = pd.DataFrame(values, copy=False)
         items = _titles(events["item_id"], whole("title")) if all("title" in part for part in parts) else None
-        if "time" in used and not isinstance(source, pd.DataFrame):
+        if "time" in used and isinstance(source, str | PathLike):
             events = _oldest_first(events, sizes)
-        kept = np.ones(len(events), bool)
-        for reason, rare in too_rare(events, self.min_user_events, self.min_item_events):
-            self._filtered[reason] += int(rare.sum())
-            kept &= ~rare
+        kept = frequent(events, {"user": self.min_user_events, "item": self.min_item_events}, self._filtered)
         if not kept.all():
             self._require_some(kept.sum(), name)
             events = events[kept].reset_index(drop=True)
             items = None if items is None else items[items["item_id"].isin(events["item_id"])]
         pa.default_memory_pool().release_unused()
         if +self._faulty:
-            warnings.warn(f"rows left out of {name}: {describe_counts(self._faulty)}", MindrecWarning, stacklevel=4)
-        events.attrs["reading"] = {
-            "files": len(parts),
-            "columns": used,
-            "left_out": dict(self._faulty + self._filtered),
-            "options": {
-                **{role: getattr(self, role) for role in ("user", "item", "time")},
-                "day_first": day_first,
-                "where": _as_list(self.where),
-                "event_types": list(map(str, _as_list(self.event_types))),
-                "detected": used,
-            },
-        }
+            cells.warn(f"rows left out of {name}: {describe_counts(self._faulty)}")
+        options = {option: getattr(self, option) for option in ("user", "item", "time", "encoding")}
+        options |= {"day_first": day_first, "where": _as_list(self.where), "detected": used}
+        options["event_types"] = list(map(str, _as_list(self.event_types)))
+        reading = {"files": len(parts), "columns": used, "encoding": ", ".join(sorted(encodings - {""})) or None}
+        events.attrs["reading"] = reading | {"left_out": dict(self._faulty + self._filtered), "options": options}
         return Dataset(events, items)
 
     def _require_some(self, events: int, name: str) -> None:
@@ -149,11 +138,10 @@ class LogReader:
             left_out = describe_counts(self._faulty + self._filtered)
             raise DataError(f"{name} has no events" + (f" left, after leaving out: {left_out}" if left_out else ""))
 
-    def _select(self, table: Table, roles: Roles, conditions: list[Condition]) -> dict[str, pa.ChunkedArray]:
-        """One file's usable events."""
+    def _select(self, table: Table, roles: dict[str, int], conditions: list[Condition]) -> Part:
         data, names = table.data, table.data.column_names
         self._faulty += table.left_out
-        part = {role: cells.tidy(data.column(at)) for role, at in roles._asdict().items() if at is not None}
+        part = {role: table.cells(at) for role, at in roles.items()}
         if "clock" in part:
             part["time"] = pc.binary_join_element_wise(part["time"].cast(pa.string()), part.pop("clock"), " ")
         kept = np.ones(len(data), bool)
@@ -162,53 +150,49 @@ class LogReader:
             counts[reason] += int((kept & rows).sum())
             kept[rows] = False
 
-        if table.open_ended and roles.time == len(names) - 1 and _last_is_cut(part["time"]):
+        if table.open_ended and len(data) and roles.get("time") == len(names) - 1 and is_cut(part["time"]):
             leave_out(self._faulty, CUT_OFF, np.arange(len(data)) == len(data) - 1)
         if part["user"].null_count and table.is_text:
             empty = [cells.to_mask(cells.tidy(column).is_null()) for column in data.columns]
             kept &= ~np.logical_and.reduce(empty)  # an empty row is no row
         if table.has_header and cells.is_text(part["user"]) and cells.is_text(part["item"]):
-            again = pc.and_(pc.equal(part["user"], names[roles.user]), pc.equal(part["item"], names[roles.item]))
+            again = pc.and_(*(pc.equal(part[role], names[roles[role]]) for role in ("user", "item")))
             leave_out(self._faulty, "repeated header", cells.to_mask(again))
         if "time" in part:
-            part["time"] = cells.without_placeholders(part["time"])
+            part["time"] = cells.blanked(part["time"], cells.NO_VALUE)
         for role, column in part.items():
             leave_out(self._faulty, "no time" if role == "time" else f"no {role} id", cells.to_mask(column.is_null()))
-        for condition in conditions + self._event_condition(table):
-            column = data.column(named_column(names, condition.column, table.name))
+        kind = usual_column(names, "event", "where= or --where", () if self.event_types else roles.values())
+        if self.event_types:
+            if kind is None:
+                raise DataError(f"{table.name} has no event-type column among {listing(names, 20)}: use --where")
+            conditions = [*conditions, Condition(names[kind], "=", ",".join(map(str, _as_list(self.event_types))))]
+        for condition in conditions:
+            column = cells.tidy(data.column(named_column(names, condition.column, table.name)))
             fails = np.zeros(len(data), bool)
             fails[kept] = ~condition.holds(column.filter(kept), self.day_first)
             leave_out(self._filtered, f"not {condition}", fails)
-        titled = [at for at, name in enumerate(names) if is_title_column(name) and at not in roles]
-        if titled and plain(names[titled[0]]) != "name" and cells.is_text(title := cells.tidy(data.column(titled[0]))):
+        titled = [at for at, name in enumerate(names) if is_title_column(name) and at not in roles.values()]
+        if titled and plain(names[titled[0]]) != "name" and cells.is_text(title := table.cells(titled[0])):
             part["title"] = title
-        kind = usual_column(names, "event", "where= or --where", roles)
         if kind is not None and not pa.types.is_nested(data.column(kind).type):
-            part["event"] = pc.utf8_lower(cells.tidy(data.column(kind)).cast(pa.string())).fill_null("")
+            part["event"] = pc.utf8_lower(table.cells(kind).cast(pa.string())).fill_null("")
         if not kept.all():
             part = {role: column.filter(kept) for role, column in part.items()}
-        if cells.is_bracketed(part["item"]) or (cells.is_text(part["item"]) and plain(names[roles.item]) in ITEM_LISTS):
-            part["item"] = cells.split_lists(part["item"])
+        if cells.is_text(items := part["item"]):
+            if cells.is_bracketed(items) or plain(names[roles["item"]]) in ITEM_LISTS:
+                part["item"] = cells.split_lists(items)
+            elif len(several := cells.matching(items[:1000], _LIST_LIKE)) > len(items[:1000]) / 5:
+                cells.warn(f"ids such as {str(several[0])[:60]!r} look like lists: a column named 'items' is split")
         return self._one_item_a_row(part, table.name) if cells.is_list(part["item"]) else part
 
-    def _event_condition(self, table: Table) -> list[Condition]:
-        if not self.event_types:
-            return []
-        names = table.data.column_names
-        if (at := usual_column(names, "event", "where= or --where")) is None:
-            raise DataError(
-                f"{table.name} has no event-type column among {listing(names, 20)}: use --where COLUMN=VALUE"
-            )
-        return [Condition(names[at], "=", ",".join(map(str, _as_list(self.event_types))))]
-
-    def _one_item_a_row(self, part: dict[str, pa.ChunkedArray], name: str) -> dict[str, pa.ChunkedArray]:
+    def _one_item_a_row(self, part: Part, name: str) -> Part:
         lengths = pc.list_value_length(part["item"]).to_numpy()
         rows = np.repeat(np.arange(len(lengths)), lengths)
-        flat = {"user": part["user"].take(rows), "item": cells.tidy(pc.list_flatten(part["item"]))}
-        if "event" in part:
-            flat["event"] = part["event"].take(rows)
+        flat: Part = {role: part[role].take(rows) for role in ("user", "event") if role in part}
+        flat["item"] = cells.tidy(pc.list_flatten(part["item"]))
         if (times := part.get("time")) is not None:
-            several = cells.is_text(times) and pc.any(pc.match_substring_regex(times, r"^\[|\||^\d+[ ,]\d+")).as_py()
+            several = cells.is_text(times) and cells.matching(times, r"^\[|\||^\d+[ ,]\d+")
             times = cells.split_lists(times) if several else times
             if cells.is_list(times) and not np.array_equal(pc.list_value_length(times).to_numpy(), lengths):
                 raise DataError(f"in {name}, a row's lists of items and of times differ in length")
@@ -224,13 +208,6 @@ def describe_counts(counts: dict[str, int]) -> str:
 
 def _as_list(values: Any) -> list[Any]:
     return list(values) if pd.api.types.is_list_like(values) else [values] * (values is not None)
-
-
-def _last_is_cut(times: pa.ChunkedArray) -> bool:
-    """A last time that is shorter than all before it has lost its end."""
-    lengths = pc.utf8_length(times).fill_null(0).to_numpy()
-    earlier = lengths[:-1][lengths[:-1] > 0]
-    return len(earlier) > 0 and earlier.min() >= 8 and lengths[-1] < earlier.min() - (earlier.max() - earlier.min())
 
 
 def _titles(items: pd.Series, titles: pa.ChunkedArray) -> pd.DataFrame:

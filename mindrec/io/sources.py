@@ -8,12 +8,12 @@ import logging
 import lzma
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path, PurePath
 from typing import Any
 
+from mindrec.data.ids import as_data_errors
 from mindrec.errors import DataError, listing
 from mindrec.limits import MACHINE_MEMORY, MAX_COMPRESSION_RATIO, MAX_UNPACKED_BYTES
 
@@ -23,50 +23,42 @@ DATA_SUFFIXES = (
     ".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".log", ".inter", ".item", ".user", ".parquet", ".pq",
     ".json", ".jsonl", ".ndjson", ".xlsx", ".gz", ".bz2", ".xz", ".zip",
 )  # fmt: skip
+_RECBOLE_SUFFIXES = (".inter", ".item", ".user", ".kg", ".link", ".net")
 ZIP_MAGIC = b"PK\x03\x04"
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
-_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError, ValueError, OverflowError)
 # Small files may compress by any ratio.
 _ALWAYS_ALLOWED_BYTES = 128 * 2**20
 
 
-def read_sources(source: str | PathLike[str]) -> Iterator[tuple[str, bytes]]:
-    """Each file's name and content, in natural name order."""
-    for path in _paths(source):
-        try:
-            size = path.stat().st_size
-            limit = min(MAX_UNPACKED_BYTES, MACHINE_MEMORY // 3)
-            if size > limit:
-                raise _too_large(str(path), limit)
+def read_sources(source: object, part: str) -> Iterator[tuple[str, bytes]]:
+    """Each file's name and content, in natural name order. Of a RecBole data set, only the files named `*.part`."""
+    for path in _paths(source, part):
+        with as_data_errors(str(path)), path.open("rb") as file:
+            size, limit = path.stat().st_size, min(MAX_UNPACKED_BYTES, MACHINE_MEMORY // 3)
+            _require_size(str(path), size, limit)
             limit = min(limit, max(_ALWAYS_ALLOWED_BYTES, size * MAX_COMPRESSION_RATIO))
-            with path.open("rb") as file:
-                yield from _unpack(str(path), _read(file, str(path), limit), limit)
-        except DataError:
-            raise
-        except _DAMAGE as error:
-            raise DataError(f"can't read {path}: {getattr(error, 'strerror', None) or error}") from error
+            yield from _unpack(str(path), _read(file, str(path), limit), limit, part)
 
 
-def _paths(source: str | PathLike[str]) -> list[Path]:
+def _paths(source: object, part: str) -> list[Path]:
     if not isinstance(source, str | PathLike) or not str(source):
-        raise DataError(f"expected a file, a folder, a glob or a DataFrame, not {listing([source])}")
+        raise DataError(f"expected a file, a folder, a glob, a DataFrame or an Arrow table, not {listing([source])}")
     path = Path(source).expanduser()
-    try:
-        if path.is_dir():
-            names = _data_files([str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()], str(path))
-            return [path / name for name in names]
-        if path.exists():
-            return [path]
-        matches = sorted(glob.glob(str(path), recursive=True), key=_natural)  # noqa: PTH207 (may be absolute)
-    except (OSError, ValueError) as error:
-        raise DataError(f"can't read {path}: {error}") from error
+    if path.is_dir():
+        names = [str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()]
+        return [path / name for name in _data_files(names, str(path), part)]
+    if path.exists():
+        return [path]
+    matches = sorted(glob.glob(str(path), recursive=True), key=_natural)  # noqa: PTH207 (may be absolute)
     if files := [Path(match) for match in matches if Path(match).is_file()]:
         return files
     raise DataError(f"no such file or folder: {source}")
 
 
-def _data_files(names: list[str], container: str) -> list[str]:
-    visible = [name for name in names if not any(part.startswith((".", "_", "~$")) for part in PurePath(name).parts)]
+def _data_files(names: list[str], container: str, part: str) -> list[str]:
+    visible = [name for name in names if not any(step.startswith((".", "_", "~$")) for step in PurePath(name).parts)]
+    if any(name.endswith(".inter") for name in visible):
+        visible = [name for name in visible if name.endswith(f".{part}") or not name.endswith(_RECBOLE_SUFFIXES)]
     chosen = [name for name in visible if name.lower().endswith(DATA_SUFFIXES) and "readme" not in name.lower()]
     chosen = visible if len(visible) == 1 else chosen
     if not chosen:
@@ -80,23 +72,20 @@ def _natural(name: str) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
-def _unpack(name: str, content: bytes, limit: int, depth: int = 0) -> Iterator[tuple[str, bytes]]:
-    opener = next((opener for magic, opener in _OPENERS.items() if content.startswith(magic)), None)
+def _unpack(name: str, content: bytes, limit: int, part: str, depth: int = 0) -> Iterator[tuple[str, bytes]]:
     if depth > 2:
         raise DataError(f"{name} is packed more than twice: unpack it first")
-    if opener:
+    if opener := next((opener for magic, opener in _OPENERS.items() if content.startswith(magic)), None):
         with opener(io.BytesIO(content)) as file:
-            yield from _unpack(name, _read(file, name, limit), limit, depth + 1)
+            yield from _unpack(name, _read(file, name, limit), limit, part, depth + 1)
     elif content.startswith(ZIP_MAGIC):
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            if sum(member.file_size for member in archive.infolist()) > limit:
-                raise _too_large(name, limit)
+            _require_size(name, sum(member.file_size for member in archive.infolist()), limit)
             if "xl/workbook.xml" in archive.namelist():
                 yield name, content
                 return
-            members = _data_files([member for member in archive.namelist() if not member.endswith("/")], name)
-            for member in members:
-                for inner in _unpack(f"{name}/{member}", archive.read(member), limit, depth + 1):
+            for member in _data_files([each for each in archive.namelist() if not each.endswith("/")], name, part):
+                for inner in _unpack(f"{name}/{member}", archive.read(member), limit, part, depth + 1):
                     limit -= len(inner[1])
                     yield inner
     else:
@@ -107,10 +96,10 @@ def _read(file: Any, name: str, limit: int) -> bytes:
     content = io.BytesIO()
     while block := file.read(2**24):
         content.write(block)
-        if content.tell() > limit:
-            raise _too_large(name, limit)
+        _require_size(name, content.tell(), limit)
     return content.getvalue()
 
 
-def _too_large(name: str, limit: int) -> DataError:
-    return DataError(f"{name} unpacks to more than the limit of {limit / 2**20:,.0f} MiB: unpack or split it first")
+def _require_size(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise DataError(f"{name} unpacks to more than the limit of {limit >> 20:,} MiB: unpack or split it first")

@@ -4,62 +4,98 @@ import codecs
 import csv
 import io
 import json
-import logging
 import re
-import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 from os import PathLike
-from typing import Any, TypeAlias
+from pathlib import PurePath
+from typing import Any, Protocol, TypeAlias
+from urllib.parse import unquote
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.json
 import pyarrow.parquet as pq
+from charset_normalizer import from_bytes
 
-from mindrec.data.ids import spelling
-from mindrec.errors import DataError, MindrecWarning, listing
-from mindrec.io.delimited import CUT_OFF, HEADER_SEARCH_LINES, Table, read_delimited
-from mindrec.io.names import USUAL_NAMES, plain
+from mindrec.data.ids import as_data_errors, parse_ids, spelling
+from mindrec.errors import ConfigError, DataError, listing
+from mindrec.io.cells import warn
+from mindrec.io.columns import SHOP_NAMES, USUAL_NAMES, Table, plain
+from mindrec.io.delimited import CUT_OFF, HEADER_SEARCH_LINES, SAMPLE_LINES, read_delimited
 from mindrec.io.sources import ZIP_MAGIC, read_sources
 from mindrec.limits import MAX_COLUMNS, MAX_LINE_BYTES, require_memory
 
-log = logging.getLogger(__name__)
 
-Source: TypeAlias = str | PathLike[str] | pd.DataFrame
-# Arrow's JSON reader recurses on nested values, so only lines too short to nest deeply may reach it.
-_SAFE_JSON_LINE = 4096
+class ArrowStream(Protocol):
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
-def read_tables(source: Source, named_columns: list[Any]) -> Iterator[Table]:
+Source: TypeAlias = str | PathLike[str] | pd.DataFrame | ArrowStream
+# An object at the start, or on a later line, so that a comment above JSON doesn't make it CSV.
+_JSON = re.compile(rb'\A\s*(\[\s*)?\{\s*"|^(\[\s*)?\{\s*"[^"\n]+" *:[^\t\n]*$', re.MULTILINE)
+
+
+def source_name(source: Source) -> str:
+    return str(source) if isinstance(source, str | PathLike) else f"the {type(source).__name__}"
+
+
+def read_tables(source: Source, part: str, named_columns: list[Any], encoding: str | None) -> Iterator[Table]:
     """A table for each file that is not empty. `named_columns` help to recognise a header."""
+    name = source_name(source)
     if isinstance(source, pd.DataFrame):
-        columns = [to_arrow(column) for _, column in source.items()]
-        yield Table("the DataFrame", pa.table(columns, [str(name) for name in source.columns]), is_text=False)
+        source = pa.table([_to_arrow(column) for _, column in source.items()], [str(each) for each in source.columns])
+    if hasattr(source, "__arrow_c_stream__"):
+        yield Table(name, pa.RecordBatchReader.from_stream(source).read_all(), is_text=False)
         return
-    words = {word for role in ("user", "item", "time") for word in USUAL_NAMES[role]} | {"id"}
-    words |= {plain(name) for name in named_columns if isinstance(name, str) and not name.isdigit()}
-    for name, content in read_sources(source):
+    words = [*USUAL_NAMES["user"], *USUAL_NAMES["item"], *USUAL_NAMES["time"], *SHOP_NAMES.values(), "id"]
+    words += [plain(name) for name in named_columns if isinstance(name, str) and not name.isdigit()]
+    header = re.compile("|".join(words))
+
+    def is_name(cell: object) -> bool:
+        return bool(header.fullmatch(plain(cell)))
+
+    for name, content in read_sources(source, part):
         if content.startswith(b"PAR1"):
-            yield _read_parquet(name, content)
+            yield _with_partitions(_read_parquet(name, content), source)
             continue
-        content = _sheet_as_csv(name, content, words) if content.startswith(ZIP_MAGIC) else _as_utf8(name, content)
-        if _has_line_over(content, MAX_LINE_BYTES):
+        is_sheet = content.startswith(ZIP_MAGIC)
+        content, used = (_sheet_as_csv(name, content, is_name), "") if is_sheet else _decoded(name, content, encoding)
+        if len(content) > MAX_LINE_BYTES and max(map(len, io.BytesIO(content))) > MAX_LINE_BYTES:
             raise DataError(f"{name} has a line longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
-        if re.match(rb'\s*(\[\s*)?\{\s*"', content):
-            yield _read_json(name, content)
-        elif re.search(rb"\S", content):
-            yield read_delimited(name, content, words)
-        else:
-            log.warning("%s is empty", name)
+        if not re.search(rb"\S", content):
+            warn(f"{name} is empty")
+            continue
+        table = _read_json(name, content) if _JSON.search(content, 0, 2**13) else read_delimited(name, content, is_name)
+        yield _with_partitions(replace(table, encoding=used), source)
 
 
-def to_arrow(cells: Any) -> pa.Array:
+def _with_partitions(table: Table, source: Source) -> Table:
+    """A `key=value` folder below the source is a column."""
+    for folder in PurePath(table.name).parent.parts:
+        key, _, value = map(unquote, folder.partition("="))
+        if value and folder not in PurePath(str(source)).parts and key not in table.data.column_names:
+            cell = parse_ids(pa.array([None if value == "__HIVE_DEFAULT_PARTITION__" else value], pa.string()))[0]
+            table.data = table.data.append_column(key, pa.repeat(cell, len(table.data)))
+    return table
+
+
+def _to_arrow(cells: Any) -> pa.Array:
     """A column of one type; where the cells differ in type, they become text."""
+    # Records are left unparsed: Arrow would make a column of every key that any of them has.
+    if getattr(cells, "dtype", object) == object and any(map(_is_nested, cells)):  # noqa: E721 (a dtype)
+        return pa.repeat(pa.scalar({}, pa.struct([])), len(cells))
     try:
         return pa.array(cells, from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError):
+    except (pa.ArrowException, ArithmeticError, TypeError):
         return pa.array([_cell_text(cell) for cell in cells], pa.string())
+
+
+def _is_nested(cell: object) -> bool:
+    return type(cell) is dict or (isinstance(cell, list | tuple) and not {dict, list}.isdisjoint(map(type, cell)))
 
 
 def _cell_text(cell: Any) -> str | None:
@@ -68,105 +104,87 @@ def _cell_text(cell: Any) -> str | None:
     return None if pd.isna(cell) else spelling(cell)
 
 
-def _as_utf8(name: str, content: bytes) -> bytes:
-    """UTF-8 with plain line feeds."""
+def _decoded(name: str, content: bytes, encoding: str | None) -> tuple[bytes, str]:
+    """UTF-8 with plain line feeds, and the encoding that it had."""
     content = content.removeprefix(codecs.BOM_UTF8)
-    if not content.isascii():
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:
-            # The incremental decoder tolerates a file that was cut within a character.
-            text = codecs.getincrementaldecoder("utf-16" if wide else "utf-8")().decode(content)
-        except UnicodeError:
-            log.info("%s is not UTF-8: reading it as Windows-1252 (Latin-1)", name)
-            text = content.decode("latin-1").translate(_WINDOWS_1252)
-        content = text.encode()
+    # Scoring ids as prose garbles valid UTF-8. With a sample of 1 x 1 bytes, the first that decodes the file wins.
+    usual = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
+    used = encoding or from_bytes(content, 1, 1, 100, cp_isolation=usual, preemptive_behaviour=False)[0].encoding
+    try:
+        content = content.decode(used).removeprefix("\ufeff").encode()
+    except (LookupError, TypeError) as error:
+        raise ConfigError(f"unknown encoding {encoding!r}: name one such as 'utf-8' or 'cp1251'") from error
+    except UnicodeDecodeError as error:
+        line = content[: error.start].decode(used, "replace").count("\n") + 1
+        raise DataError(f"{name}, line {line} is not {used}: fix it, or change encoding= or --encoding") from error
     if b"\0" in content:
         raise DataError(f"{name} is not text, Parquet or xlsx (it holds NUL bytes): save it as UTF-8 CSV")
-    return content.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in content else content
-
-
-_WINDOWS_1252 = {code: bytes([code]).decode("cp1252", "ignore") or chr(code) for code in range(0x80, 0xA0)}
-
-
-def _has_line_over(content: bytes, limit: int) -> bool:
-    start = 0
-    while len(content) - start > limit:
-        start = content.rfind(b"\n", start, start + limit + 1) + 1
-        if not start:
-            return True
-    return False
+    if not encoding and not used.startswith("utf"):
+        warn(f"reading text that is not UTF-8 as {used}; if that is wrong, name its encoding= or --encoding")
+    return content.replace(b"\r\n", b"\n").replace(b"\r", b"\n"), codecs.lookup(used).name
 
 
 def _read_parquet(name: str, content: bytes) -> Table:
-    try:
+    with as_data_errors(f"{name}, a damaged Parquet file"):
         file = pq.ParquetFile(pa.BufferReader(content))
-        cells = file.metadata.num_rows * file.metadata.num_columns
-        require_memory(cells * 12, f"reading {name}", "split it, or keep fewer columns", DataError)
+        size = file.metadata.num_rows * file.metadata.num_columns * 12
+        require_memory(size, f"reading {name}", "split it, or keep fewer columns", DataError)
         data = file.read()
         data.validate(full=True)
-        return Table(name, data.replace_schema_metadata().rename_columns(data.column_names), is_text=False)
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise DataError(f"{name} is a damaged Parquet file: {str(error)[:200]}") from error
+        return Table(name, data.replace_schema_metadata(), is_text=False)
 
 
 def _read_json(name: str, content: bytes) -> Table:
-    # Arrow would also round integers past 64 bits.
-    if not _has_line_over(content, _SAFE_JSON_LINE) and not re.search(rb"[:,\[]\s*\d{19}\d*\s*[,}\]]", content):
+    text, left_out = content.decode(), Counter[str]()
+    first = _as_table(name, list(islice(_records(name, text, Counter()), SAMPLE_LINES)))
+    # Arrow is fast, but left to guess types it makes dates of ids. Rows unlike the first go to the slower parser.
+    with suppress(pa.ArrowException):
+        strict = pyarrow.json.ParseOptions(explicit_schema=first.schema, unexpected_field_behavior="error")
+        data = pyarrow.json.read_json(pa.BufferReader(content), parse_options=strict)
+        data.validate(full=True)
+        return Table(name, data)
+    return Table(name, _as_table(name, list(_records(name, text, left_out))), left_out=left_out)
+
+
+def _records(name: str, text: str, left_out: Counter[str]) -> Iterator[Any]:
+    """The values of JSON Lines, of indented objects one after another, or of an array."""
+    decoder, start, end = json.JSONDecoder(), re.compile(r"\S"), 0
+    while found := start.search(text, end):
         try:
-            data = pyarrow.json.read_json(pa.BufferReader(content))
-            data.validate(full=True)
-            return Table(name, data.rename_columns(data.column_names))
-        except (pa.ArrowException, UnicodeError):
-            pass  # mixed types, a JSON array or a faulty line, which the slower parser can take or name
-    records: list[Any] = []
-    left_out: Counter[str] = Counter()
-    lines = [content] if content.lstrip().startswith(b"[") else content.split(b"\n")
-    for number, line in enumerate(lines, 1):
-        try:
-            value = json.loads(line) if line.strip() else []
-            records += value if isinstance(value, list) else [value]
+            value, end = decoder.raw_decode(text, found.start())
         except (ValueError, RecursionError) as error:
-            if number < len(lines) or number == 1:
-                raise DataError(f"{name}, line {number} is not valid JSON: {str(error)[:100]}") from error
+            if not end or text.find("\n", found.start()) >= 0:
+                line = text.count("\n", 0, found.start()) + 1
+                raise DataError(f"{name}, line {line} is not valid JSON: {str(error)[:100]}") from error
             left_out[CUT_OFF] = 1
+            return
+        yield from value if isinstance(value, list) else [value]
+
+
+def _as_table(name: str, records: list[Any]) -> pa.Table:
     if not all(isinstance(record, dict) for record in records):
         raise DataError(f"{name} must hold one JSON object for each row")
-    keys = list(dict.fromkeys(key for record in records for key in record))
+    keys = dict.fromkeys(key for record in records for key in record)
     if len(keys) > MAX_COLUMNS:
         raise DataError(f"{name} has {len(keys):,} different keys, more than the limit of {MAX_COLUMNS:,}")
-    try:
-        return Table(
-            name, pa.table({key: to_arrow([record.get(key) for record in records]) for key in keys}), left_out=left_out
-        )
-    except (UnicodeError, RecursionError) as error:
-        raise DataError(f"{name} holds text or nesting that can't be read: {type(error).__name__}") from error
+    return pa.table({key: _to_arrow([record.get(key) for record in records]) for key in keys})
 
 
-def _sheet_as_csv(name: str, content: bytes, header_words: set[str]) -> bytes:
+def _sheet_as_csv(name: str, content: bytes, is_name: Callable[[object], bool]) -> bytes:
     """The sheet whose top looks most like a header."""
     import openpyxl  # slow to import, and seldom needed
 
     def header_cells(sheet: Any) -> int:
-        top = sheet.iter_rows(max_row=HEADER_SEARCH_LINES, values_only=True)
-        return sum(plain(cell) in header_words for row in top for cell in row)
+        sheet.reset_dimensions()  # some writers state them wrongly
+        return sum(is_name(cell) for row in islice(sheet.values, HEADER_SEARCH_LINES) for cell in row)
 
-    text = io.StringIO()
-    try:
+    with as_data_errors(f"{name}, a damaged xlsx file"):
         sheets = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True).worksheets
-        for each in sheets:
-            each.reset_dimensions()
         sheet = max(sheets, key=header_cells)
-        rows = [
-            [_cell_text(cell) for cell in row]
-            for row in sheet.iter_rows(values_only=True)
-            if any(cell is not None for cell in row)
-        ]
-    except Exception as error:  # openpyxl lets through whatever its parsers raise
-        raise DataError(f"{name} is a damaged xlsx file: {str(error)[:200]}") from error
-    if len(sheets) > 1:
-        others = listing(each.title for each in sheets if each is not sheet)
-        warnings.warn(f"read the sheet {sheet.title!r} of {name}, and not {others}", MindrecWarning, stacklevel=2)
+        rows = [[_cell_text(cell) for cell in row] for row in sheet.values if any(cell is not None for cell in row)]
+    if others := [each.title for each in sheets if each is not sheet]:
+        warn(f"read the sheet {sheet.title!r} of {name}, and not {listing(others)}")
     width = max(map(len, rows), default=0)
     require_memory(len(rows) * width * 16, f"reading {name}", "clear its stray cells", DataError)
-    csv.writer(text, lineterminator="\n").writerows(row + [None] * (width - len(row)) for row in rows)
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(row + [None] * (width - len(row)) for row in rows)
     return b"sep=,\n" + text.getvalue().encode() if rows else b""

@@ -9,100 +9,101 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mindrec.errors import DataError, listing
-from mindrec.io.cells import as_numbers, is_text, tidy
+from mindrec.io.cells import all_match, as_numbers, blanked, is_text, matching, tidy, to_mask, warn
 
-_NUMERIC_DATE = r"^(\d{1,2})[-/.](\d{1,2})[-/.](\d{4}|\d{2})(?!\d),?"
-_DATE = r"\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{8}T|[A-Za-z]{3}.*\d{4}|\d-[A-Za-z]{3}-\d\d"
+_NUMERIC_DATE = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)(?:,?( )|(T)|\b)"
+# Left to itself, the slowest parser would swap an impossible month with the day, or add today's date to a clock.
+_DATE = r"\d{4}[-/.](0?[1-9]|1[0-2])[-/.]\d|\d{8}T|[A-Za-z]{3}.*\d{4}|\d-[A-Za-z]{3}-\d\d"
+_TWELVE_HOURS = r"(?i)([^\d:](?:{}):\d\d(?::[\d.]+)?)\pZ*{}\.?m\b\.?"
 _FIRST_EPOCH_SECOND = 3e8  # 1979
 
 
 def looks_like_time(column: pa.ChunkedArray) -> bool:
     """Whether the first cells are dates, or Unix times between 1990 and 2040."""
-    if pa.types.is_temporal(column.type):
-        return True
-    if not (is_text(column) or pa.types.is_integer(column.type)):
-        return False
-    cells = tidy(column.slice(0, 200)).drop_null().cast(pa.string()).to_pylist()
-    unix = r"([6-9]\d{8}|1\d{9}|2[01]\d{8})(\d{3}){0,3}(\.\d+)?$"
-    return bool(cells) and all(re.match(rf"{unix}|{_NUMERIC_DATE}|\d{{4}}[-/]\d\d[-/]\d\d", cell) for cell in cells)
+    head = tidy(column[:200])
+    head = head.cast(pa.string()) if pa.types.is_integer(head.type) else head
+    unix = r"^([6-9]\d{8}|1\d{9}|2[01]\d{8})(\d{3}){0,3}(\.\d+)?$"
+    return pa.types.is_temporal(head.type) or all_match(head, rf"{unix}|{_NUMERIC_DATE}|^\d{{4}}[-/]\d\d[-/]\d\d")
 
 
 def proven_day_first(column: pa.ChunkedArray) -> bool | None:
-    """Whether dates such as 1/2/2024 start with the day, if the column shows it."""
-    if not is_text(column):
+    """Whether dates such as 1/2/2024 start with the day. Raises if there are some, and they don't show it."""
+    if not is_text(column) or not (dates := matching(column, _NUMERIC_DATE)):
         return None
-    high = r"(1[3-9]|[23]\d)"
-    forms = rf"^{high}[-/.]\d\d?[-/.]\d\d", rf"^\d\d?[-/.]{high}[-/.]\d\d"
-    first, second = (pc.any(pc.match_substring_regex(column, form)).as_py() for form in forms)
-    return None if first == second else first
-
-
-def is_clock(column: pa.ChunkedArray) -> bool:
-    """Whether the cells are times of day without a date."""
-    pattern = r"^\s*\d{1,2}:\d\d(:[\d.]+)?\s*([AaPp][Mm])?\s*$"
-    return is_text(column) and bool(pc.all(pc.match_substring_regex(column.slice(0, 200), pattern)).as_py())
+    distinct = pc.list_element(pc.split_pattern(dates, " ", max_splits=1), 0).unique().to_pandas()
+    first, second, third = distinct.str.extract(_NUMERIC_DATE)[[0, 1, 2]].astype(int).to_numpy().T
+    problem = "day from month" if (first > 12).any() == (second > 12).any() else ""
+    # Of the two ends, the year is the one that varies less. On a tie, only dashes suggest that it comes first.
+    if (
+        not problem
+        and second.max() <= 12
+        and third.max() <= 31
+        and np.ptp(first) < np.ptp(third) + ("-" in distinct[0])
+    ):
+        problem = "day from year (the order is ambiguous; year-month-day counts as month first)"
+    if problem and (first != second).any():
+        advice = "pass day_first=True or False (--day-first or --month-first)"
+        raise DataError(f"can't tell {problem} in {listing(distinct[first != second], 2)}: {advice}")
+    return None if problem else bool((first > 12).any())
 
 
 def parse_times(column: pa.ChunkedArray, day_first: bool | None) -> pd.Series:
     """`column` has no nulls."""
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         return column.cast(pa.timestamp(getattr(column.type, "unit", "ms"))).to_pandas()
-    numbers = as_numbers(column) if not pa.types.is_floating(column.type) else column
-    if numbers is not None:
+    if (numbers := column if pa.types.is_floating(column.type) else as_numbers(column)) is not None:
         return pd.Series(_in_one_unit(numbers.to_numpy()))
     encoded = column.cast(pa.string()).dictionary_encode().combine_chunks()
-    written = encoded.dictionary.to_pandas()
-    text = _year_first(written, day_first)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # pandas remarks on each format that it has to guess
-        times = _to_datetime(text.where(text.str.contains(_DATE)), "ISO8601")
-        # From fast to slow: ISO, the format of the first remaining value, then each value on its own.
-        for form in (None, "mixed"):
-            if len(rest := text[times.isna() & text.str.contains(_DATE) & (text.str.len() < 64)]):
-                times[rest.index] = _to_datetime(rest, form)
-    if times.isna().any():
-        faulty = written[times.isna()]
-        odd = faulty[~faulty.str.fullmatch(r"[\d.]+")]
-        raise DataError(
-            f"can't read {listing((odd if len(odd) else faulty).tolist(), 3)} as a time: fix those cells, or name "
-            "another column with time= or --time-col"
-        )
-    return pd.Series(times.to_numpy()[encoded.indices.to_numpy()])
+    written = encoded.dictionary
+    text = _year_first(written, proven_day_first(written) if day_first is None else day_first)
+    # No fast parser takes AM and PM, so they are read apart, as a shift.
+    afternoon = to_mask(pc.match_substring_regex(text, _TWELVE_HOURS.format(r"0?\d|1[01]", "p")))
+    midnight = to_mask(pc.match_substring_regex(text, _TWELVE_HOURS.format("12", "a")))
+    text = pc.replace_substring_regex(text, _TWELVE_HOURS.format(r"\d\d?", "[ap]"), r"\1")
+    dated = to_mask(pc.match_substring_regex(text, _DATE)) & to_mask(pc.less(pc.utf8_length(text), 64))
+    rest, times = text.to_pandas()[dated], np.full(len(text), "NaT", "datetime64[us]")
+    # From fast to slow: ISO, the formats of the first remaining values, then each value on its own.
+    for form in ("ISO8601", None, None, "mixed"):
+        with warnings.catch_warnings(action="ignore"):  # pandas remarks on each format that it has to guess
+            parsed = pd.to_datetime(rest, format=form, utc=True, errors="coerce")
+        times[rest.index], rest = parsed.dt.tz_localize(None), rest[parsed.isna()]
+    if faulty := written.filter(np.isnat(times)):
+        odd = listing((blanked(faulty, r"^[\d.]+$").drop_null() or faulty)[:4].to_pylist(), 3)
+        raise DataError(f"can't read {odd} as a time: fix those cells, or name another column with time= or --time-col")
+    times += (afternoon.astype(int) - midnight) * np.timedelta64(12, "h")
+    return pd.Series(times[encoded.indices.to_numpy()])
 
 
-def _to_datetime(text: pd.Series, form: str | None) -> pd.Series:
-    try:
-        return pd.to_datetime(text, format=form, utc=True, errors="coerce").dt.tz_localize(None).dt.as_unit("us")
-    except (ValueError, OverflowError, re.error):
-        return pd.Series(pd.NaT, text.index, "datetime64[us]")
+def is_cut(times: pa.ChunkedArray) -> bool:
+    """Whether the last time has lost its end: its shape is new, and is the start of an earlier one's."""
+    *earlier, last = (re.sub(r"\d", "0", time or "") for time in times[-200:].to_pylist())
+    longer = [shape for shape in earlier if shape.startswith(last) and len(shape) >= 8]
+    return last not in earlier and bool(longer or re.search(":0?$", last))
 
 
 def _in_one_unit(numbers: np.ndarray) -> np.ndarray:
-    """Bring a mix of Unix seconds, milliseconds and finer units to the finest of them."""
+    """Bring a mix of Unix seconds, milliseconds and finer units to the finest. Others, such as 0, stay as they are."""
     if not np.isfinite(numbers).all():
         raise DataError("the time column holds an infinite value: fix that cell")
-    if numbers.min() < _FIRST_EPOCH_SECOND or numbers.max() / numbers.min() < 100:
+    if numbers.max() < 100 * max(float(numbers.min()), _FIRST_EPOCH_SECOND):
         return numbers
-    units = (np.log10(numbers / _FIRST_EPOCH_SECOND) // 3).astype(np.int64).clip(0, 3)
-    return numbers * 1000 ** (units.max() - units)
+    units, rest = np.divmod(np.log10(numbers.clip(min=1) / _FIRST_EPOCH_SECOND), 3)
+    dated = (units >= 0) & (units <= 3) & (rest < 1.4)  # up to the year 2200
+    # A counter, unlike a mix of units, has many values between the units' ranges.
+    if len(np.unique(numbers[~dated & (units >= 0)])) > 1 + dated.sum() / 100:
+        return numbers
+    return numbers * 1000 ** np.where(dated, units[dated].max(initial=0) - units, 0).astype(np.int64)
 
 
-def _year_first(text: pd.Series, day_first: bool | None) -> pd.Series:
-    """Rewrite dates such as 1/2/2024, whose order of day and month the whole column has to settle."""
-    parts = text.str.extract(_NUMERIC_DATE + "(.*)", flags=re.ASCII).dropna()
-    if parts.empty:
+def _year_first(text: pa.Array, day_first: bool | None) -> pa.Array:
+    """Rewrite dates such as 1/2/2024 and 1/2/24 as 2024-1-2."""
+    if not (dates := matching(text, _NUMERIC_DATE)):
         return text
-    first, second = parts[0].astype(int), parts[1].astype(int)
-    if day_first is None:
-        day_first = bool((first > 12).any())
-        if day_first == (second > 12).any() and (first != second).any():
-            raise DataError(
-                f"can't tell day from month in {listing(text[parts.index[first != second]].tolist(), 2)}: "
-                "pass day_first=True or False (--day-first or --month-first)"
-            )
-    day, month = (first, second) if day_first else (second, first)
-    year = parts[2].astype(int)
-    year = year.where(year >= 100, year + np.where(year < 70, 2000, 1900))
-    dates = year.astype(str) + "-" + month.astype(str).str.zfill(2) + "-" + day.astype(str).str.zfill(2) + parts[3]
-    # Left to itself, the fallback parser would swap an impossible month with the day.
-    return dates.where(month <= 12, "").reindex(text.index).fillna(text)
+    order = r"\3-\2-\1" if day_first else r"\3-\1-\2"
+    if not day_first and all_match(dates, r"^\d\d.(0\d|1[0-2]).\d\d(\D|$)") and matching(dates, r"^(1[3-9]|[2-9])"):
+        warn(f"reading dates such as {dates[0].as_py()!r} as year, month and day")
+        order = r"\1-\2-\3"
+    text = pc.replace_substring_regex(text, _NUMERIC_DATE, order + r"\4\5")
+    for decades, century in ("0-6", "20"), ("7-9", "19"):
+        text = pc.replace_substring_regex(text, rf"^[{decades}]\d-\d\d?-\d", century + r"\0")
+    return text

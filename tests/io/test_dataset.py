@@ -4,8 +4,8 @@ import json
 import pandas as pd
 import pytest
 
-from mindrec import ConfigError, DataError, read_dataset, read_interactions
-from mindrec.cli.data import add_data_arguments, load_dataset, load_events, summarize_data
+from mindrec import ConfigError, DataError, MindrecWarning, read_dataset, read_interactions
+from mindrec.cli.data import add_data_arguments, describe_data, load_dataset, load_events, summarize_data
 
 LOG = "user,item,Action,Description,qty\n1,5,View,Lamp,1\n1,6,,Desk,2\n2,x7,BUY,Rug,0\n"
 
@@ -94,3 +94,53 @@ def test_a_detected_column_is_kept_where_the_new_file_has_it(write, day):
 
 def test_the_summary_leaves_the_options_out(read):
     assert "options" not in summarize_data(read(LOG))
+
+
+def test_an_unknown_option_is_refused(read):
+    with pytest.raises(ConfigError, match="did you mean 'where'"):
+        read(LOG, read_dataset, were="qty>0")
+
+
+@pytest.mark.parametrize(
+    ("header", "ids"),
+    [("asin,track_id,rank", [7, 8]), ("track_id,id,rank", [7, 8]), ("item_id,catalogue_code,rank", [7, 8])],
+)
+def test_a_catalogue_joins_on_the_column_whose_values_the_log_uses(write, header, ids):
+    log, items = write("log.csv", "user,track_id\n1,7\n1,8\n"), write("items.csv", f"{header}\nA,7,8\nB,8,7\n")
+    assert read_dataset(log, items=items).items["item_id"].tolist() == ids
+    assert load_dataset(flags(log, "--items", items)).items["item_id"].tolist() == ids
+
+
+def test_row_numbers_do_not_outweigh_the_logs_own_name(write):
+    log = write("log.csv", "user,sku\n1,1\n1,2\n1,3\n")
+    items = read_dataset(log, items=write("items.csv", "id,sku\n1,3\n2,2\n3,9\n")).items
+    assert items["item_id"].tolist() == [3, 2, 9]
+
+
+def test_a_catalogue_that_shares_no_id_with_the_log_is_spoken_of(read):
+    with pytest.warns(MindrecWarning, match="none of the log's item ids.*--items-id-col"):
+        read(LOG, read_dataset, items=pd.DataFrame({"sku": ["other"]}))
+
+
+def test_a_recbole_folder_brings_its_features(write, tmp_path):
+    write("set.inter", "user_id:token\titem_id:token\n1\t5\n")
+    write("set.item", "item_id:token\tgenre:token_seq\n5\ta b\n")
+    write("set.user", "user_id:token\tage:float\n1\t30\n")
+    write("set.kg", "head_id:token\ttail_id:token\n5\t6\n")
+    for data in read_dataset(tmp_path), load_dataset(flags(tmp_path)):
+        assert len(data.events) == 1
+        assert list(data.items["genre"][0]) == ["a", "b"]
+        assert data.users["age"].tolist() == [30]
+
+
+def test_a_named_encoding_is_remembered_and_shown(write):
+    log, items = (write(name, "user,item\n1,чай\n".encode("cp1251")) for name in ("log.csv", "items.csv"))
+    data = load_dataset(flags(log, "--items", items), options_of(log, "--encoding", "cp1251"))
+    assert data.events["item_id"].tolist() == ["чай"]
+    assert data.items["item_id"].tolist() == ["чай"]
+    assert "1 file in cp1251" in describe_data(summarize_data(data.events))[1]
+
+
+def test_a_guessed_encoding_is_not_remembered(write):
+    with pytest.warns(MindrecWarning, match="cp1252"):
+        assert options_of(write("log.csv", "user,item\n1,thé\n".encode("cp1252")))["encoding"] is None

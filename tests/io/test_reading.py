@@ -1,6 +1,7 @@
+import csv
 import gzip
 import io
-import warnings
+import re
 import zipfile
 
 import pandas as pd
@@ -21,15 +22,6 @@ EXPECTED = [
     (1, "NA", pd.Timestamp("2024-03-02")),
 ]
 FRAME = pd.DataFrame(EXPECTED, columns=["userId", "SKU", "Event Time"])
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, reader=read_interactions, **options):
-        (tmp_path / "log").write_bytes(content.encode() if isinstance(content, str) else content)
-        return reader(tmp_path / "log", **options)
-
-    return read
 
 
 def rows(events):
@@ -150,7 +142,7 @@ def test_a_list_of_items_for_each_user(read, log):
         ("user_id,session_id,item\n1,2,3\n", "'session_id' could serve too.*--user-col"),
         ("user,item,when\n1,2,2024-01-01\n", "'when' looks like a time.*--time-col"),
         ("1::2::5::978300760\n", "user 0, item 1, time 3"),
-        ("user,item\n1,2\nNULL,3\n", "'NULL' counts as a user id"),
+        ("user,item\n1,2\nNone,3\n", "'None' counts as a user id"),
     ],
 )
 def test_doubts_are_spoken(read, log, message):
@@ -257,14 +249,38 @@ def damaged_files(draw):
 
 @settings(max_examples=400)
 @given(content=st.binary(max_size=60) | st.lists(st.sampled_from(PIECES), max_size=30).map("".join) | damaged_files())
-def test_any_bytes_give_a_frame_or_our_own_error(read, content):
+@pytest.mark.filterwarnings("ignore::mindrec.MindrecWarning")
+def test_any_bytes_give_usable_ids_or_an_error_of_our_own_wording(read, content):
     for reader in (read_interactions, read_features):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            try:
-                assert read(content, reader)["item_id"].notna().all()
-            except DataError as error:
-                assert str(error)
+        try:
+            frame = read(content, reader)
+        except DataError as error:
+            # Only a library can describe a damaged archive. Text must never reach the last resort.
+            is_packed = isinstance(content, bytes) and content.startswith((b"PK", b"PAR1", b"\x1f\x8b"))
+            assert is_packed or not re.search(r"\(\w*(Error|Arrow\w+): ", str(error))
+            assert len(str(error)) < 2000
+            continue
+        assert pd.api.types.infer_dtype(frame["item_id"]) in ("integer", "string", "empty")
+        assert not frame.filter(["user_id", "item_id", "timestamp"]).isna().any(axis=None)
+        assert not frame["item_id"].astype(str).eq("").any()
+
+
+@given(
+    items=st.lists(st.text('ab,;\t"\\é\n ', max_size=6).map("x{}y".format), min_size=1, max_size=5),
+    separator=st.sampled_from(",;\t"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+@settings(max_examples=200)
+@pytest.mark.filterwarnings("ignore::mindrec.MindrecWarning")
+def test_what_a_csv_writer_wrote_comes_back(read, items, separator, quoting):
+    events = pd.DataFrame({"user_id": 1, "item_id": items, "timestamp": range(len(items))})
+    try:
+        found = read(f"sep={separator}\n" + events.to_csv(index=False, sep=separator, quoting=quoting))
+    except DataError as error:
+        assert "never closed in its row" in str(error)
+        assert any(separator in item.partition("\n")[2] for item in items)
+    else:
+        assert rows(found) == rows(events)
 
 
 def test_feature_files(read):
