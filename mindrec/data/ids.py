@@ -132,7 +132,7 @@ class Vocabulary:
             return Vocabulary(self.ids.append(pd.Index(numbers).unique()))
         if self.is_integer:
             texts = listing((value for value in new if _as_integer(value) is None), 3)
-            warnings.warn(f"every {column.name} is now text, because of {texts}", MindrecWarning, stacklevel=2)
+            warnings.warn(f"every {column.name} is now text, because of {texts}", MindrecWarning, stacklevel=3)
         return Vocabulary([spelling(value) for value in [*self.ids, *new]])
 
 

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from mindrec.data.ids import clean_ids, parse_ids
 from mindrec.errors import DataError, MindrecWarning, listing
 
+BRACKETED = r"^\[.*\]$"
 NO_VALUE = r"(?i)^(na|#?n/a|<na>|nan|nat|null|none|undefined|\(not set\)|\\n|-)$"
 _DOUBTFUL_IDS = {
     NO_VALUE: "counts as {} id; if it means none, filter it out with where= or --where",
@@ -97,10 +98,6 @@ def split_lists(column: pa.ChunkedArray) -> pa.ChunkedArray:
     text = pc.replace_substring_regex(column, r"""^\[?\s*['"]?|['"]?\s*\]?$""", "")
     separator = next((mark for mark in "|;," if matching(text, f"[{mark}]")), r"\s")
     return pc.split_pattern_regex(text, rf"""['"]?\s*[{separator}]\s*['"]?""")
-
-
-def is_bracketed(column: pa.ChunkedArray) -> bool:
-    return all_match(column[:1000], r"^\[.*\]$")
 
 
 def joined(columns: list[pa.ChunkedArray]) -> pa.ChunkedArray:

@@ -70,7 +70,7 @@ def features_for(
         if events is None or not tables:
             return features_of(tables, name, of, id, numeric)
         used = Vocabulary(events[f"{of}_id"].unique())
-        if id is None:
+        if id is None and tables[0].has_header:
             id = _joining_column(tables, of, used, events.attrs.get("reading", {}).get("columns", {}).get(of, ""))
         features = features_of(tables, name, of, id, numeric)
         if (used.codes(features[f"{of}_id"]) < 0).all():

@@ -19,9 +19,9 @@ SAMPLE_LINES = 200
 HEADER_SEARCH_LINES = 30
 CUT_OFF = "cut-off last line"
 
-# Parts of patterns. `%(edge)b` is the separator and the line feed.
-_UNQUOTED = rb'[^"]++|(?<=[^%(edge)b])"'
+# A well-quoted cell, and a run of text that has no others. `edge` is the separator and the line feed.
 _QUOTED = rb'"(?:[^"%(not)b]++|"")*+" *+(?![^%(edge)b])'
+_SOUND = rb'(?:[^"]++|(?<=[^%(edge)b])"|' + _QUOTED + b")*+"
 
 
 def read_delimited(name: str, content: bytes, is_name: Callable[[object], bool]) -> Table:
@@ -42,8 +42,7 @@ def read_delimited(name: str, content: bytes, is_name: Callable[[object], bool])
             return read_delimited(name, b"user\titems\n" + re.sub(rb"(?m)^(\S+) ?", rb"\1\t", content), is_name)
     elif re.search(mark + b' +"', "\n".join(lines).encode()):
         content = re.sub(b"(?<=" + mark + b') +"', b'"', content)
-    sound = b"(?:%b|%b)*+" % (_UNQUOTED, _QUOTED) % {b"edge": mark + b"\n", b"not": b""}
-    if quoted and b'\\"' in content and not re.fullmatch(sound, content):
+    if quoted and b'\\"' in content and not re.fullmatch(_SOUND % {b"edge": mark + b"\n", b"not": b""}, content):
         content = re.sub(rb'\\([\\"])', lambda escape: escape[1].replace(b'"', b'""'), content)
     lines = _sample(content)
     rows = [_cells(line, separator) for line in lines]
@@ -68,7 +67,7 @@ def read_delimited(name: str, content: bytes, is_name: Callable[[object], bool])
             left_out[CUT_OFF], end, open_ended = 1, last, False
     body: bytes | memoryview = memoryview(content)[start:end]
     if quoted and b'"' in content:
-        body = _with_sound_quotes(name, bytes(body) + b"\n", separator.encode(), lines[first].encode())
+        body = _with_sound_quotes(name, bytes(body) + b"\n", separator.encode(), width, separator + " " in lines[first])
     data = _parse(name, body, separator, width, first + has_header)
     return Table(name, data.rename_columns(names), has_header, open_ended=open_ended, left_out=left_out)
 
@@ -116,18 +115,17 @@ def _find_start(rows: list[list[str]], is_name: Callable[[object], bool]) -> tup
     return first, has_header and not any(re.fullmatch(r"[\d.]+", cell) for cell in rows[first])
 
 
-def _with_sound_quotes(name: str, body: bytes, separator: bytes, first_line: bytes) -> bytes:
+def _with_sound_quotes(name: str, body: bytes, separator: bytes, width: int, spaced: bool) -> bytes:
     """Keep the quotes of a cell such as `"odd" one`, and refuse those that would swallow rows."""
     one_line, any_lines = ({b"edge": re.escape(separator) + b"\n", b"not": end} for end in (b"\n", b""))
-    sound = b"(?:%b|%b)*+" % (_UNQUOTED, _QUOTED) % one_line
-    stray = rb'"(?:[^"\n]*")?[^%(edge)b]*' % one_line
+    sound, stray = _SOUND % one_line, rb'"(?:[^"\n]*")?[^%(edge)b]*' % one_line
 
     def mended(match: re.Match[bytes]) -> bytes:
         before, spanning, literal = match.groups(b"")
         row = body[body.rfind(b"\n", 0, match.end(1)) + 1 : body.find(b"\n", match.end())] if spanning else b""
-        # Prose has spaces after its commas, and seldom as many on each line as a row has separators.
-        are_rows = {line.count(separator) for line in row.split(b"\n") if line} == {first_line.count(separator)}
-        swallows = are_rows and (separator + b" " in spanning) <= (separator + b" " in first_line)
+        # Prose seldom has a row's count of commas on each line, and has spaces after them, as only `spaced` files do.
+        are_rows = {line.count(separator) + 1 for line in row.split(b"\n") if line.strip()} == {width}
+        swallows = are_rows and (spaced or separator + b" " not in spanning)
         if swallows or (literal.count(b'"') == 1 and separator != b"\t"):
             raise DataError(
                 f"{name} has a quote that is never closed in its row, at {listing([(spanning or literal).decode()])}: "

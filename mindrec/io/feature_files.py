@@ -85,7 +85,7 @@ def _feature(name: str, column: pa.ChunkedArray, table: Table, *, amount: bool) 
     stem, _, stated = name.rpartition(":")
     name, stated = (stem, stated) if stated in ("token", "token_seq", "float", "float_seq") else (name, "")
     if table.is_text and cells.is_text(column) and stated != "token" and not is_title_column(name):
-        if stated.endswith("_seq") or cells.is_bracketed(column):
+        if stated.endswith("_seq") or cells.all_match(column[:1000], cells.BRACKETED):
             column = cells.split_lists(column)
             entries = cells.as_numbers(pc.list_flatten(column))
             if stated == "float_seq" or (entries is not None and pa.types.is_floating(entries.type)):

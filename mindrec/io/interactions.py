@@ -180,7 +180,7 @@ class LogReader:
         if not kept.all():
             part = {role: column.filter(kept) for role, column in part.items()}
         if cells.is_text(items := part["item"]):
-            if cells.is_bracketed(items) or plain(names[roles["item"]]) in ITEM_LISTS:
+            if cells.all_match(items[:1000], cells.BRACKETED) or plain(names[roles["item"]]) in ITEM_LISTS:
                 part["item"] = cells.split_lists(items)
             elif len(several := cells.matching(items[:1000], _LIST_LIKE)) > len(items[:1000]) / 5:
                 cells.warn(f"ids such as {str(several[0])[:60]!r} look like lists: a column named 'items' is split")

@@ -35,6 +35,9 @@ class ArrowStream(Protocol):
 
 
 Source: TypeAlias = str | PathLike[str] | pd.DataFrame | ArrowStream
+# Scoring ids as prose garbles valid UTF-8 and Western text, so next to nothing is sampled and no score rejects.
+_FIRST_THAT_DECODES: dict[str, Any] = {"steps": 1, "chunk_size": 1, "threshold": 100, "preemptive_behaviour": False}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 # An object at the start, or on a later line, so that a comment above JSON doesn't make it CSV.
 _JSON = re.compile(rb'\A\s*(\[\s*)?\{\s*"|^(\[\s*)?\{\s*"[^"\n]+" *:[^\t\n]*$', re.MULTILINE)
 
@@ -107,9 +110,7 @@ def _cell_text(cell: Any) -> str | None:
 def _decoded(name: str, content: bytes, encoding: str | None) -> tuple[bytes, str]:
     """UTF-8 with plain line feeds, and the encoding that it had."""
     content = content.removeprefix(codecs.BOM_UTF8)
-    # Scoring ids as prose garbles valid UTF-8. With a sample of 1 x 1 bytes, the first that decodes the file wins.
-    usual = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
-    used = encoding or from_bytes(content, 1, 1, 100, cp_isolation=usual, preemptive_behaviour=False)[0].encoding
+    used = encoding or from_bytes(content, cp_isolation=_ENCODINGS, **_FIRST_THAT_DECODES)[0].encoding
     try:
         content = content.decode(used).removeprefix("\ufeff").encode()
     except (LookupError, TypeError) as error:
@@ -136,9 +137,9 @@ def _read_parquet(name: str, content: bytes) -> Table:
 
 def _read_json(name: str, content: bytes) -> Table:
     text, left_out = content.decode(), Counter[str]()
-    first = _as_table(name, list(islice(_records(name, text, Counter()), SAMPLE_LINES)))
     # Arrow is fast, but left to guess types it makes dates of ids. Rows unlike the first go to the slower parser.
     with suppress(pa.ArrowException):
+        first = _as_table(name, list(islice(_records(name, text, Counter()), 0 if text[0] == "[" else SAMPLE_LINES)))
         strict = pyarrow.json.ParseOptions(explicit_schema=first.schema, unexpected_field_behavior="error")
         data = pyarrow.json.read_json(pa.BufferReader(content), parse_options=strict)
         data.validate(full=True)

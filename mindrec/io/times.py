@@ -76,7 +76,7 @@ def parse_times(column: pa.ChunkedArray, day_first: bool | None) -> pd.Series:
 
 def is_cut(times: pa.ChunkedArray) -> bool:
     """Whether the last time has lost its end: its shape is new, and is the start of an earlier one's."""
-    *earlier, last = (re.sub(r"\d", "0", time or "") for time in times[-200:].to_pylist())
+    *earlier, last = (re.sub(r"\d", "0", str(time or "")) for time in times[-200:].to_pylist())
     longer = [shape for shape in earlier if shape.startswith(last) and len(shape) >= 8]
     return last not in earlier and bool(longer or re.search(":0?$", last))
 

@@ -101,14 +101,11 @@ def test_an_unknown_option_is_refused(read):
         read(LOG, read_dataset, were="qty>0")
 
 
-@pytest.mark.parametrize(
-    ("header", "ids"),
-    [("asin,track_id,rank", [7, 8]), ("track_id,id,rank", [7, 8]), ("item_id,catalogue_code,rank", [7, 8])],
-)
-def test_a_catalogue_joins_on_the_column_whose_values_the_log_uses(write, header, ids):
+@pytest.mark.parametrize("header", ["asin,track_id,rank", "track_id,id,rank", "item_id,catalogue_code,rank"])
+def test_a_catalogue_joins_on_the_column_whose_values_the_log_uses(write, header):
     log, items = write("log.csv", "user,track_id\n1,7\n1,8\n"), write("items.csv", f"{header}\nA,7,8\nB,8,7\n")
-    assert read_dataset(log, items=items).items["item_id"].tolist() == ids
-    assert load_dataset(flags(log, "--items", items)).items["item_id"].tolist() == ids
+    assert read_dataset(log, items=items).items["item_id"].tolist() == [7, 8]
+    assert load_dataset(flags(log, "--items", items)).items["item_id"].tolist() == [7, 8]
 
 
 def test_row_numbers_do_not_outweigh_the_logs_own_name(write):

@@ -11,6 +11,7 @@ from mindrec import ConfigError, DataError, MindrecWarning, read_features, read_
 from mindrec.data.ids import Vocabulary
 
 pytestmark = pytest.mark.filterwarnings("error::mindrec.MindrecWarning")
+KEPT_ALIVE = []  # a memory pool must outlive its buffers
 
 
 def pairs(events):
@@ -73,7 +74,7 @@ def test_a_lone_quote_between_tabs_is_text(read):
     assert read('user\titem\n1\t"Intro\n2\tb\n')["item_id"].tolist() == ['"Intro', "b"]
 
 
-@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("separator", [",", ";", "\t", ", "])
 @pytest.mark.parametrize("between", ["", "2,b,x\n", "2,b,x\n\n3,c,y\n"])
 @pytest.mark.parametrize(("opens", "closes"), [('1,"Huge,x', '4,TV 40",y'), ('1,a,"Huge', '4,d,TV 40"')])
 def test_two_stray_quotes_never_swallow_rows(read, separator, between, opens, closes):
@@ -155,15 +156,17 @@ def test_nested_keys_that_differ_by_row_take_linear_memory(read, plain_rows):
         pa.set_memory_pool(usual)
 
 
-KEPT_ALIVE = []  # a pool must outlive its buffers
-
-
 @pytest.mark.parametrize("pattern", ["", "*/*/*.csv"])
 def test_a_key_value_folder_is_a_column(write, tmp_path, pattern):
     write("run=1/action=add%20to%20cart/user=7/a.csv", "item,qty\n1,1\n")
     write("run=1/action=view/user=8/a.csv", "item,qty\n2,1\n")
     assert pairs(read_interactions(tmp_path / "run=1" / pattern, event_types="add to cart")) == [(7, 1)]
     assert list(read_features(tmp_path / "run=1" / pattern)) == ["item_id", "qty", "action", "user"]
+
+
+def test_a_folder_may_hold_the_time(write, tmp_path):
+    write("date=20230514/a.csv", "user,item\n1,2")
+    assert read_interactions(tmp_path)["timestamp"].tolist() == [20230514]
 
 
 @pytest.mark.parametrize("header", ["Email,Lineitem sku", "Billing Email,Variant SKU", "buyer-email,Listing ID"])

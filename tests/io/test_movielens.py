@@ -92,4 +92,6 @@ def test_a_failed_download_says_where_the_files_go(mirror):
 def test_the_real_files(public_data, size, events, items):
     public_data(f"ml-{size}")
     data = load_movielens(size)
-    assert (len(data.events), len(data.items), data.items["title"][0]) == (events, items, "Toy Story (1995)")
+    assert len(data.events) == events
+    assert len(data.items) == items
+    assert data.items["title"][0] == "Toy Story (1995)"

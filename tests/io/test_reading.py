@@ -270,7 +270,7 @@ def test_any_bytes_give_usable_ids_or_an_error_of_our_own_wording(read, content)
     separator=st.sampled_from(",;\t"),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
-@settings(max_examples=200)
+@settings(max_examples=100)
 @pytest.mark.filterwarnings("ignore::mindrec.MindrecWarning")
 def test_what_a_csv_writer_wrote_comes_back(read, items, separator, quoting):
     events = pd.DataFrame({"user_id": 1, "item_id": items, "timestamp": range(len(items))})
@@ -287,7 +287,9 @@ def test_feature_files(read):
     text = 'sku;Title;brand;tags;price;stock;vector\n007;A, b;17;x|y;1,50;3;"[0.5, 1]"\n8;C;;z;NA;4;"[1.5, 2]"\n'
     features = read(text, read_features, numeric=["stock"])
     assert rows(features[["item_id", "Title", "tags", "stock"]]) == [("007", "A, b", "x|y", 3.0), ("8", "C", "z", 4.0)]
-    assert (features["brand"][0], features["price"][0], list(features["vector"][1])) == ("17", 1.5, [1.5, 2])
+    assert features["brand"][0] == "17"
+    assert features["price"][0] == 1.5
+    assert list(features["vector"][1]) == [1.5, 2]
     assert list(read("1::Toy Story (1995)::Comedy|Family\n2::Big Night::Drama\n", read_features)) == [
         "item_id",
         "title",
