@@ -41,7 +41,7 @@ def read_delimited(name: str, content: bytes, is_name: Callable[[object], bool])
         if sum(len(row) != _usual_width(rows) for row in rows) > len(rows) / 3 and not any(map(is_name, rows[0])):
             return read_delimited(name, b"user\titems\n" + re.sub(rb"(?m)^(\S+) ?", rb"\1\t", content), is_name)
     elif re.search(mark + b' +"', "\n".join(lines).encode()):
-        content = re.sub(b"(?<=" + mark + b') +"', b'"', content)
+        content = re.sub(rb'(?<![^%b\n]) *+("(?:[^"]++|"")*+")' % mark, rb"\1", content)  # spaces before a quoted cell
     if quoted and b'\\"' in content and not re.fullmatch(_SOUND % {b"edge": mark + b"\n", b"not": b""}, content):
         content = re.sub(rb'\\([\\"])', lambda escape: escape[1].replace(b'"', b'""'), content)
     lines = _sample(content)

@@ -70,6 +70,10 @@ def test_quotes_inside_a_cell_stay(read, separator, cell):
     assert read(log)["item_id"].tolist() == [cell, f"x{separator} y", "z"]
 
 
+def test_spaces_go_before_a_quoted_cell_and_stay_inside_it(read):
+    assert pairs(read('user, item\n1, "Hello, ""you"""\n')) == [(1, 'Hello, "you"')]
+
+
 def test_a_lone_quote_between_tabs_is_text(read):
     assert read('user\titem\n1\t"Intro\n2\tb\n')["item_id"].tolist() == ['"Intro', "b"]
 

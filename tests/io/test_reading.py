@@ -256,7 +256,9 @@ def test_any_bytes_give_usable_ids_or_an_error_of_our_own_wording(read, content)
             frame = read(content, reader)
         except DataError as error:
             # Only a library can describe a damaged archive. Text must never reach the last resort.
-            is_packed = isinstance(content, bytes) and content.startswith((b"PK", b"PAR1", b"\x1f\x8b"))
+            is_packed = isinstance(content, bytes) and content.startswith(
+                (b"PK", b"PAR1", b"\x1f\x8b", b"BZh", b"\xfd7z")
+            )
             assert is_packed or not re.search(r"\(\w*(Error|Arrow\w+): ", str(error))
             assert len(str(error)) < 2000
             continue
