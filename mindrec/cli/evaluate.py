@@ -12,7 +12,8 @@ from mindrec.cli.arguments import (
     load_model,
 )
 from mindrec.cli.data import add_data_arguments, describe_data, load_events, summarize_data
-from mindrec.cli.printing import print_comparison, print_lines
+from mindrec.cli.printing import print_lines
+from mindrec.cli.results import print_comparison
 from mindrec.data.splits import SPLITS, Holdout, split
 from mindrec.evaluation.comparison import Comparison
 

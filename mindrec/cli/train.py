@@ -12,8 +12,9 @@ import pandas as pd
 from mindrec.cli import arguments
 from mindrec.cli.data import add_data_arguments, describe_data, load_events, load_features, summarize_data
 from mindrec.cli.evaluate import hold_out
-from mindrec.cli.printing import print_comparison, print_interests, print_lines
-from mindrec.config import CHOICES, PRESETS, RANGES, Config
+from mindrec.cli.printing import print_interests, print_lines
+from mindrec.cli.results import print_comparison
+from mindrec.config import PRESETS, Config
 from mindrec.data.events import Dataset
 from mindrec.data.splits import SPLITS
 from mindrec.errors import DataError, TrainingError
@@ -37,10 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--preset", choices=PRESETS, default="default")
     for field in fields(Config):
         flag = "--" + field.name.replace("_", "-")
-        if field.name in CHOICES:
-            add(flag, choices=CHOICES[field.name])
-        elif field.name in RANGES:
-            add(flag, type=type(RANGES[field.name][0]), metavar="SECONDS" if field.name == "time_budget" else "N")
+        if "choices" in field.metadata:
+            add(flag, choices=field.metadata["choices"])
+        elif "range" in field.metadata:
+            add(flag, type=type(field.metadata["range"][0]), metavar="SECONDS" if field.name == "time_budget" else "N")
         else:
             add(flag, action=argparse.BooleanOptionalAction)
 
@@ -130,10 +131,10 @@ def _fit_and_save(
     try:
         model.fit(train, None, data.items, data.users, checkpoint=checkpoint, resume=resume)
     except TrainingError as error:
-        if model._state is None:
+        if model._engine is None:
             raise
         failure = error
-    if model._fitted.training["outcome"] == "interrupted":
+    if model.engine.trained.record["outcome"] == "interrupted":
         failure = KeyboardInterrupt()
     if workers.rank == 0 and (keep_unfinished or not failure):
         model.remember(data.events.drop(train.index)).save(args.out)

@@ -13,6 +13,7 @@ from sklearn.decomposition import PCA
 from torch.nn.functional import normalize
 
 from mindrec.data.ids import Vocabulary
+from mindrec.data.queries import Query
 from mindrec.data.splits import Holdout
 from mindrec.evaluation.comparison import LABELS, Comparison
 from mindrec.models.recommender import Recommender
@@ -35,7 +36,7 @@ def learning_curves(curve: pd.DataFrame) -> str:
 
 def slices(model: Recommender, comparison: Comparison, test: Holdout) -> str:
     """Recall for users in quarters, by the length of their history and by how popular their targets are."""
-    metric, log = f"recall@{comparison.depths[-1]}", model._log
+    metric, log = f"recall@{comparison.depths[-1]}", model.engine.ledger
     users = Vocabulary(comparison.scores["mind"].index)
     codes = log.item_codes(test.targets["item_id"])
     popularity = (
@@ -71,13 +72,13 @@ def slices(model: Recommender, comparison: Comparison, test: Holdout) -> str:
 
 def item_map(model: Recommender, user: Any) -> str | None:
     """The most clicked items on their two principal components, with one user's clicks, interests and list."""
-    state, log = model._fitted, model._log
+    state, log = model.engine, model.engine.ledger
     table = normalize(state.table, dim=-1).cpu().numpy()
-    mapped = table[log.by_popularity[:MAPPED_ITEMS]]
+    mapped = table[state.by_popularity[:MAPPED_ITEMS]]
     if len(mapped) < 3:
         return None
     project = PCA(2, random_state=0).fit(mapped).transform
-    query, listed = model._query([user], None, None, "ignore"), model.recommend([user], k=50)
+    query, listed = Query.of_users(log, log.users.codes([user])), model.recommend([user], k=50)
     vectors, active, _ = state.interests(query)
     figure, (axes,) = _panels(1, 5.4)
 

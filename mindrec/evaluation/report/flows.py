@@ -13,7 +13,7 @@ DIVERSITY = 0.5
 
 def example_users(model: Recommender, count: int) -> list[Any]:
     """Users of middling history length, spaced evenly: typical ones, not the ones who look best."""
-    log = model._log
+    log = model.engine.ledger
     users = np.flatnonzero(log.learned)
     users = users[np.argsort(log.learned[users], kind="stable")]
     chosen = np.unique(users[(np.linspace(0.5, 0.8, count) * len(users)).astype(int)]) if len(users) else users
@@ -26,9 +26,19 @@ def flow(model: Recommender, user: Any) -> dict[str, Any]:
     clicks = weights.drop_duplicates("age").sort_values("age")
     places = {age: place for place, age in enumerate(clicks["age"])}
     return {
-        "clicks": list(zip(model._titles(clicks["item_id"]), clicks["age"], strict=True)),
+        "clicks": list(
+            zip(
+                model.engine.rules.titles(model.engine.ledger.item_codes(clicks["item_id"])), clicks["age"], strict=True
+            )
+        ),
         "interests": int(weights["interest"].max()) + 1,
         "routes": [(places[row.age], row.interest, row.weight) for row in weights.itertuples()],
-        "items": list(zip(model._titles(listed["item_id"]), listed["interest"].tolist(), strict=True)),
+        "items": list(
+            zip(
+                model.engine.rules.titles(model.engine.ledger.item_codes(listed["item_id"])),
+                listed["interest"].tolist(),
+                strict=True,
+            )
+        ),
         "diversity": DIVERSITY,
     }
