@@ -8,10 +8,11 @@ from mindrec.evaluation.scoring import evaluate, summarize
 from mindrec.io import read_dataset, read_features, read_interactions
 from mindrec.io.demo import demo_data
 from mindrec.io.movielens import load_movielens
-from mindrec.models.baselines import BuyAgain, ItemKNN, Popular
+from mindrec.models.baselines import EASE, BuyAgain, ItemKNN, Popular, Trending, tuned_baselines
 from mindrec.models.recommender import Recommender
 
 __all__ = [
+    "EASE",
     "BuyAgain",
     "Config",
     "ConfigError",
@@ -25,6 +26,7 @@ __all__ = [
     "Popular",
     "Recommender",
     "TrainingError",
+    "Trending",
     "demo_data",
     "evaluate",
     "load_movielens",
@@ -33,4 +35,5 @@ __all__ = [
     "read_interactions",
     "split",
     "summarize",
+    "tuned_baselines",
 ]

@@ -1,18 +1,25 @@
 """Holding events out for evaluation."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import date, datetime
+from numbers import Real
 
 import numpy as np
 import pandas as pd
 
-from mindrec.data.events import as_events, history_order, times_of
+from mindrec.data.events import as_events, chosen_kinds, history_order, kinds_of, times_of
 from mindrec.data.ids import Vocabulary
-from mindrec.errors import DataError, MindrecWarning
+from mindrec.errors import ConfigError, DataError, MindrecWarning
 from mindrec.limits import require_choice, require_number
 
 SPLITS = ("last", "time", "user")
 HISTORY_SHARE = 0.8
+MAX_FOLDS = 100
+
+Kinds = str | Iterable[str] | None
+Moment = str | float | date | np.datetime64
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +50,13 @@ class Holdout:
 
 
 def split(
-    events: pd.DataFrame, by: str = "last", *, fraction: float = 0.1, seed: int = 0
+    events: pd.DataFrame,
+    by: str = "last",
+    *,
+    fraction: float = 0.1,
+    seed: int = 0,
+    at: Moment | None = None,
+    target_events: Kinds = None,
 ) -> tuple[pd.DataFrame, Holdout]:
     """Divide events into a training frame and a `Holdout`.
 
@@ -52,31 +65,86 @@ def split(
             `fraction` of all events; equal timestamps stay on one side. "user" holds out `fraction` of the
             users, whose first 80% of clicks are the history and the rest the targets.
         seed: Chooses the users for "user".
+        at: Split by time, and hold out the events from this moment on: a date such as "2011-12-01", or a number
+            where the timestamps are numbers.
+        target_events: Only events of these kinds are targets. "last" then holds out each user's last such event,
+            and what the user did after it is on neither side.
     """
-    require_choice("split", by, SPLITS)
+    by = kind_of_split(by, at)
     require_number("fraction", fraction, 1e-6, 0.99)
     require_number("seed", seed, 0, 2**32 - 1, whole=True)
+    train, test = divided(as_events(events), by, fraction, seed, at, target_events)
+    if by == "last" and (share := share_in_last_basket(test)) > 0.5:
+        warnings.warn(
+            f"{share:.0%} of the last clicks share their timestamp with the click before, so row order decides "
+            "what is held out: a time split is the fairer test",
+            MindrecWarning,
+            stacklevel=2,
+        )
+    return train, test
+
+
+def rolling_splits(
+    events: pd.DataFrame, folds: int, *, fraction: float = 0.1, at: Moment | None = None, target_events: Kinds = None
+) -> list[tuple[pd.DataFrame, Holdout]]:
+    """Time splits, oldest first, each of which is tested on the period up to the next one's cut.
+
+    The newest is `split(events, "time", ...)`, and the earlier periods have about as many events as its own.
+    """
+    require_number("folds", folds, 1, MAX_FOLDS, whole=True)
     events = as_events(events)
+    kinds = chosen_kinds(target_events, kinds_of(events)[1])
+    splits = [split(events, "time", fraction=fraction, at=at, target_events=kinds)]
+    period = len(events) - len(splits[0][0])
+    while len(splits) < folds:
+        earlier = splits[0][0]
+        if period >= len(earlier):
+            raise DataError(
+                f"the log is too short for {folds} periods of {period:,} events and something to train on: "
+                "use fewer folds, or hold out less"
+            )
+        splits.insert(0, divided(earlier, "time", period / len(earlier), 0, None, kinds))
+    return splits
+
+
+def kind_of_split(by: str, at: object = None, folds: int = 1) -> str:
+    """A moment to cut at, or several folds, turn the default split into one by time."""
+    require_choice("split", by, SPLITS)
+    if at is None and folds == 1:
+        return by
+    if by == "user":
+        raise ConfigError("at and folds cut by time, so they can't be used with a split by user")
+    return "time"
+
+
+def divided(
+    events: pd.DataFrame, by: str, fraction: float, seed: int, at: Moment | None, target_events: Kinds
+) -> tuple[pd.DataFrame, Holdout]:
+    """`split`, for checked arguments and without advice."""
     users = pd.factorize(events["user_id"])[0]
     lengths = np.bincount(users)
     if lengths.max() < 2:
         raise DataError("every user has a single click: at least one needs two, a history and a target")
+    wanted = of_kinds(events, chosen_kinds(target_events, kinds_of(events)[1]))
     if by == "time":
-        trained = _before_cut(events, fraction)
-        is_target = ~trained
+        trained = _before_share(events, fraction) if at is None else _before_moment(events, at)
+        is_later = ~trained
     else:
-        order = history_order(events, users)
-        age = np.empty(len(users), np.int32)
-        age[order] = np.repeat(np.cumsum(lengths) - 1, lengths) - np.arange(len(users))
+        place = np.empty(len(users), np.int32)
+        place[history_order(events, users)] = np.arange(len(users)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
         if by == "last":
-            is_target = (age == 0) & (lengths > 1)[users]
-            trained = ~is_target
-            _warn_of_ties(events, order, np.cumsum(lengths)[lengths > 1] - 1)
+            last = np.zeros(len(lengths), np.int32)
+            np.maximum.at(last, users[wanted], place[wanted])
+            is_later = place >= np.where(last > 0, last, lengths)[users]
+            trained = ~is_later
         else:
             held = _held_users(lengths, fraction, seed)
-            is_target = age < (held * (lengths - (lengths * HISTORY_SHARE).astype(int)))[users]
+            is_later = held[users] & (place >= (lengths * HISTORY_SHARE).astype(int)[users])
             trained = ~held[users]
-    is_history = ~is_target & (np.bincount(users[is_target], minlength=len(lengths)) > 0)[users]
+    is_target = is_later & wanted
+    if not is_target.any():
+        raise DataError("no held-out event is of the kinds in target_events: hold out more, or name other kinds")
+    is_history = ~is_later & (np.bincount(users[is_target], minlength=len(lengths)) > 0)[users]
     if not is_history.any():
         raise DataError("no user has clicks on both sides of the time cut: split by last click instead")
     train = events[trained]
@@ -84,16 +152,67 @@ def split(
     return train, Holdout(history, events[is_target])
 
 
-def _before_cut(events: pd.DataFrame, fraction: float) -> np.ndarray:
+def of_kinds(events: pd.DataFrame, kinds: tuple[str, ...]) -> np.ndarray:
+    """Which events are of these kinds. No kinds stand for all."""
+    if not kinds:
+        return np.ones(len(events), bool)
+    places, names = kinds_of(events)
+    return np.isin(places, [place for place, name in enumerate(names) if name in kinds])
+
+
+def share_in_last_basket(test: Holdout) -> float:
+    """The share of users whose first target has the same time as the end of their history."""
+    if "timestamp" not in test.history or "timestamp" not in test.targets:
+        return 0.0
+    firsts = test.targets.groupby("user_id")["timestamp"].min()
+    return float((test.history.groupby("user_id")["timestamp"].max().reindex(firsts.index) == firsts).mean())
+
+
+def _require_times(events: pd.DataFrame) -> np.ndarray:
     times = times_of(events)
     if times is None:
         raise DataError("a time split needs timestamps: name their column (time= or --time-col), or split by last")
+    return times
+
+
+def _before_share(events: pd.DataFrame, fraction: float) -> np.ndarray:
+    times = _require_times(events)
     place = min(len(times) - 1, round(len(times) * (1 - fraction)))
     cut = np.partition(times, place)[place]
     before = times < cut if cut > times.min() else times <= cut
     if before.all():
         raise DataError("all events have the same timestamp, so there is no time to cut at: split by last instead")
     return before
+
+
+def _before_moment(events: pd.DataFrame, at: Moment) -> np.ndarray:
+    numbers, times = _require_times(events), events["timestamp"]
+    extent = f"the log runs from {times.min()} to {times.max()}"
+    try:
+        before = (times < _as_date(at, times)).to_numpy(bool) if times.dtype.kind == "M" else numbers < _as_number(at)
+    except (ValueError, TypeError, OverflowError) as error:
+        form = "a date such as 2011-12-01" if times.dtype.kind == "M" else "a number, as the timestamps are"
+        raise ConfigError(f"at must be {form}, not {at!r}: {extent}") from error
+    if before.all() or not before.any():
+        raise DataError(f"a cut at {at} leaves no events on one side: {extent}")
+    return before
+
+
+def _as_date(at: object, times: pd.Series) -> pd.Timestamp:
+    """A date without a zone is in the timestamps' own, and timestamps without one are UTC."""
+    # Only ISO text, because 1/2/2024 could be either of two days.
+    given = datetime.fromisoformat(at) if isinstance(at, str) else at
+    if not isinstance(given, date | np.datetime64):
+        raise TypeError(at)
+    moment = pd.Timestamp(given)
+    return moment.tz_localize(times.dt.tz) if moment.tz is None else moment.tz_convert(times.dt.tz)
+
+
+def _as_number(at: object) -> Real:
+    number = pd.to_numeric(at) if isinstance(at, str) else at
+    if isinstance(number, bool) or not isinstance(number, Real):
+        raise TypeError(at)
+    return number
 
 
 def _held_users(lengths: np.ndarray, fraction: float, seed: int) -> np.ndarray:
@@ -104,14 +223,3 @@ def _held_users(lengths: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     held = np.zeros(len(lengths), bool)
     held[np.random.default_rng(seed).choice(eligible, count, replace=False)] = True
     return held
-
-
-def _warn_of_ties(events: pd.DataFrame, order: np.ndarray, last: np.ndarray) -> None:
-    times = times_of(events)
-    if times is not None and (share := np.mean(times[order[last]] == times[order[last - 1]])) > 0.5:
-        warnings.warn(
-            f"{share:.0%} of the last clicks share their timestamp with the click before, so row order decides "
-            "what is held out: a time split is the fairer test",
-            MindrecWarning,
-            stacklevel=3,
-        )

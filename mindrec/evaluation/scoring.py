@@ -7,79 +7,76 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from mindrec.data.events import chosen_kinds, is_frame, kinds_of
 from mindrec.data.ledger import Ledger
-from mindrec.data.queries import Query
-from mindrec.data.sequences import Sequences
-from mindrec.data.splits import Holdout
+from mindrec.data.sequences import LEARNED, Sequences
+from mindrec.data.splits import Holdout, Kinds, of_kinds
+from mindrec.engine import Engine
 from mindrec.errors import ConfigError, DataError, MindrecWarning
 from mindrec.evaluation.diagnostics import diagnose
-from mindrec.limits import MAX_K, require_number
+from mindrec.evaluation.lists import coded_lists
+from mindrec.limits import MAX_K, require_choice, require_number
 from mindrec.metrics import confidence_interval, find_hits, ranking_metrics
+from mindrec.models.baselines.trials import Trial, question_of
 from mindrec.models.lookup import Lookup
 from mindrec.models.ranker import Ranker
-from mindrec.models.recommender import Recommender
 from mindrec.models.request import Request
+from mindrec.ranking.lister import Lister
+from mindrec.ranking.options import WHENS
+from mindrec.ranking.trend import Trend
 
 
 def evaluate(
-    model: Ranker,
+    model: Ranker | pd.DataFrame,
     test: Holdout,
     *,
     k: int | Iterable[int] = (10, 50),
     exclude_seen: bool = True,
     diversity: float = 0.0,
     diversify_by: str = "interest",
+    when: str | None = None,
+    target_events: Kinds = None,
 ) -> pd.DataFrame:
     """Rank the whole catalogue for each user of a holdout.
 
     By default this scores discovery: items in a user's history leave both the list and the targets. A target
     that the model's catalogue lacks is a miss.
 
+    Args:
+        model: A fitted model, or finished lists: a frame of `user_id`, `item_id` and optionally `rank` or `score`.
+        when: By default "later" if all targets come after all of the history and the model can answer that.
+        target_events: Only events of these kinds are targets. By default the model's own; `()` for all.
+
     Returns:
         A row per user, indexed by `user_id`, with `recall@k`, `hit_rate@k`, `ndcg@k` and `mrr@k`, and for a
-        `Recommender` the diagnostics of its interests. `attrs["coverage"]` holds the catalogue coverage, and
-        `attrs["counts"]` what was scored and what could not be.
+        `Recommender` the diagnostics of its interests. `attrs` has the catalogue's `coverage`, the `counts` of what
+        was scored and what could not be, `when`, and the recall of `new_items` that had features but no clicks.
     """
-    depths = sorted(set(k)) if isinstance(k, Iterable) else [k]
-    for depth in depths or [0]:
-        require_number("k", depth, 1, MAX_K, whole=True)
-    if not isinstance(test, Holdout):
-        raise DataError(f"test must be a Holdout, as split returns, not {type(test).__name__}")
+    depths = checked_depths(k)
+    if when is not None:
+        require_choice("when", when, WHENS)
+    if not isinstance(model, Ranker) and not is_frame(model):
+        raise ConfigError(f"model must be a Recommender, a baseline or a frame of lists, not {type(model).__name__}")
+    test = with_targets(test, own_target_events(model) if target_events is None else target_events)
     if not isinstance(model, Ranker):
-        raise ConfigError(f"model must be a Recommender or one of the baselines, not {type(model).__name__}")
-    log, users = model.engine.ledger, test.users()
-    # Items outside the catalogue get codes of their own, so that repeats and distinct misses count correctly.
-    wider = log.with_ids(items=test.history["item_id"]).with_ids(items=test.targets["item_id"])
-    wider = replace(wider, catalogue=len(wider.items))
-    histories, all_targets = wider.encode(test.history, users), wider.encode(test.targets, users).distinct()
-    repeated = np.isin(all_targets.keys(), histories.keys())
-    targets = all_targets.keep(~repeated) if exclude_seen else all_targets
-    rows = np.flatnonzero(targets.lengths)
-    if not len(rows):
-        raise DataError(
-            "no user has both a history and a target to discover: if all are repeats, score with repeats on"
-        )
-    histories, targets, codes = histories.take(rows), targets.take(rows), log.users.codes(users.ids[rows])
-
-    query = Query(users.ids.to_numpy()[rows], codes, histories.keep(histories.items < log.catalogue))
-    request = Request(k=depths[-1], exclude_seen=exclude_seen, diversity=diversity, diversify_by=diversify_by)
-    lists = model.engine.lists(query, request.options(model.engine, Lookup("ignore")))
-    hits = find_hits(lists.items, targets)
-    columns: dict[str, np.ndarray] = {}
-    coverage = {}
-    for depth in depths:
-        columns |= {f"{name}@{depth}": values for name, values in ranking_metrics(hits, targets.lengths, depth).items()}
-        coverage[f"coverage@{depth}"] = float(np.count_nonzero(np.unique(lists.items[:, :depth]) >= 0) / log.catalogue)
-    if isinstance(model, Recommender):
-        columns |= diagnose(model.engine, query, lists, depths)
-    counts = {
-        "users": len(rows),
-        "targets": len(targets.items),
-        "users_without_history": test.targets["user_id"].nunique() - len(users),
-        "users_with_only_repeats": len(users) - len(rows),
-        "repeat_targets": int(repeated.sum()),
-        "new_item_targets": int((targets.items >= log.catalogue).sum()),
-        "trained_targets": _count_trained(log, codes, histories, targets),
+        if diversity:
+            raise ConfigError("finished lists can't be diversified")
+        return _score_lists(model, test, depths, exclude_seen)
+    lister = model.engine
+    when = when or (question_of(test) if lister.answers_later else "now")
+    request = Request(
+        k=depths[-1], when=when, exclude_seen=exclude_seen, diversity=diversity, diversify_by=diversify_by
+    )
+    options = request.options(lister, Lookup("ignore"))
+    lister = _as_of_cut(lister, test) if when == "later" else lister
+    ledger, trial = lister.ledger, checked_trial(lister.ledger, test, exclude_seen)
+    lists = lister.lists(trial.query, options)
+    scores = _scores(trial, lists.items, depths)
+    if isinstance(lister, Engine):
+        scores = scores.assign(**diagnose(lister, trial.query, lists, depths))
+    counts = _counts(test, trial) | {
+        "new_item_targets": int((trial.targets.items >= ledger.catalogue).sum()),
+        "trained_targets": _count_trained(ledger, trial),
     }
     if counts["trained_targets"]:
         warnings.warn(
@@ -88,8 +85,13 @@ def evaluate(
             MindrecWarning,
             stacklevel=2,
         )
-    scores = pd.DataFrame(columns, index=pd.Index(query.ids, name="user_id"))
-    scores.attrs = {"coverage": coverage, "counts": counts}
+    listed = {depth: np.count_nonzero(np.unique(lists.items[:, :depth]) >= 0) for depth in depths}
+    scores.attrs = {
+        "coverage": {f"coverage@{depth}": float(items / ledger.catalogue) for depth, items in listed.items()},
+        "counts": counts,
+        "when": when,
+        "new_items": _new_item_recall(ledger, trial, lists.items, depths),
+    }
     return scores
 
 
@@ -100,13 +102,107 @@ def summarize(scores: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, orient="index", columns=["mean", "low", "high"])
 
 
-def _count_trained(log: Ledger, users: np.ndarray, histories: Sequences, targets: Sequences) -> int:
+def checked_depths(k: int | Iterable[int]) -> list[int]:
+    depths = list(k) if isinstance(k, Iterable) else [k]
+    for depth in depths or [0]:
+        require_number("k", depth, 1, MAX_K, whole=True)
+    return sorted(set(map(int, depths)))
+
+
+def checked_trial(ledger: Ledger, test: Holdout, exclude_seen: bool) -> Trial:
+    if not isinstance(exclude_seen, bool | np.bool_):
+        raise ConfigError(f"exclude_seen must be True or False, not {exclude_seen!r}")
+    trial = Trial.of(ledger, test, exclude_seen)
+    if not len(trial):
+        raise DataError(
+            "no user has both a history and a target to discover: if all are repeats, score with repeats on "
+            "(exclude_seen=False or --repeats)"
+        )
+    return trial
+
+
+def own_target_events(model: object) -> tuple[str, ...]:
+    is_trained = isinstance(model, Ranker) and isinstance(model.engine, Engine)
+    return model.engine.trained.target_events if is_trained else ()  # type: ignore[attr-defined]
+
+
+def with_targets(test: Holdout, target_events: Kinds) -> Holdout:
+    """The holdout with only the targets of these kinds."""
+    if not isinstance(test, Holdout):
+        raise DataError(f"test must be a Holdout, as split returns, not {type(test).__name__}")
+    names = [*kinds_of(test.targets)[1], *kinds_of(test.history)[1]]
+    try:
+        wanted = of_kinds(test.targets, chosen_kinds(target_events, dict.fromkeys(names)))
+    except DataError as error:
+        raise DataError(f"{error}; target_events=() scores all events") from error
+    if not wanted.any():
+        raise DataError("no target is of the kinds in target_events: hold out more, or name other kinds")
+    return test if wanted.all() else Holdout(test.history, test.targets[wanted])
+
+
+def _as_of_cut(lister: Lister, test: Holdout) -> Lister:
+    """Without the events that `remember` added after the holdout's history, whose trend would give the test away."""
+    ledger = lister.ledger
+    if not isinstance(lister, Engine) or lister.ranking is None or (asked := ledger.clock.read(test.history)) is None:
+        return lister
+    times = np.asarray(ledger.histories.times)
+    known = ledger.histories.marked(LEARNED) | (times <= asked.max())
+    if known.all() or not known.any():
+        return lister
+    past = replace(ledger, histories=ledger.histories.keep(known), newest=times[known].max().item())
+    ranking = replace(lister.ranking, trend=Trend.of(past, lister.ranking.trend.half_lives))
+    return replace(lister, ledger=past, ranking=ranking)
+
+
+def _score_lists(frame: pd.DataFrame, test: Holdout, depths: list[int], exclude_seen: bool) -> pd.DataFrame:
+    trial = checked_trial(Ledger(), test, exclude_seen)
+    items = coded_lists(frame, trial, depths[-1])
+    scores = _scores(trial, items, depths)
+    scores.attrs = {"coverage": {}, "counts": _counts(test, trial)}
+    return scores
+
+
+def _scores(trial: Trial, items: np.ndarray, depths: list[int]) -> pd.DataFrame:
+    hits = find_hits(items, trial.targets)
+    columns = {
+        f"{name}@{depth}": values
+        for depth in depths
+        for name, values in ranking_metrics(hits, trial.targets.lengths, depth).items()
+    }
+    return pd.DataFrame(columns, index=pd.Index(trial.query.ids, name="user_id"))
+
+
+def _counts(test: Holdout, trial: Trial) -> dict[str, int]:
+    returning = len(test.users())
+    return {
+        "users": len(trial),
+        "targets": len(trial.targets.items),
+        "users_without_history": test.targets["user_id"].nunique() - returning,
+        "users_with_only_repeats": returning - len(trial),
+        "repeat_targets": trial.repeats,
+    }
+
+
+def _new_item_recall(ledger: Ledger, trial: Trial, items: np.ndarray, depths: list[int]) -> dict[str, float]:
+    """Recall on the targets that are in the catalogue without a learned click, over the users who have any."""
+    unclicked = trial.targets.keep(np.isin(trial.targets.items, np.flatnonzero(ledger.counts == 0)))
+    rows = np.flatnonzero(unclicked.lengths)
+    if not len(rows):
+        return {}
+    targets = unclicked.take(rows)
+    hits = find_hits(items[rows], targets)
+    recalls = {f"recall@{k}": float(ranking_metrics(hits, targets.lengths, k)["recall"].mean()) for k in depths}
+    return {"users": len(rows), "targets": len(targets.items), **recalls}
+
+
+def _count_trained(ledger: Ledger, trial: Trial) -> int:
     """Targets that the model learned for the same user more often than the query's history accounts for."""
-    rows = np.flatnonzero(users >= 0)
-    wanted = targets.take(rows).keys()
+    rows = np.flatnonzero(trial.query.users >= 0)
+    wanted = trial.targets.take(rows).keys()
 
     def occurrences(sequences: Sequences) -> np.ndarray:
         keys = np.sort(sequences.keys())
         return np.searchsorted(keys, wanted, "right") - np.searchsorted(keys, wanted)
 
-    return int((occurrences(log.learned_histories().take(users[rows])) > occurrences(histories.take(rows))).sum())
+    learned = ledger.learned_histories().take(trial.query.users[rows])
+    return int((occurrences(learned) > occurrences(trial.seen.take(rows))).sum())

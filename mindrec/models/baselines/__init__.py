@@ -1,0 +1,5 @@
+"""Simple models that a recommender has to beat."""
+
+from mindrec.models.baselines.models import EASE, Baseline, BuyAgain, ItemKNN, Popular, Trending, tuned_baselines
+
+__all__ = ["EASE", "Baseline", "BuyAgain", "ItemKNN", "Popular", "Trending", "tuned_baselines"]
