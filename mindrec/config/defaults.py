@@ -23,7 +23,9 @@ def resolve(config: Config, shape: LogShape) -> Settings:
         # An encoder learns from order, which short histories and baskets don't have.
         ordered_events = shape.events * (1 - shape.basket_share) * min(1, per_user / 50) ** 2
         layers = round(_between(0, math.log2(1 + ordered_events / 250_000), 2))
-    epochs = _between(3, 14 * (100_000 / shape.events) ** 0.7, 14) * (1 + 1.5 * layers)
+    # Near 0 for a log with some equal times, and near 1 for one that is made of baskets.
+    baskets = shape.basket_share**4
+    epochs = _between(3, 14 * (100_000 / shape.events) ** 0.7, 14) * (1 + 1.5 * layers) / (1 + baskets / 2)
     chosen: dict[str, Any] = {
         "dim": 64,
         "negatives": 512,
@@ -34,7 +36,7 @@ def resolve(config: Config, shape: LogShape) -> Settings:
         "balance": 0.0 if config.extractor == "topics" else 0.3,
         "dropout": round(_between(0.2, 0.5 - 0.15 * math.log(per_item / 12), 0.5), 2),
         "mask_seen": True,
-        "horizon": round(_between(1, per_user / 30, 3) * 64 ** (shape.basket_share**4)),
+        "horizon": round(_between(1, per_user / 30, 3) * 128**baskets),
         "epochs": None if config.time_budget else round(epochs),
         "batch_size": max(64, min(1024, shape.events // 100), min(4096, shape.events // 1000)),
         "learning_rate": round(_between(0.004, 0.008 * (60 / per_item) ** 0.5, 0.008), 4),

@@ -82,6 +82,6 @@ def _effects_of_own_items(evidence: Evidence, items: np.ndarray, scores: Scores)
     effects = (
         evidence.ranking.weights.get("interest.taste", 0.0) * (table[torch.from_numpy(items)] @ turns.T).cpu().numpy()
     )
-    links = evidence.ranking.neighbours[own][:, items].toarray().T * evidence.together_shares
+    links = evidence.ranking.neighbours[own][:, items].toarray().T * evidence.taste_shares
     effects += scores.terms["together"][:, None] * links / np.maximum(links.sum(axis=1, keepdims=True), 1e-30)
     return effects + scores.terms["repeat"][:, None] * (items[:, None] == own)

@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from mindrec.data.sequences import Sequences
-from mindrec.ranking import weights as W
 from mindrec.ranking.decay import Distinct, decayed
 from mindrec.ranking.neighbours import as_matrix, as_pairs
 from mindrec.ranking.pairs import find
-from mindrec.ranking.weights import TRENDS, Ranking
+from mindrec.ranking.weights import REPEAT_LIVES, TASTE_LIFE, TRENDS, Ranking
 
 TASTE_LENGTH = 10.0  # about that of an interest, so that the two weights compare
 
@@ -24,13 +23,15 @@ class Evidence:
     def __init__(self, ranking: Ranking, table: Tensor, histories: Sequences) -> None:
         self.ranking, self.table, self.histories = ranking, table, histories
         self.own = Distinct.of(histories)
-        lives = ranking.span * np.array([W.TASTE_LIFE, W.TOGETHER_LIFE, *W.REPEAT_LIVES])
+        lives = ranking.span * np.array([TASTE_LIFE, *REPEAT_LIVES])
         self._decayed = decayed(np.asarray(histories.times), ranking.trend.now, lives)
 
     @cached_property
     def taste_shares(self) -> np.ndarray:
-        """Each of the users' own items' weight in their taste."""
-        return self._shares(0)
+        """Each own item's weight, relative to the user's newest event: someone who has been away keeps their taste."""
+        weights = self._decayed[:, 0]
+        newest = weights[self.histories.offsets[1:][self.own.pairs.rows()] - 1]
+        return np.maximum(weights[self.own.newest] / newest, 1e-4).astype(np.float32)
 
     @cached_property
     def taste_sums(self) -> Tensor:
@@ -44,14 +45,10 @@ class Evidence:
         return functional.normalize(self.taste_sums, dim=-1) * TASTE_LENGTH
 
     @cached_property
-    def together_shares(self) -> np.ndarray:
-        return self._shares(1)
-
-    @cached_property
     def together(self) -> sparse.csr_array:
-        """`[users, items]`: cosine co-occurrence with the history, over its mean across the catalogue."""
+        """`[users, items]`: the history's weights in the together table, over their mean across the catalogue."""
         neighbours = self.ranking.neighbours
-        found = as_matrix(self.own.pairs, neighbours.shape[0], self.together_shares) @ neighbours
+        found = as_matrix(self.own.pairs, neighbours.shape[0], self.taste_shares) @ neighbours
         found.sort_indices()
         rows = as_pairs(found).rows()
         means = np.bincount(rows, found.data, len(self.histories)) / neighbours.shape[0]
@@ -63,8 +60,8 @@ class Evidence:
 
         trend.n       log(1 + the item's users), at each half-life
         together.all  log(1 + `together`)
-        repeat.*      for the user's own items: 1; log(1 + their events), at each half-life and of each kind; and
-                      the other terms again, which count differently once a user knows the item
+        repeat.*      for the user's own items: 1; log(the user's events per item); log(1 + the item's events), at
+                      each half-life and of each kind; and the other terms again, which count differently here
         """
         keys = pairs.keys()
         features = {"interest.best": best, "interest.taste": taste}
@@ -84,16 +81,12 @@ class Evidence:
 
     @cached_property
     def _repeats(self) -> dict[str, np.ndarray]:
-        counts = {f"events_{number}": self.own.sums(weights) for number, weights in enumerate(self._decayed[:, 2:].T)}
+        counts = {f"events_{number}": self.own.sums(weights) for number, weights in enumerate(self._decayed[:, 1:].T)}
         if (kinds := self.histories.kinds) is not None:
             counts |= {f"kind_{kind}": self.own.sums(kinds == kind) for kind in np.unique(kinds[kinds > 0])}
-        return {"own": np.ones(len(self.own.keys))} | {name: np.log1p(values) for name, values in counts.items()}
-
-    def _shares(self, life: int) -> np.ndarray:
-        """Relative to the user's newest event, so that someone who has been away keeps their taste."""
-        weights = self._decayed[:, life]
-        newest = weights[self.histories.offsets[1:][self.own.pairs.rows()] - 1]
-        return (weights[self.own.newest] / newest).astype(np.float32)
+        habits = np.log(np.maximum(self.histories.lengths, 1) / np.maximum(self.own.pairs.lengths, 1))
+        constants = {"own": np.ones(len(self.own.keys)), "habit": habits[self.own.pairs.rows()]}
+        return constants | {name: np.log1p(values) for name, values in counts.items()}
 
 
 def _spread(values: np.ndarray, mask: np.ndarray) -> np.ndarray:

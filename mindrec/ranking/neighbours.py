@@ -44,16 +44,27 @@ def nearest_items(takes: sparse.csr_array, neighbours: int) -> sparse.csr_array:
     lengths = np.sqrt(np.bincount(takes.indices, takes.data**2, items))
     # Without a floor, two items that met once, long ago, would count as perfect neighbours.
     takes = takes @ sparse.diags_array((1 / np.maximum(lengths, 1)).astype(np.float32))
-    by_item = takes.T.tocsr()
-    pairs = np.minimum(by_item.sign() @ np.diff(takes.indptr), items).cumsum()
+    return largest_products(takes, takes, neighbours)
+
+
+def largest_products(left: sparse.csr_array, right: sparse.csr_array, count: int) -> sparse.csr_array:
+    """Each row's `count` largest entries of `left' right` off the diagonal, computed in blocks of bounded size."""
+    by_item, items = left.T.tocsr(), left.shape[1]
+    right = right.astype(np.float32, copy=False)
+    pairs = np.minimum(by_item.sign() @ np.diff(right.indptr), items).cumsum()
     edges = np.unique([0, *np.searchsorted(pairs, np.arange(0, pairs[-1], PAIRS_PER_BLOCK)), items])
     blocks = []
     for first, last in pairwise(edges):
-        block = by_item[first:last] @ takes
-        found = as_pairs(block)
-        others = found.items != found.rows() + first
-        found, values = found.keep(others), block.data[others]
-        places = top_places(found, values, neighbours)[0]
-        kept = Sequences.from_lengths(found.items[places], np.minimum(found.lengths, neighbours))
-        blocks.append(as_matrix(kept, items, values[places]))
+        block = by_item[first:last] @ right
+        block.data[block.indices == as_pairs(block).rows() + first] = 0
+        block.eliminate_zeros()
+        blocks.append(_pruned(block, count))
     return sparse.vstack(blocks, format="csr")
+
+
+def _pruned(matrix: sparse.csr_array, count: int) -> sparse.csr_array:
+    """Each row's `count` largest entries."""
+    found = as_pairs(matrix)
+    places = top_places(found, matrix.data, count)[0]
+    kept = Sequences.from_lengths(found.items[places], np.minimum(found.lengths, count))
+    return as_matrix(kept, matrix.shape[1], matrix.data[places])

@@ -7,17 +7,13 @@ import numpy as np
 from scipy import sparse
 
 from mindrec.data.ledger import Ledger
-from mindrec.ranking.decay import Distinct, decayed
-from mindrec.ranking.neighbours import as_matrix, in_runs, nearest_items
+from mindrec.ranking.together import together_table
 from mindrec.ranking.trend import Trend
 
 # Half-lives, as shares of the log's span.
 TREND_LIVES = np.array([1 / 300, 1 / 30, np.inf])
 REPEAT_LIVES = np.array([1 / 100, 1 / 10, np.inf])
 TASTE_LIFE = 1 / 3
-TOGETHER_LIFE = 1 / 10
-NEIGHBOURS = 100
-RUN_LENGTH = 200
 TRENDS = [f"trend.{number}" for number in range(len(TREND_LIVES))]
 NOW_WEIGHTS = {"interest.best": 1.0}
 POPULAR_WEIGHTS = {TRENDS[1]: 0.5, TRENDS[2]: 0.5}
@@ -40,11 +36,7 @@ class Ranking:
     @classmethod
     def of(cls, ledger: Ledger, span: float) -> "Ranking":
         """The tables of a timed ledger, with the weights of the next click."""
-        runs = in_runs(ledger.histories, RUN_LENGTH)
-        distinct = Distinct.of(runs)
-        weights = decayed(np.asarray(runs.times)[distinct.newest], ledger.newest, np.array([span * TASTE_LIFE]))
-        neighbours = nearest_items(as_matrix(distinct.pairs, len(ledger.items), weights[:, 0]), NEIGHBOURS)
-        return cls(span, Trend.of(ledger, span * TREND_LIVES), neighbours)
+        return cls(span, Trend.of(ledger, span * TREND_LIVES), together_table(ledger, span * TASTE_LIFE))
 
     def weighted_like(self, other: "Ranking") -> "Ranking":
         return replace(self, weights=other.weights, cold_weights=other.cold_weights)

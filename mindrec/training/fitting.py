@@ -32,7 +32,7 @@ from mindrec.training.workers import Workers
 
 log = logging.getLogger(__name__)
 
-REHEARSAL_SHARE = 0.3  # of the main run's length
+REHEARSAL_SHARE = 0.5  # of the main run's length
 LOGGED_SETTINGS = ("interests", "dim", "window", "encoder_layers", "horizon", "negatives", "epochs")
 
 
