@@ -1,8 +1,13 @@
 PYTHON ?= python3
-# cpu or gpu: which faiss wheel to install.
-FAISS ?= cpu
+# cpu or gpu: which faiss wheel to install. An environment keeps its choice until FAISS names the other.
+FAISS ?= $(if $(wildcard .venv/.ready-gpu),gpu,cpu)
+OTHER := $(filter-out $(FAISS),cpu gpu)
 BIN := .venv/bin
 READY := .venv/.ready-$(FAISS)
+
+ifneq ($(words $(OTHER)),1)
+$(error FAISS must be cpu or gpu, not "$(FAISS)")
+endif
 
 .PHONY: train mnist test lint install
 
@@ -18,13 +23,19 @@ test: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 install: $(READY)
 
 # Development pins torch; the package itself accepts 2.6 or later.
+# Both faiss wheels hold the same files, so removing one would break the other: when switching, both go first.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
+	if $(BIN)/python -m pip show --quiet faiss-$(OTHER) 2>/dev/null; then \
+		$(BIN)/python -m pip uninstall --quiet --yes faiss-cpu faiss-gpu; \
+	fi
+	rm -f .venv/.ready-$(OTHER)
 	$(BIN)/python -m pip install --quiet torch==2.13.0
 	$(BIN)/python -m pip install --quiet --editable ".[$(FAISS),serve,onnx,dev]"
 	touch $@

@@ -1,28 +1,35 @@
-import ast
+"""The layers themselves are import-linter's contracts, in pyproject.toml."""
+
+import re
+import shutil
+import subprocess
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
-# A module may import only what stands before it.
-LAYERS = [
-    "errors", "limits", "system", "config", "data", "io", "nn", "metrics", "retrieval", "fitted", "storage",
-    "training", "explanations",
-    "ranker", "recommender", "evaluation", "serving", "cli", "train", "__init__", "__main__",
-]  # fmt: skip
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom):
-            yield node.module.split(".")
-        elif isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+def test_no_file_has_400_lines():
+    folders = ("mindrec", "capsnet_core", "pipelines", "tests")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    assert [path for path in files if path.read_bytes().count(b"\n") >= 400] == []
 
 
-def test_imports_point_one_way():
-    for path in (ROOT / "mindrec").rglob("*.py"):
-        layer = LAYERS.index(path.relative_to(ROOT / "mindrec").parts[0].removesuffix(".py"))
-        assert all(LAYERS.index(name[1]) <= layer for name in imports(path) if name[0] == "mindrec"), path
-    assert all(name[0] != "mindrec" for path in (ROOT / "capsnet_core").rglob("*.py") for name in imports(path))
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.parametrize(
+    ("installed", "options", "wanted", "removed"),
+    [(None, [], "cpu", "gpu"), ("gpu", [], "gpu", "cpu"), ("gpu", ["FAISS=cpu"], "cpu", "gpu")],
+)
+def test_an_environment_keeps_its_faiss_wheel_until_told_to_switch(installed, options, wanted, removed, tmp_path):
+    (tmp_path / ".venv").mkdir()
+    if installed:
+        (tmp_path / f".venv/.ready-{installed}").touch()
+    (tmp_path / "pyproject.toml").touch()
+    command = [shutil.which("make"), "--dry-run", "--always-make", "-f", ROOT / "Makefile", "install", *options]
+    # Without an environment, an outer make's variables stay out.
+    plan = subprocess.check_output(command, cwd=tmp_path, env={}, text=True)
+    assert re.search(rf"(?s)show --quiet faiss-{removed}.*uninstall.*ready-{removed}.*editable .\.\[{wanted},", plan)
 
 
 def test_help_imports_nothing_heavy(python):
