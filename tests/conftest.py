@@ -1,3 +1,4 @@
+import copy
 import functools
 import hashlib
 import http.server
@@ -13,13 +14,13 @@ import zipfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import mindrec
-from mindrec.cli import main
 
 settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -90,6 +91,42 @@ def planted():
     return data, test, mindrec.Recommender(mindrec.Config(epochs=8), device="cpu").fit(train)
 
 
+@pytest.fixture(scope="session")
+def grocer():
+    """100 days of dated baskets. Each user has two topics and a staple, and looks at an item before some visits.
+
+    Every five days another of the items 121 to 140 comes into fashion, for fifteen days.
+    """
+    rng, rows = np.random.default_rng(0), []
+    for user in range(1, 201):
+        own = 1 + (rng.choice(6, 2, replace=False)[:, None] * 20 + np.arange(20)).ravel()
+        staple, *others = rng.permutation(own)
+        for visit, day in enumerate(np.sort(rng.uniform(0, 100, 8))):
+            fashion = 121 + max(0, int(day / 5) - rng.integers(3))
+            basket = [staple, fashion, *others[3 * visit : 3 * visit + 2]]
+            rows += [(user, others[3 * visit + 2], day - 0.01, "view")] * (visit % 2)
+            rows += [(user, item, day, "purchase") for item in rng.permutation(basket)]
+    events = pd.DataFrame(rows, columns=["user_id", "item_id", "timestamp", "event"])
+    events["timestamp"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(events["timestamp"], "D").dt.round("s")
+    aisles = np.repeat(["bakery", "dairy", "drinks", "fish", "fruit", "spices", "seasonal"], 20)
+    items = pd.DataFrame({"item_id": np.arange(1, 141), "aisle": aisles})
+    items["title"] = items["aisle"].str.title() + " no. " + items["item_id"].astype(str)
+    return mindrec.Dataset(events, items)
+
+
+@pytest.fixture(scope="session")
+def grocer_model(grocer):
+    """Shared between tests: don't change it."""
+    config = mindrec.Config(dim=16, epochs=5, window=12, batch_size=256, encoder_layers=0)
+    return mindrec.Recommender(config, device="cpu").fit(grocer.events, item_features=grocer.items)
+
+
+@pytest.fixture
+def own_grocer(grocer_model):
+    """A copy of `grocer_model` that a test may change."""
+    return copy.copy(grocer_model)
+
+
 @pytest.fixture
 def small_csv(small, tmp_path):
     small.events.to_csv(tmp_path / "clicks.csv", index=False)
@@ -99,6 +136,7 @@ def small_csv(small, tmp_path):
 @pytest.fixture
 def cli(capsys):
     """Run `mindrec ...` in this process: (status, stdout, stderr)."""
+    from mindrec.cli import main
 
     def run(*arguments, entry=main):
         capsys.readouterr()

@@ -42,7 +42,8 @@ class Attributes:
             new = as_arrow(frame[given])
             if _is_vector(new) and not keep_vectors:
                 continue
-            name = self._spelled(given) or given
+            stored = self._spelled(given)
+            name = given if stored is None or stored in frame else stored
             new = _plain(new, frame[given])
             if name.lower() == AVAILABLE:
                 name, new = AVAILABLE, _as_truth(new)

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from mindrec.data.ids import clean_ids, spelling
 from mindrec.errors import ConfigError, DataError, listing, suggestion
+from mindrec.warning import warn
 
 
 class Dataset(NamedTuple):
@@ -21,7 +22,9 @@ class Dataset(NamedTuple):
 
 def is_frame(value: object) -> bool:
     """Whether it is a table of pandas, polars, DuckDB or Arrow. Their single columns are streams too."""
-    return isinstance(value, pd.DataFrame) or (hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns"))
+    if not hasattr(value, "__arrow_c_stream__"):
+        return isinstance(value, pd.DataFrame)
+    return hasattr(type(value), "columns") or isinstance(value, pa.RecordBatchReader)
 
 
 def as_frame(frame: Any, name: str, *columns: str) -> pd.DataFrame:
@@ -30,7 +33,7 @@ def as_frame(frame: Any, name: str, *columns: str) -> pd.DataFrame:
         if not hasattr(frame, "__arrow_c_stream__"):
             raise DataError(f"{name} must be a DataFrame, not {type(frame).__name__}: read files with read_dataset")
         try:
-            frame = pa.RecordBatchReader.from_stream(frame).read_pandas()
+            frame = pa.RecordBatchReader.from_stream(frame).read_pandas(date_as_object=False)
         except (pa.ArrowException, ValueError) as error:
             raise DataError(f"{name} can't be read as a table: {error}") from error
     frame = frame.set_axis(frame.columns.to_flat_index().map(str), axis=1)
@@ -57,9 +60,22 @@ def as_events(frame: object, name: str = "events", *, allow_empty: bool = False)
             raise DataError(f"timestamp is missing in {missing:,} rows of {name}: drop or fill them")
         if times.dtype.kind == "f" and not (np.abs(times.to_numpy(np.float64)) < 1e300).all():
             raise DataError(f"timestamp is infinite in some rows of {name}: drop or correct them")
-        if isinstance(times.dtype, pd.ArrowDtype) and times.dtype.kind in "Mm":
-            events["timestamp"] = pa.array(times).to_pandas(date_as_object=False).array
+        if times.dtype.kind in "Mm":
+            events["timestamp"] = _plain_times(times, name)
     return events
+
+
+def _plain_times(times: pd.Series, name: str) -> pd.Series:
+    """Dates that a clock can count, or durations in one unit, so that those of two deliveries compare."""
+    if isinstance(times.dtype, pd.ArrowDtype):
+        times = pa.array(times).to_pandas(date_as_object=False).set_axis(times.index)
+    try:
+        if times.dtype.kind == "m":
+            return times.dt.as_unit("ns")
+        times.dt.as_unit("us")
+    except (pd.errors.OutOfBoundsDatetime, pd.errors.OutOfBoundsTimedelta, OverflowError) as error:
+        raise DataError(f"timestamp is too far from zero in some rows of {name}: check its unit") from error
+    return times
 
 
 def times_of(events: pd.DataFrame) -> np.ndarray | None:
@@ -85,8 +101,9 @@ def kinds_of(events: pd.DataFrame) -> tuple[np.ndarray, list[str]]:
         return np.full(len(events), -1), []
     try:
         places, values = pd.factorize(events["event"])
-    except (TypeError, pa.ArrowException) as error:
-        raise DataError("the event column must hold one name a row, such as view or purchase") from error
+    except (TypeError, pa.ArrowException):
+        warn("the event column holds lists or records, not names such as view or purchase, so it gives no kinds")
+        return np.full(len(events), -1), []
     merged, names = pd.factorize(np.array([_kind_name(value) for value in values], dtype=object))
     return np.append(merged, -1)[places], names.tolist()
 

@@ -1,6 +1,5 @@
 """What a model remembers: its users, its items and every history."""
 
-import warnings
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from mindrec.data.clock import LONG_AGO, Clock
 from mindrec.data.events import history_order, kinds_of
 from mindrec.data.ids import Vocabulary
 from mindrec.data.sequences import LEARNED, UNTIMED, Sequences, offsets_of
-from mindrec.errors import MindrecWarning
+from mindrec.warning import warn
 
 MAX_KINDS = 64
 POPULAR_SHARE = 0.1  # of the items that had a user in the period
@@ -59,16 +58,14 @@ class Ledger:
         """Merge checked events by time. One that is held already, as often as it comes here, is not added."""
         if events.empty:
             return Delivery(self, np.zeros(0, np.int64))
-        ledger = self.with_ids(users=events["user_id"], items=events["item_id"])._prepared_for(events)
+        ledger = _prepared_for(self.with_ids(users=events["user_id"], items=events["item_id"]), events)
         rows, users = pd.factorize(ledger.users.codes(events["user_id"]), sort=True)
-        arrived = ledger._encoded(events, rows, len(users), ledger.items.codes(events["item_id"]))
+        arrived = _encoded(ledger, events, rows, len(users), ledger.items.codes(events["item_id"]))
         checked = arrived.times is not None and not arrived.marked(UNTIMED).any()
         if arrived.times is not None and not checked:
-            warnings.warn(
+            warn(
                 f"the model's times are {ledger.clock.kind}, and these events have no such times: they are put after "
-                "all others, and a repeated delivery can't be recognised",
-                MindrecWarning,
-                stacklevel=4,
+                "all others, and a repeated delivery can't be recognised"
             )
         held = ledger.histories.take(users)
         if checked and len(held.items):
@@ -104,7 +101,7 @@ class Ledger:
 
     def encode(self, events: pd.DataFrame, users: Vocabulary) -> Sequences:
         """A history for each of `users`, with -1 for items outside the catalogue."""
-        return self._encoded(events, users.codes(events["user_id"]), len(users), self.item_codes(events["item_id"]))
+        return _encoded(self, events, users.codes(events["user_id"]), len(users), self.item_codes(events["item_id"]))
 
     def as_newest(self, clicks: Sequences) -> Sequences:
         """Bare item codes as events that have just happened."""
@@ -152,50 +149,52 @@ class Ledger:
         users, items = np.count_nonzero(histories.lengths), np.count_nonzero(self.counts)
         return LogShape(int(users), int(items), len(histories.items), float(histories.tied().mean()))
 
-    def _prepared_for(self, events: pd.DataFrame) -> "Ledger":
-        """With a clock, and columns of times and kinds, that can hold these events."""
-        histories, count = self.histories, len(self.histories.items)
-        clock, newest = Clock.of(events) if self.clock.kind == "none" else self.clock, self.newest
-        if (times := clock.read(events)) is not None:
-            if histories.times is None:
-                marks = histories.marked(LEARNED) * np.uint8(LEARNED) | np.uint8(UNTIMED)
-                histories = replace(histories, times=np.full(count, LONG_AGO, times.dtype), marks=marks)
-            elif times.dtype.kind == "f":
-                histories = replace(histories, times=histories.times.astype(np.float64, copy=False))
-            newest = max(newest, times.max().item())
-        kinds = tuple(dict.fromkeys([*self.kinds, *kinds_of(events)[1]]))
-        if len(kinds) > MAX_KINDS:
-            message = f"the event column has over {MAX_KINDS} distinct values, so its new ones are not taken as kinds"
-            warnings.warn(message, MindrecWarning, stacklevel=5)
-            kinds = self.kinds
-        if kinds and histories.kinds is None:
-            histories = replace(histories, kinds=np.zeros(count, np.uint8))
-        return replace(self, histories=histories, clock=clock, kinds=kinds, newest=newest)
 
-    def _encoded(self, events: pd.DataFrame, rows: np.ndarray, count: int, items: np.ndarray) -> Sequences:
-        order = history_order(events, rows)
-        order = order[rows[order] >= 0]
-        encoded = self.as_newest(Sequences.from_lengths(items[order], np.bincount(rows[order], minlength=count)))
-        if (times := self.clock.read(events)) is not None:
-            encoded = replace(encoded, times=times[order], marks=np.zeros(len(order), np.uint8))
-        if self.kinds and "event" in events:
-            places, names = kinds_of(events)
-            encoded = replace(encoded, kinds=np.append(self.kind_codes(names), np.uint8(0))[places[order]])
-        return encoded
+def _prepared_for(ledger: Ledger, events: pd.DataFrame) -> Ledger:
+    """With a clock, and columns of times and kinds, that can hold these events."""
+    histories, count = ledger.histories, len(ledger.histories.items)
+    clock, newest = Clock.of(events) if ledger.clock.kind == "none" else ledger.clock, ledger.newest
+    if (times := clock.read(events)) is not None:
+        if histories.times is None:
+            marks = histories.marked(LEARNED) * np.uint8(LEARNED) | np.uint8(UNTIMED)
+            histories = replace(histories, times=np.full(count, LONG_AGO, times.dtype), marks=marks)
+        elif times.dtype.kind == "f":
+            histories = replace(histories, times=histories.times.astype(np.float64, copy=False))
+        newest = max(newest, times.max().item())
+    kinds = tuple(dict.fromkeys([*ledger.kinds, *kinds_of(events)[1]]))
+    if len(kinds) > MAX_KINDS:
+        warn(f"the event column has over {MAX_KINDS} distinct values, so its new ones are not taken as kinds")
+        kinds = ledger.kinds
+    if kinds and histories.kinds is None:
+        histories = replace(histories, kinds=np.zeros(count, np.uint8))
+    return replace(ledger, histories=histories, clock=clock, kinds=kinds, newest=newest)
+
+
+def _encoded(ledger: Ledger, events: pd.DataFrame, rows: np.ndarray, count: int, items: np.ndarray) -> Sequences:
+    order = history_order(events, rows)
+    order = order[rows[order] >= 0]
+    encoded = ledger.as_newest(Sequences.from_lengths(items[order], np.bincount(rows[order], minlength=count)))
+    if (times := ledger.clock.read(events)) is not None:
+        encoded = replace(encoded, times=times[order], marks=np.zeros(len(order), np.uint8))
+    if ledger.kinds and "event" in events:
+        places, names = kinds_of(events)
+        encoded = replace(encoded, kinds=np.append(ledger.kind_codes(names), np.uint8(0))[places[order]])
+    return encoded
 
 
 def _not_held(arrived: Sequences, held: Sequences) -> np.ndarray:
     """Which arrivals are new. The second equal event of a delivery is new unless two are held."""
-
-    def numbered(events: Sequences) -> pd.DataFrame:
-        kinds = 0 if events.kinds is None else events.kinds
-        frame = pd.DataFrame({"key": events.keys(), "time": events.times, "kind": kinds})
-        return frame.assign(copy=frame.groupby(list(frame), sort=False).cumcount())
-
     earliest = np.min(np.asarray(arrived.times))
     rivals = held.keep(~held.marked(UNTIMED) & (held.times >= earliest))
     if not len(rivals.items):
         return np.ones(len(arrived.items), bool)
+    # The same file may be read once with its event column and once without.
+    by_kind = all(events.kinds is not None and events.kinds.any() for events in (rivals, arrived))
+
+    def numbered(events: Sequences) -> pd.DataFrame:
+        frame = pd.DataFrame({"key": events.keys(), "time": events.times, "kind": events.kinds if by_kind else 0})
+        return frame.assign(copy=frame.groupby(list(frame), sort=False).cumcount())
+
     return ~pd.concat([numbered(rivals), numbered(arrived)]).duplicated().to_numpy()[len(rivals.items) :]
 
 

@@ -1,6 +1,5 @@
 """Taking feature frames into a model."""
 
-import warnings
 from typing import NamedTuple
 
 import pandas as pd
@@ -8,7 +7,7 @@ import pandas as pd
 from mindrec.data.attributes import Attributes
 from mindrec.data.features import Features, check_features
 from mindrec.data.ledger import Ledger
-from mindrec.errors import MindrecWarning
+from mindrec.warning import warn
 
 
 class Described(NamedTuple):
@@ -27,8 +26,7 @@ class Described(NamedTuple):
             if not is_new:
                 self.items.require_known_columns(items, "item_id")
             elif (ledger.items.codes(items["item_id"]) < 0).all():
-                message = "no item of item_features occurs in the events: check its ids"
-                warnings.warn(message, MindrecWarning, stacklevel=3)
+                warn("no item of item_features occurs in the events: check its ids")
             ledger = ledger.with_ids(items=items["item_id"])
         if users is not None:
             users = check_features(users, "user_id")

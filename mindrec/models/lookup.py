@@ -1,14 +1,14 @@
 """Raw ids to codes, with the unknown ones reported."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from mindrec.data.ids import as_id_list
-from mindrec.errors import DataError, MindrecWarning, listing
+from mindrec.errors import DataError, listing
 from mindrec.limits import require_choice
+from mindrec.warning import warn
 
 ON_UNKNOWN = ("warn", "raise", "ignore")
 
@@ -34,4 +34,4 @@ class Lookup:
             message = f"unknown {name}: {listing(unknown)}"
             if self.on_unknown == "raise":
                 raise DataError(message)
-            warnings.warn(message, MindrecWarning, stacklevel=4)
+            warn(message)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -161,10 +162,13 @@ def _texts(value: Any, name: str) -> tuple[str, ...]:
 def _of_users(ledger: Ledger, users: Any, lookup: Lookup) -> Query:
     asked = list({spelling(user): user for user in as_id_list(users, "users")}.values())
     codes = lookup.codes(ledger.users.codes, asked, "users")
+    # "7" and "7.0" are spelled differently, and may still be one user.
+    if len(codes) > 1 and (repeated := pd.Index(codes).duplicated() & (codes >= 0)).any():
+        asked, codes = list(compress(asked, ~repeated)), codes[~repeated]
     query = Query.of_users(ledger, codes)
     if (known := codes >= 0).all():
         return query
-    ids = np.array(asked, dtype=object)
+    ids = np.fromiter(asked, object, len(asked))
     ids[known] = query.ids[known]
     return replace(query, ids=pd.Series(ids).infer_objects().to_numpy(), as_stored=False)
 

@@ -36,7 +36,10 @@ class Checkpoints:
 
     def save(self, state: dict[str, Any]) -> None:
         if self.workers.rank == 0:
-            save_checkpoint({**state, "identity": self.identity}, self.path)
+            try:
+                save_checkpoint({**state, "identity": self.identity}, self.path)
+            except OSError as error:
+                raise ModelError(f"could not save the checkpoint {self.path}: {error.strerror or error}") from error
         self.saved_at = time.monotonic()
 
     def load(self) -> dict[str, Any] | None:
@@ -45,6 +48,8 @@ class Checkpoints:
         if self.workers.rank == 0:
             try:
                 require_writable(self.path.parent)
+                if self.path.is_dir():
+                    raise SetupError(f"the checkpoint {self.path} is a folder: name a file")
                 found = load_checkpoint(self.path) if self.resume and self.path.exists() else None
             except SetupError as error:
                 found = error

@@ -10,7 +10,7 @@ _DEFAULT_HANDLERS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: 
 
 
 class Interrupts:
-    """Turns the first Ctrl-C or SIGTERM into `received`. A second one stops the run at once.
+    """Turns the first Ctrl-C or SIGTERM into `received`. A second Ctrl-C stops the run at once.
 
     SIGTERM still ends the process, once the block is left. Handlers that a program has set are left alone.
     """
@@ -33,7 +33,8 @@ class Interrupts:
             raise SystemExit(128 + signal.SIGTERM)
 
     def _note(self, number: int, _: Any) -> None:
-        # torchrun forwards the terminal's signal, so there one press arrives twice.
-        if self.received and Workers.current().size == 1:
+        # torchrun forwards the terminal's signal, so there one press arrives twice. So may a scheduler's SIGTERM.
+        if self.received and number == signal.SIGINT and Workers.current().size == 1:
             raise KeyboardInterrupt
-        self.received = number
+        if self.received != signal.SIGTERM:
+            self.received = number

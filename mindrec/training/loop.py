@@ -46,12 +46,16 @@ class Trainer:
                 outcome = self._train_epoch(interrupts, bar)
                 if outcome == "finished" or (outcome != "diverged" and progress.step % steps == 0):
                     verdict = self._judge_epoch(progress.step - first_step)
-                    outcome = verdict if verdict == "diverged" else outcome or verdict
+                    outcome = outcome if outcome == "finished" and verdict != "diverged" else verdict or outcome
                 if outcome != "diverged":
                     # Saved without these two outcomes, so that resuming goes on.
                     progress.outcome = "" if outcome in ("interrupted", "stopped") else outcome
                     self._save()
                 progress.outcome = outcome
+            # A signal in the last step or the last validation must still stop the work that follows this run.
+            (signalled,) = self.stepper.workers.largest([float(interrupts.received)], self.stepper.network.device)
+            if signalled and progress.outcome != "diverged":
+                progress.outcome = "interrupted"
         if self.stopping.best or progress.outcome == "interrupted":
             copy_weights(self.stepper.optimizer.parameters, self.stopping.best or self.stepper.optimizer.average)
         self.stepper.network.eval()

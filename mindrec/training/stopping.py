@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 from torch import Tensor
 
 from mindrec.training.workers import Workers
@@ -41,6 +42,8 @@ class Stopping:
             self.keep(weights)
         if self.on_epoch is not None:
             workers = Workers.current()
-            if workers.from_leader(workers.rank == 0 and bool(self.on_epoch(dict(progress.epochs[-1])))):
+            answer = self.on_epoch(dict(progress.epochs[-1])) if workers.rank == 0 else None
+            # Not any true value: a callback that only logs may pass on what `write` returned.
+            if workers.from_leader(answer is True or answer is np.True_):
                 return "stopped"
         return "converged" if len(scores) - progress.best_epoch >= self.patience else ""

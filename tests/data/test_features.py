@@ -1,10 +1,12 @@
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from mindrec import DataError, Recommender
 from mindrec.data.features import Features, check_features
 from mindrec.data.ids import Vocabulary
+from mindrec.data.words import words_of
 
 
 def features(**columns):
@@ -16,14 +18,14 @@ def features(**columns):
 def test_lists_in_any_form_share_one_unit_of_weight(tags):
     fitted = features(tags=tags)
     assert fitted.tokens == ["tags=a", "tags=b"]
-    assert fitted.encode().weights.tolist() == [[0, 0], [0.5, 0.5], [0.5, 0.5], [0, 0]]
+    assert fitted.encoded.weights.tolist() == [[0, 0], [0.5, 0.5], [0.5, 0.5], [0, 0]]
 
 
 def test_integers_are_categories_floats_are_numbers_and_titles_are_neither():
     fitted = features(brand=[17, 17, 5], price=[1.0, np.nan, 3.0], title=["x", "x", "y"])
     assert fitted.tokens == ["brand=17"]
-    assert fitted.titles.to_pylist() == ["y", "x", "x", None]
-    assert fitted.encode().numbers.tolist() == [[1], [0], [-1], [0]]
+    assert fitted.columns["title"].to_pylist() == ["y", "x", "x", None]
+    assert fitted.encoded.numbers.tolist() == [[1], [0], [-1], [0]]
 
 
 @pytest.mark.parametrize(
@@ -37,6 +39,23 @@ def test_integers_are_categories_floats_are_numbers_and_titles_are_neither():
 def test_unusable_features(column, cause):
     with pytest.raises(DataError, match=cause):
         features(odd=column)
+
+
+@pytest.mark.parametrize(
+    ("title", "words"),
+    [
+        ("RED Mug, red (2 pack)", ["red", "mug", "pack"]),
+        ("Cre\u0300me br\u00fbl\u00e9e", ["crème", "brûlée"]),
+        ("Зимняя шапка", ["зимняя", "шапка"]),
+        ("हिंदी किताब।", ["हिंदी", "किताब"]),
+        ("كِتَاب جديد", ["كِتَاب", "جديد"]),
+        ("绿茶杯", ["绿茶", "茶杯", "杯"]),
+        ("\uff35\uff33\uff22电线", ["usb", "电线", "线"]),
+        (None, []),
+    ],
+)
+def test_title_words_in_any_script(title, words):
+    assert words_of(pa.array([title], pa.string())).to_pylist() == [words]
 
 
 def test_every_kind_survives_saving_and_updating(fit_small, small, tmp_path):
@@ -53,7 +72,8 @@ def test_every_kind_survives_saving_and_updating(fit_small, small, tmp_path):
     model = fit_small(options={"item_features": items})
     model.save(tmp_path)
     loaded = Recommender.load(tmp_path, device="cpu")
-    assert loaded._fitted.table.equal(model._fitted.table)
+    assert loaded.engine.table.equal(model.engine.table)
     loaded.update(item_features=items[:2].assign(item_id=[901, 902], brand=77).drop(columns="price"))
-    np.testing.assert_allclose(loaded._fitted.table[:100], model._fitted.table[:100], atol=1e-6)
+    clicked = np.flatnonzero(model.engine.ledger.counts)
+    np.testing.assert_allclose(loaded.engine.table[clicked], model.engine.table[clicked], atol=1e-6)
     assert len(loaded.similar_items([901])) == 10

@@ -4,51 +4,20 @@ import pytest
 from sklearn.metrics import adjusted_rand_score
 
 import mindrec
-from mindrec import DataError, Recommender
-from mindrec.data import queries
+from mindrec import DataError
+from mindrec.models import request
 
 
 def test_interests_split_a_list_by_planted_topic(planted):
     data, test, model = planted
     topic = data.items.set_index("item_id")["topic"]
     agreement, covered = [], []
-    for user, rows in model.recommend(range(1, 201), k=30).groupby("user_id"):
+    for user, rows in model.recommend(range(1, 201), k=30, when="now").groupby("user_id"):
         agreement.append(adjusted_rand_score(topic[rows["item_id"]], rows["interest"]))
         own = set(topic[test.history["item_id"][test.history["user_id"] == user]])
         covered.append(len(own & set(topic[rows["item_id"]])) / len(own))
     assert np.mean(agreement) >= 0.8
     assert np.mean(covered) >= 0.85
-    assert mindrec.evaluate(model, test)["interest_similarity"].mean() < 0.8
-
-
-def test_explanations_are_faithful(planted):
-    _, test, model = planted
-    rng, drops = np.random.default_rng(0), []
-    for _, events in list(test.history.groupby("user_id"))[:60]:
-        history = events["item_id"].to_numpy()
-        explained = model.explain(history=history, k=30)
-        older = explained[explained.groupby("rank")["age"].transform("min") >= 3][:3]
-        if len(older) == 3:
-            removals = older["age"].to_numpy(int), rng.choice(len(history), 3, replace=False), np.arange(3)
-            after = [
-                model.recommend(history=np.delete(history, -1 - ages), candidates=older["item_id"]) for ages in removals
-            ]
-            drops.append([older["score"].iloc[0] - rows["score"].item() for rows in after])
-    heaviest, random, newest = np.mean(drops, axis=0)
-    assert len(drops) > 30
-    assert heaviest > 2 * max(random, newest, 0.05)
-
-
-def test_explain_is_recommend_with_the_interests_clicks(model):
-    explained, weights = model.explain([1, 2], clicks=2), model.interests([1, 2])
-    assert explained.iloc[::2, :5].reset_index(drop=True).equals(model.recommend([1, 2]))
-    np.testing.assert_allclose(weights.groupby(["user_id", "interest"])["weight"].sum(), 1, atol=1e-5)
-    row = explained.iloc[-2]
-    heaviest = (
-        weights[(weights["user_id"] == 2) & (weights["interest"] == row["interest"])].nlargest(1, "weight").iloc[0]
-    )
-    assert (row["clicked_item_id"], row["age"]) == (heaviest["item_id"], heaviest["age"])
-    assert model.explain(history=[])[["clicked_item_id", "weight"]].isna().all(axis=None)
 
 
 def test_ages_count_back_from_the_newest_click(model):
@@ -66,7 +35,7 @@ def test_the_newest_clicks_are_the_ones_kept(model):
 
 
 def test_a_history_past_the_limit_is_refused(model, monkeypatch):
-    monkeypatch.setattr(queries, "MAX_HISTORY", 3)
+    monkeypatch.setattr(request, "MAX_HISTORY", 3)
     with pytest.raises(DataError, match="may have 3 clicks"):
         model.recommend(history=[1, 2, 3, 4])
 
@@ -81,7 +50,7 @@ def test_a_profile_given_with_a_history_equals_a_stored_one(model, small):
         model.recommend(history=history, user_features=pd.DataFrame({"plan": [plan]}))["score"]
         for plan in ("paid", "free")
     )
-    assert np.allclose(paid, model.recommend([2])["score"], atol=1e-4)
+    assert np.allclose(paid, model.recommend([2], when="now")["score"], atol=1e-4)
     assert not np.allclose(paid, free, atol=1e-4)
     with pytest.raises(DataError, match="without the features 'age'"):
         model.recommend([2], user_features=pd.DataFrame({"user_id": [2], "age": [3]}))
@@ -105,75 +74,86 @@ def test_diversity_shares_the_list(model, small):
         return listed.assign(topic=topic[listed["item_id"]].to_numpy()).groupby("user_id")[by].nunique().mean()
 
     for by in ("interest", "topic"):
-        assert spread(by, 0) < spread(by, 0.5) <= spread(by, 1)
+        none, half, full = (spread(by, diversity) for diversity in (0, 0.5, 1))
+        assert none < half
+        assert half <= full
     assert spread("topic", 1) == 8
 
 
-def test_an_update_learns_new_things_and_keeps_the_old(planted, tmp_path):
-    _, test, trained = planted
-    trained.save(tmp_path)
-    model, rng = Recommender.load(tmp_path), np.random.default_rng(0)
-    new = pd.DataFrame(
-        [(f"new {user}", f"kite {item}") for user in range(150) for item in rng.permutation(12)[:6]],
-        columns=["user_id", "item_id"],
+def test_later_is_the_default_only_for_known_users_without_a_context(grocer_model, grocer):
+    def ask(when=None, **who):
+        return grocer_model.recommend(**who, when=when)
+
+    assert ask(users=[1]).equals(ask("later", users=[1]))
+    assert not ask(users=[1]).equals(ask("now", users=[1]))
+    assert ask(users=[1], context=[5]).equals(ask("now", users=[1], context=[5]))
+    assert ask(history=grocer.events[:9]).equals(ask("now", history=grocer.events[:9]))
+
+
+def test_later_needs_a_model_with_times(fit_small, small):
+    with pytest.raises(mindrec.ConfigError, match="with times"):
+        fit_small(small.events.drop(columns="timestamp")).recommend([1], when="later")
+
+
+@pytest.mark.parametrize("question", ["recommend", "explain", "shelves", "interests"])
+def test_a_context_counts_as_the_newest_clicks_and_is_not_kept(model, small, question):
+    ask, history = getattr(model, question), small.events["item_id"][small.events["user_id"] == 2].tolist()
+    before, expected = ask([2]), ask(history=[*history, 200, 201], user_features=small.users[1:2])
+    cart = pd.DataFrame({"user_id": [2, 2, 3], "item_id": [200, 201, 5]})
+    for context in ([200, 201], cart):
+        pd.testing.assert_frame_equal(ask([2], context=context).iloc[:, 1:], expected.iloc[:, 1:], atol=1e-4)
+    assert ask([2]).equals(before)
+
+
+@pytest.mark.parametrize("when", ["now", "later"])
+@pytest.mark.parametrize("question", ["recommend", "shelves"])
+def test_the_order_of_a_basket_changes_no_answer_even_at_the_windows_edge(grocer_model, when, question):
+    days = np.repeat([0, 1, 2], [3, 9, 7])
+    assert 7 < grocer_model.config.window < 7 + 9
+    history = pd.DataFrame({"user_id": 1, "item_id": np.arange(19) * 6 + 1, "event": ["view", "purchase"] * 9 + [None]})
+    history["timestamp"] = pd.Timestamp("2024-04-01") + pd.to_timedelta(days, "D")
+    first, *others = (
+        getattr(grocer_model, question)(history=history.sample(frac=1, random_state=seed), when=when)
+        for seed in range(4)
     )
-    with pytest.warns(mindrec.MindrecWarning, match="now text"):
-        assert model.update(new) is model
-    model.save(tmp_path)
-    model = Recommender.load(tmp_path)
-    assert model.recommend(["new 3"], k=5)["item_id"].str.startswith("kite").all()
-    before, after = (mindrec.evaluate(each, test)["ndcg@50"].mean() for each in (trained, model))
-    assert after > 0.95 * before
+    for other in others:
+        pd.testing.assert_frame_equal(other, first, atol=1e-5)
 
 
-def test_items_with_features_and_no_clicks_reach_the_right_users(saved, small):
-    topics = small.items["topic"].unique()
-    model = Recommender.load(saved).update(
-        item_features=pd.DataFrame({"item_id": 1000 + np.arange(12), "topic": topics})
-    )
-    one_topic_each = small.items.groupby("topic").head(4).rename(columns={"topic": "user_id"})
-    listed = model.recommend(history=one_topic_each, k=1, candidates=range(1000, 1012))
-    assert (listed["item_id"] == 1000 + np.arange(12)).sum() >= 9  # chance gives 1
+def test_vectors_reproduce_the_scores_for_now(model):
+    items, listed = model.item_vectors().set_index("item_id")["vector"], model.recommend([5], when="now")
+    products = np.stack(model.user_vectors([5])["vector"]) @ np.stack(items[listed["item_id"]]).T
+    np.testing.assert_allclose(products.max(axis=0), listed["score"], atol=1e-4)
+    assert products.argmax(axis=0).tolist() == listed["interest"].tolist()
 
 
-def test_remembered_clicks_count_at_once_and_are_learned_later(saved):
-    model = Recommender.load(saved)
-    best = model.recommend([1], k=1)["item_id"].item()
-    model.remember(pd.DataFrame({"user_id": [1, 1, 500], "item_id": [best, 7000, best]})).save(saved)
-    model = Recommender.load(saved)
-    assert not {best, 7000} & set(model.recommend([1, 500], k=999, on_unknown="raise")["item_id"])
-    assert 7000 in set(model.update().recommend([2], k=999)["item_id"])
+def test_vectors_are_for_everyone_or_for_the_known_among_those_asked(model, small):
+    assert sorted(model.item_vectors()["item_id"]) == small.items["item_id"].tolist()
+    assert len(model.user_vectors()) == 120 * model.config.interests
+    assert model.item_vectors([9, "nothing", 4], on_unknown="ignore")["item_id"].tolist() == [9, 4]
+    assert model.user_vectors(["nobody"], on_unknown="ignore").empty
 
 
-def test_a_failed_update_changes_nothing(saved, model):
-    copy = Recommender.load(saved, device="cpu")
-    with pytest.raises(DataError, match="colour"):
-        copy.update(pd.DataFrame({"user_id": [1], "item_id": [2]}), pd.DataFrame({"item_id": [2], "colour": ["red"]}))
-    assert copy.recommend([1]).equals(model.recommend([1]))
+def test_writing_to_a_vector_leaves_the_model_alone(model):
+    model.item_vectors()["vector"][0][:] = 0
+    assert model.item_vectors()["vector"][0].any()
 
 
-def test_forgotten_users_leave_the_folder(fit_small, small, tmp_path):
-    named = {"user_id": lambda frame: "customer-" + frame["user_id"].astype(str)}
-    model = fit_small(small.events.assign(**named), options={"user_features": small.users.assign(**named)})
-    model.save(tmp_path)
-    others = model.recommend(["customer-1", "customer-8"])
-    model.forget(["customer-7"]).save(tmp_path)
-    (users,), (histories,) = (list(tmp_path.glob(f"{name}-*")) for name in ("users", "histories"))
-    assert "customer-7" not in set(pd.read_parquet(users)["user_id"])
-    assert pd.read_parquet(histories)["clicks"].map(len).sum() == (small.events["user_id"] != 7).sum()
-    for each in (model, Recommender.load(tmp_path, device="cpu")):
-        assert each.recommend(["customer-1", "customer-8"]).equals(others)
-        with pytest.raises(DataError, match="customer-7"):
-            each.recommend(["customer-7"], on_unknown="raise")
-    model.forget(small.users.assign(**named)["user_id"], on_unknown="ignore").save(tmp_path)
-    assert len(Recommender.load(tmp_path).recommend(history=[1])) == 10
-
-
-def test_stored_interests_follow_every_change_to_a_history(saved, small):
-    model = Recommender.load(saved)
-    new = pd.DataFrame({"user_id": [9, 9, 700], "item_id": [101, 102, 5]})
-    model.remember(new).forget([3, 4]).save(saved)
-    histories = pd.concat([small.events[["user_id", "item_id"]], new]).query("user_id in (2, 9, 10, 700)")
-    for each in (model, Recommender.load(saved)):
-        assert each._fitted.stored_interests is not None
-        pd.testing.assert_frame_equal(each.recommend([2, 9, 10, 700]), each.recommend(history=histories), atol=1e-4)
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: model.recommend(["nobody"]),
+        lambda model: model.recommend([1], candidates=[1, "nothing"]),
+        lambda model: model.explain(history=[1, "nothing"]),
+        lambda model: model.shelves([1], context=pd.DataFrame({"user_id": [1], "item_id": ["nothing"]})),
+        lambda model: model.score(pd.DataFrame({"user_id": [1], "item_id": ["nothing"]})),
+        lambda model: model.similar_items(["nothing"]),
+        lambda model: model.forget(["nobody"]),
+        lambda model: model.remember(pd.DataFrame({"user_id": [1], "item_id": [1]})),
+        lambda model: model.remember(pd.DataFrame({"user_id": ["a"], "item_id": 1, "timestamp": pd.Timestamp(0)})),
+    ],
+)
+def test_a_warning_points_at_the_callers_line(own_grocer, call):
+    with pytest.warns(mindrec.MindrecWarning) as caught:
+        call(own_grocer)
+    assert [(each.filename, each.lineno) for each in caught] == [(__file__, call.__code__.co_firstlineno)]

@@ -3,14 +3,21 @@ import pytest
 import torch
 
 from mindrec import Config
-from mindrec.config import LogShape, fit_to_data
+from mindrec.config import LogShape, resolve
+from mindrec.data.features import Features
 from mindrec.nn.attention import attention_weights
 from mindrec.nn.layers import Dropout, Relu
-from mindrec.nn.network import UserTower
+from mindrec.nn.network import Network
+from mindrec.nn.tower import Clicks
 
 VARIANTS = [
     ("default", {"encoder_layers": 0}),
     ("default", {"encoder_layers": 2, "window": 48}),
+    ("default", {"encoder_layers": 0, "kinds": 3}),
+    ("default", {"encoder_layers": 1, "kinds": 3, "window": 40}),
+    ("default", {"adaptive_interests": True, "recency_prior": False, "residual": False, "similarity": "dot"}),
+    ("default", {"encoder_layers": 0, "extractor": "b2i"}),
+    ("default", {"encoder_layers": 2, "extractor": "b2i", "window": 48}),
     ("default", {"encoder_layers": 1, "extractor": "none", "window": 48}),
     ("paper", {}),
     ("comirec-dr", {}),
@@ -18,25 +25,48 @@ VARIANTS = [
 ]
 
 
-def tower(preset, **settings):
+def tower(preset, kinds=0, **settings):
     torch.manual_seed(0)
     config = Config.preset(preset, **{"dim": 8, "window": 20, **settings})
-    return UserTower(fit_to_data(config, LogShape(10, 10, 100))).eval()
+    architecture = resolve(config, LogShape(10, 10, 100)).architecture
+    user_tower = Network(architecture, Features(1), Features(1), kinds).users.eval().requires_grad_(False)
+    # Some weights start at zero, which would hide their paths.
+    for weight in user_tower.parameters():
+        weight += 0.1 * torch.randn_like(weight)
+    return user_tower
+
+
+def as_row(clicks):
+    """A click's kind follows from its vector, so that it moves with it."""
+    return Clicks(clicks[None], (clicks[None, :, :3] > 0).sum(dim=-1))
 
 
 def whole(user_tower, clicks, length=None):
-    return user_tower(clicks[None], torch.tensor([length or len(clicks)]), torch.zeros(1, 8))
+    return user_tower(as_row(clicks), torch.tensor([length or len(clicks)]), torch.zeros(1, 8))
 
 
 @pytest.mark.parametrize(("preset", "settings"), VARIANTS)
 def test_prefix_routing_of_a_packed_row_equals_each_history_alone(preset, settings):
     user_tower, clicks = tower(preset, **settings), torch.randn(48, 8)
     counts = torch.cat([torch.arange(1, 6), torch.arange(1, 44)])
-    packed = user_tower.prefixes(clicks[None], counts[None], torch.zeros(48, 8))
+    packed = user_tower.prefixes(as_row(clicks), counts[None], torch.zeros(48, 8))
     for end, count in enumerate(counts.tolist()):
         alone = whole(user_tower, clicks[end + 1 - count : end + 1])
         torch.testing.assert_close(packed.vectors[end], alone.vectors[0], atol=2e-4, rtol=1e-4)
         assert packed.active[end].equal(alone.active[0])
+
+
+@pytest.mark.parametrize(("preset", "settings"), VARIANTS)
+@pytest.mark.parametrize("cut", [2, 21])
+def test_no_prefix_sees_a_later_click(preset, settings, cut):
+    user_tower, clicks = tower(preset, **settings), torch.randn(48, 8)
+    changed = torch.cat([clicks[:cut], torch.randn(48 - cut, 8)])
+    before, after = (
+        user_tower.prefixes(as_row(row), torch.arange(1, 49)[None], torch.zeros(48, 8)).vectors
+        for row in (clicks, changed)
+    )
+    torch.testing.assert_close(before[:cut], after[:cut])
+    assert not torch.allclose(before[cut], after[cut], atol=1e-3)
 
 
 @pytest.mark.parametrize(("preset", "settings"), VARIANTS)
@@ -56,7 +86,7 @@ def test_the_adaptive_count(clicks, active):
     assert not interests.coupling[0, active:].any()
 
 
-@pytest.mark.parametrize("power", [1.0, 2.0, 50.0, None])
+@pytest.mark.parametrize("power", [1.0, 2.0, 50.0, torch.inf])
 def test_attention_keeps_the_sign_and_skips_inactive_interests(power):
     weights = attention_weights(torch.tensor([-3.0, 1.0, 9.0]), torch.tensor([True, True, False]), power)
     assert weights[1] > weights[0]
@@ -65,11 +95,10 @@ def test_attention_keeps_the_sign_and_skips_inactive_interests(power):
 
 
 def test_an_item_has_one_vector_everywhere(model):
-    state = model._fitted
-    torch.testing.assert_close(state.network.items(torch.tensor([5, 9])), state.table[[5, 9]])
-    assert state.index.vectors is state.table
-    ids_alone = torch.nn.functional.normalize(state.network.items.ids.weight, dim=-1)
-    assert not torch.allclose(ids_alone, state.table, atol=0.01)
+    table, items = model.engine.table, model.engine.trained.network.items
+    torch.testing.assert_close(items(torch.tensor([5, 9])), table[[5, 9]])
+    np.testing.assert_array_equal(model.engine.index.index.reconstruct_n(), table)
+    assert not torch.allclose(torch.nn.functional.normalize(items.ids.weight, dim=-1), table, atol=0.01)
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])

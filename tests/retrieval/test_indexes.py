@@ -3,6 +3,7 @@ import sys
 
 import faiss
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -12,7 +13,7 @@ from mindrec import ConfigError, Recommender
 from mindrec.data.sequences import Sequences
 from mindrec.retrieval import choice, faiss_index, index
 from mindrec.retrieval.faiss_index import FaissIndex
-from mindrec.retrieval.index import ExactIndex
+from mindrec.retrieval.index import Eligible, ExactIndex
 
 
 def rows(*lists):
@@ -43,6 +44,19 @@ def test_search_equals_brute_force(build, seed, items, k, monkeypatch):
         np.testing.assert_allclose(scores[user, : len(expected)], best[expected], atol=1e-5)
 
 
+@pytest.mark.parametrize("build", [ExactIndex, FaissIndex.flat])
+@given(seed=st.integers(0, 999), share=st.sampled_from([0, 0.05, 0.5, 0.95]), users=st.sampled_from([1, 5]))
+def test_a_filtered_search_equals_brute_force(build, seed, share, users, monkeypatch):
+    monkeypatch.setattr(index, "ITEMS_PER_BLOCK", 16)
+    vectors, interests, rng = random(61, 4, seed=seed), random(users, 3, 4, seed=seed + 1), np.random.default_rng(seed)
+    mask, excluded = rng.random(61) < share, rows(*rng.integers(61, size=(users, 9)))
+    found, _ = build(vectors).search(interests, 30, excluded, Eligible(mask))
+    for user, best in enumerate((interests @ vectors.T).amax(dim=1)):
+        ranked = best.argsort(descending=True).tolist()
+        expected = [item for item in ranked if mask[item] and item not in excluded[user]][:30]
+        assert found[user].tolist() == expected + [-1] * (30 - len(expected))
+
+
 def test_an_item_found_twice_appears_once_with_its_best_score():
     found, scores = FaissIndex.flat(torch.eye(2)).search(torch.tensor([[[2.0, 1.0], [3.0, 0.0]]]), 2, rows([]))
     assert (found.tolist(), scores.tolist()) == ([[0, 1]], [[3.0, 1.0]])
@@ -67,22 +81,26 @@ def test_a_probe_that_finds_too_few_is_completed():
     assert found.tolist() == ExactIndex(vectors).search(interests[:1], 500, rows([]))[0].tolist()
 
 
-def test_ivf_reaches_its_recall_by_inner_product_on_unequal_norms(device):
+@pytest.mark.parametrize("share", [1, 0.5, 0.01])
+def test_ivf_reaches_its_recall_by_inner_product_on_unequal_norms(share, device):
     vectors = (random(20_000, 16) * random(20_000, 1, seed=1).mul(0.7).exp()).to(device)
     searcher, unseen = (
         FaissIndex.ivf(vectors, random(300, 2, 16, seed=2).to(device)),
         random(200, 2, 16, seed=3).to(device),
     )
-    found, exact = (each.search(unseen, 50, rows(*[[]] * 200))[0] for each in (searcher, ExactIndex(vectors)))
+    mask = np.random.default_rng(0).random(20_000) < share
+    arguments = unseen, 50, rows(*[[]] * 200), None if share == 1 else Eligible(mask)
+    found, exact = (each.search(*arguments)[0] for each in (searcher, ExactIndex(vectors)))
+    assert mask[found].all()
     assert np.mean([np.isin(a, b).mean() for a, b in zip(found, exact, strict=True)]) >= 0.95
     assert 1 < searcher.index.nprobe < searcher.index.nlist
 
 
-def test_searches_past_the_gpu_limit_go_to_the_cpu_index():
+def test_searches_past_the_gpu_limit_are_made_exactly():
     class LimitedLikeAGpu:
         calls = 0
 
-        def search(self, queries, k):
+        def search(self, queries, k, probes):
             assert k <= 2048
             self.calls += 1
             return searcher.index.search(queries, k)
@@ -105,18 +123,53 @@ def test_auto_goes_approximate_for_a_large_catalogue_and_saves_the_index(fit_sma
     assert Recommender.load(tmp_path, device="cpu").recommend([1, 2]).equals(model.recommend([1, 2]))
     monkeypatch.setitem(sys.modules, "faiss", None)
     assert len(Recommender.load(tmp_path).recommend([1])) == 10
-    assert "exactly" in caplog.text
+    assert "exact search with torch" in caplog.text
     with pytest.raises(ConfigError, match="cpu or gpu extra"):
-        Recommender(index="faiss")
+        Recommender(index="faiss", device="cpu")
 
 
-def test_a_model_gives_the_same_lists_with_faiss(model, saved):
-    with_faiss = Recommender.load(saved, index="faiss").recommend(range(1, 40))
-    assert with_faiss.drop(columns="score").equals(model.recommend(range(1, 40)).drop(columns="score"))
+def test_auto_takes_flat_faiss_for_a_small_catalogue(caplog):
+    with caplog.at_level(logging.INFO, "mindrec"):
+        chosen = choice.build_index("auto", random(50, 4), None)
+    assert isinstance(chosen.index, faiss.IndexFlatIP)
+    assert "faiss flat" in caplog.text
+
+
+def test_auto_stays_with_torch_on_macos_without_importing_faiss(monkeypatch, caplog):
+    monkeypatch.setattr(choice.sys, "platform", "darwin")
+    monkeypatch.setattr(choice, "import_faiss", lambda: pytest.fail("faiss was imported"))
+    with caplog.at_level(logging.INFO, "mindrec"):
+        assert isinstance(choice.build_index("auto", random(50, 4), None), ExactIndex)
+    assert "OpenMP" in caplog.text
+
+
+def test_auto_says_why_it_does_without_a_missing_faiss(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "faiss", None)
+    with caplog.at_level(logging.INFO, "mindrec"):
+        assert isinstance(choice.build_index("auto", random(50, 4), None), ExactIndex)
+    assert "faiss can't be imported" in caplog.text
+
+
+@pytest.mark.parametrize("when", ["now", "later"])
+def test_a_model_gives_the_same_lists_with_faiss_and_with_the_oracle(saved, when):
+    lists = (Recommender.load(saved, index=kind).recommend(range(1, 40), when=when) for kind in ("faiss", "exact"))
+    pd.testing.assert_frame_equal(*lists, atol=1e-4)
 
 
 @pytest.mark.parametrize("imports", ["torch, faiss", "faiss, torch"])
-def test_torch_and_faiss_share_a_process(imports, python):
-    code = "x = torch.eye(300) @ torch.eye(300); i = faiss.IndexFlatIP(300); i.add(x.numpy()); "
-    code += "print(i.search(x.numpy(), 1)[1].sum())"
-    assert int(python(f"import {imports}; {code}")) == sum(range(300))
+def test_torch_and_faiss_share_a_process_with_their_thread_pools_running(imports, python):
+    code = f"""
+import {imports}, psutil
+before = psutil.Process().num_threads()
+torch.set_num_threads(3)
+faiss.omp_set_num_threads(3)
+for _ in range(2):
+    vectors = (torch.eye(600) @ torch.eye(600)).sqrt().numpy()
+    index = faiss.IndexFlatIP(600)
+    index.add(vectors)
+    found = index.search(vectors, 1)[1]
+print(found.sum(), psutil.Process().num_threads() - before)
+"""
+    total, new_threads = map(int, python(code).split())
+    assert total == sum(range(600))
+    assert new_threads >= 2

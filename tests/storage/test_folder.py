@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from mindrec import ModelError, Recommender
+from mindrec import MindrecWarning, ModelError, Recommender
 from mindrec.storage import folder as folders
 
 
@@ -16,27 +16,32 @@ def lists(model):
     return model.recommend([1, 2, 3]).to_json()
 
 
+def is_manifest_copy(path):
+    return path.name.startswith("manifest-")
+
+
 def test_a_new_process_gives_identical_lists(model, saved, python):
     code = (
         "import sys, mindrec; print(mindrec.Recommender.load(sys.argv[1], device='cpu').recommend([1, 2, 3]).to_json())"
     )
-    assert python(code, saved).strip() == lists(model) == lists(model)
+    assert python(code, saved).strip() == lists(model)
+
+
+def test_the_same_question_gets_the_same_answer(model):
+    assert lists(model) == lists(model)
 
 
 def test_damage_to_any_file_is_detected(saved):
-    for path in [path for path in saved.iterdir() if path.name != folders.LOCK]:
+    for path in [path for path in saved.iterdir() if path.name != folders.LOCK and not is_manifest_copy(path)]:
         whole = path.read_bytes()
-        for damaged in (
-            whole[:-9],
-            b"",
-            whole.replace(b"1", b"2", 1).replace(b'version": 2', b'version": 0') + b" " * (b"1" not in whole),
-        ):
+        for damaged in (whole[:-9], b"", whole[:-12] + bytes([whole[-12] ^ 1]) + whole[-11:]):
             path.write_bytes(damaged)
             with pytest.raises(ModelError, match="damaged"):
                 Recommender.load(saved)
-        path.unlink()
-        with pytest.raises(ModelError, match=path.name):
-            Recommender.load(saved)
+        if path.name != folders.MANIFEST:
+            path.unlink()
+            with pytest.raises(ModelError, match=path.name):
+                Recommender.load(saved)
         path.write_bytes(whole)
 
 
@@ -74,8 +79,8 @@ def save_and_die(model, folder, lives):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_kill_at_any_step_of_a_save_leaves_the_old_model_or_the_new(model, saved, fit_small, tmp_path):
-    new, outcomes = fit_small(), []
+def test_a_kill_at_any_step_of_a_save_leaves_the_old_model_or_the_new(model, saved, grocer_model, tmp_path):
+    new, outcomes = grocer_model, []
     for lives in range(1, 100):
         folder = shutil.copytree(saved, tmp_path / str(lives))
         process = multiprocessing.get_context("fork").Process(
@@ -86,7 +91,8 @@ def test_a_kill_at_any_step_of_a_save_leaves_the_old_model_or_the_new(model, sav
         outcomes.append([lists(model), lists(new)].index(lists(Recommender.load(folder, device="cpu"))))
         new.save(folder)
         named = {entry["name"] for entry in json.loads((folder / "model.json").read_text())["files"].values()}
-        assert {path.name for path in folder.iterdir()} - {folders.LOCK} == named | {"model.json"}
+        others = [path for path in folder.iterdir() if path.name not in {*named, folders.LOCK, folders.MANIFEST}]
+        assert list(map(is_manifest_copy, others)) == [True]
         if process.exitcode != -signal.SIGKILL:
             break
     assert process.exitcode == 0
@@ -95,8 +101,8 @@ def test_a_kill_at_any_step_of_a_save_leaves_the_old_model_or_the_new(model, sav
 
 
 @pytest.mark.parametrize("room", [0, 500, 20_000])
-def test_a_full_disk_leaves_the_old_model_and_no_litter(model, saved, fit_small, room):
-    new, before, limits = fit_small(), sorted(saved.iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
+def test_a_full_disk_leaves_the_old_model_and_no_litter(model, saved, grocer_model, room):
+    new, before, limits = grocer_model, sorted(saved.iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         with pytest.raises(ModelError, match="File too large"):
@@ -107,8 +113,8 @@ def test_a_full_disk_leaves_the_old_model_and_no_litter(model, saved, fit_small,
     assert lists(Recommender.load(saved, device="cpu")) == lists(model)
 
 
-def test_a_load_that_a_save_overtakes_gets_the_new_model(saved, fit_small, monkeypatch):
-    new, read = fit_small(), folders._read_verified
+def test_a_load_that_a_save_overtakes_gets_the_new_model(saved, grocer_model, monkeypatch):
+    new, read = grocer_model, folders._read_verified
 
     def overtaken(*arguments):
         monkeypatch.setattr(folders, "_read_verified", read)
@@ -117,3 +123,54 @@ def test_a_load_that_a_save_overtakes_gets_the_new_model(saved, fit_small, monke
 
     monkeypatch.setattr(folders, "_read_verified", overtaken)
     assert lists(Recommender.load(saved, device="cpu")) == lists(new)
+
+
+def knows(folder, user):
+    return user in Recommender.load(folder).engine.ledger.users.ids
+
+
+def test_a_save_does_not_undo_anothers_change_unless_told_to(saved, monkeypatch):
+    stale = Recommender.load(saved)
+    Recommender.load(saved).forget([7]).save(saved)
+    monkeypatch.chdir(saved.parent)
+    for spelled in (saved, saved.name):
+        with pytest.raises(ModelError, match=r"has changed since.*overwrite=True"):
+            stale.save(spelled)
+    assert not knows(saved, 7)
+    stale.save(saved, overwrite=True)
+    assert knows(saved, 7)
+
+
+def test_a_models_own_saves_are_no_conflict(saved, tmp_path):
+    model = Recommender.load(saved)
+    for user, folder in enumerate((saved, tmp_path / "backup", saved), 1):
+        model.forget([user]).save(folder)
+    assert not knows(saved, 3)
+
+
+def test_a_backup_elsewhere_does_not_lift_the_guard(saved, tmp_path):
+    stale = Recommender.load(saved)
+    stale.save(tmp_path / "backup")
+    Recommender.load(saved).forget([7]).save(saved)
+    with pytest.raises(ModelError, match="has changed since"):
+        stale.save(saved)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_folder_without_its_manifest_opens_and_a_save_repairs_it(model, saved):
+    (saved / folders.MANIFEST).unlink()
+    with pytest.warns(MindrecWarning, match="is lost"):
+        recovered = Recommender.load(saved, device="cpu")
+    assert lists(recovered) == lists(model)
+    recovered.save(saved)
+    assert lists(Recommender.load(saved, device="cpu")) == lists(model)
+
+
+def test_another_model_is_not_saved_over_a_folder_without_its_manifest(grocer_model, saved):
+    (saved / folders.MANIFEST).unlink()
+    before = sorted(saved.iterdir())
+    with pytest.raises(ModelError, match="is lost"):
+        grocer_model.save(saved)
+    assert sorted(saved.iterdir()) == before
+    grocer_model.save(saved, overwrite=True)
+    assert lists(Recommender.load(saved, device="cpu")) == lists(grocer_model)

@@ -1,39 +1,19 @@
-import os
-import signal
-
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
 import mindrec
-from mindrec import Config, ConfigError, DataError, MindrecWarning, ModelError, Recommender, TrainingError
-from mindrec.training import loop, optimizer
+from mindrec import Config, ConfigError, DataError, Recommender
 
 
 def weights(model):
-    return model._fitted.network.state_dict()
+    return model.engine.trained.network.state_dict()
 
 
 def assert_same(first, second):
     torch.testing.assert_close(weights(first), weights(second), atol=0, rtol=0)
-
-
-@pytest.fixture
-def at_step(monkeypatch):
-    """Call `action(optimizer)` after the given step of each later run."""
-
-    def arrange(step, action):
-        original = optimizer.Optimizer.step
-
-        def stepped(self, rate):
-            original(self, rate)
-            if self.steps == step:
-                action(self)
-
-        monkeypatch.setattr(optimizer.Optimizer, "step", stepped)
-
-    return arrange
+    assert first.recommend([1, 2]).equals(second.recommend([1, 2]))
 
 
 def test_a_seed_repeats_a_run_and_leaves_the_callers_random_state(fit_small):
@@ -41,7 +21,7 @@ def test_a_seed_repeats_a_run_and_leaves_the_callers_random_state(fit_small):
     first = fit_small(encoder_layers=1, negatives=32)
     assert torch.get_rng_state().equal(before)
     assert_same(first, fit_small(encoder_layers=1, negatives=32))
-    assert not fit_small(encoder_layers=1, negatives=32, seed=1)._fitted.table.equal(first._fitted.table)
+    assert not fit_small(encoder_layers=1, negatives=32, seed=1).engine.table.equal(first.engine.table)
 
 
 @pytest.mark.parametrize("preset", ["default", "paper", "comirec-dr", "comirec-sa"])
@@ -68,69 +48,6 @@ def test_a_given_validation_set_is_not_trained_on(fit_small, small):
     assert_same(*(fit_small(train, epochs=1, options={"valid": holdout}) for holdout in (valid, other)))
 
 
-def test_early_stopping_keeps_the_best_epoch(fit_small, monkeypatch):
-    scores, tables = iter([0.1, 0.3, 0.2, 0.2, 0.9]), []
-    monkeypatch.setattr(
-        loop.Validation, "score", lambda _, network: tables.append(network.items.table()) or next(scores)
-    )
-    model = fit_small(epochs=9, patience=2, options={"item_features": None})
-    assert len(model.learning_curve) == 4
-    assert model._fitted.table.equal(tables[1])
-
-
-def test_the_schedule_stretches_to_the_time_budget(fit_small, monkeypatch, at_step):
-    clock, rates, step = [0.0], [], optimizer.Optimizer.step
-
-    def one_second(self, rate):
-        clock[0] += 1
-        rates.append(rate)
-        step(self, rate)
-
-    monkeypatch.setattr(loop.time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr(optimizer.Optimizer, "step", one_second)
-    fit_small(epochs=None, patience=99, time_budget=100)
-    assert 90 < clock[0] <= 100
-    assert rates[-1] < max(rates) / 4
-
-
-@pytest.mark.parametrize("sparse", [False, True])
-def test_ctrl_c_keeps_a_model_and_resuming_equals_an_unbroken_run(sparse, fit_small, tmp_path, at_step, monkeypatch):
-    monkeypatch.setattr(optimizer, "SPARSE_FROM_ROWS", 1 if sparse else 10**9)
-    monkeypatch.setattr(optimizer, "AVERAGED_WEIGHTS_PER_STEP", 1000)
-    unbroken, options = fit_small(epochs=3), {"checkpoint": tmp_path / "run.pt", "resume": True}
-    at_step(14, lambda _: os.kill(os.getpid(), signal.SIGINT))
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.warns(MindrecWarning, match="interrupted"):
-        stopped = fit_small(epochs=3, options=options)
-    signal.signal(signal.SIGINT, previous)
-    assert len(stopped.learning_curve) == 1
-    assert len(stopped.recommend([1])) == 10
-    assert_same(fit_small(epochs=3, options=options), unbroken)
-
-
-def test_another_runs_checkpoint_and_a_damaged_one_are_refused(fit_small, small, tmp_path):
-    path = tmp_path / "run.pt"
-    options = {"checkpoint": path, "resume": True}
-    fit_small(options=options)
-    with pytest.raises(ConfigError, match="differs in epochs"):
-        fit_small(epochs=3, options=options)
-    with pytest.raises(ConfigError, match="differs in data"):
-        fit_small(small.events[1:], options=options)
-    content = bytearray(path.read_bytes())
-    content[len(content) // 3 : len(content) // 3 + 300] = b"x" * 300
-    path.write_bytes(content)
-    with pytest.raises(ModelError, match="damaged"):
-        fit_small(options=options)
-
-
-def test_a_nan_loss_stops_with_advice_and_keeps_good_weights(small, at_step):
-    at_step(14, lambda updater: updater.parameters[0].data.fill_(torch.nan))
-    model = Recommender(Config(dim=8, epochs=5, batch_size=256), device="cpu")
-    with pytest.raises(TrainingError, match=r"learning rate.*epoch 1 are kept"):
-        model.fit(small.events)
-    assert np.isfinite(model.recommend([1])["score"]).sum() == 10
-
-
 @pytest.mark.parametrize(("users", "items", "listed"), [([1, 1, 1], [5, 6, 7], 3), ([1, 1, 2, 2], [5, 5, 5, 5], 1)])
 def test_one_user_or_one_item_works(users, items, listed):
     model = Recommender(Config(epochs=1)).fit(pd.DataFrame({"user_id": users, "item_id": items}))
@@ -148,32 +65,53 @@ def test_a_run_that_cannot_fit_is_refused(small):
         Recommender(Config(dim=2048, interests=64, batch_size=1_000_000)).fit(small.events)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"dim": 0},
-        {"dim": 10**9},
-        {"dim": 8.5},
-        {"dim": True},
-        {"interests": None},
-        {"dropout": float("nan")},
-        {"extractor": "b2"},
-        {"residual": 1},
-        {"dims": 8},
-    ],
-)
-def test_bad_settings_are_named(settings):
-    with pytest.raises(ConfigError, match=next(iter(settings))):
-        Config.preset("default", **settings)
-
-
 def test_only_auto_falls_back_to_the_cpu():
     with pytest.raises(ConfigError, match="cuda:63"):
         Recommender(device="cuda:63")
 
 
-def test_defaults_follow_the_shape_of_the_log(fit_small, small):
-    clicks = fit_small(epochs=1).config
-    baskets = fit_small(pd.concat([small.events, small.events[::9]]).assign(timestamp=1), epochs=1).config
-    assert (clicks.horizon, clicks.mask_seen) == (1, True)
-    assert (baskets.horizon, baskets.mask_seen) == (200, False)
+def test_refitting_on_the_fitted_config_gives_the_same_model(fit_small, small):
+    model = fit_small(options={"item_features": None, "user_features": None})
+    assert_same(model, Recommender(model.config, device="cpu").fit(small.events))
+
+
+@pytest.fixture(scope="module")
+def funnel():
+    """After item n of 10, a user mostly views n + 10, and otherwise buys n + 20."""
+    rng = np.random.default_rng(0)
+    first, buys = rng.integers(10, size=1500), rng.random(1500) < 0.3
+    return pd.DataFrame(
+        {
+            "user_id": np.repeat(np.arange(1500), 2),
+            "item_id": np.stack([first, first + np.where(buys, 20, 10)], axis=1).ravel(),
+            "event": np.stack([np.full(1500, "view"), np.where(buys, "Purchase", "view")], axis=1).ravel(),
+        }
+    )
+
+
+def test_target_events_favour_their_kind_and_survive_a_save(funnel, tmp_path):
+    def lead_of_purchases(model):
+        lists = [model.recommend(history=[n], candidates=[n + 10, n + 20]).sort_values("item_id") for n in range(10)]
+        return np.mean([listed["score"].diff().iloc[1] for listed in lists])
+
+    config = Config(dim=16, epochs=8, batch_size=128, patience=99)
+    everything, purchases = (Recommender(config).fit(funnel, target_events=kinds) for kinds in (None, "purchase"))
+    assert lead_of_purchases(purchases) > lead_of_purchases(everything) + 0.3
+    purchases.save(tmp_path)
+    assert Recommender.load(tmp_path).engine.trained.target_events == ("purchase",)
+
+
+def test_the_kind_of_an_event_decides_what_follows():
+    kinds = np.tile(["view", "view", "purchase", "view"], 400)
+    items = np.tile(["phone", "rival", "phone", "case"], 400)
+    events = pd.DataFrame({"user_id": np.repeat(np.arange(800), 2), "item_id": items, "event": kinds})
+    model = Recommender(Config(dim=16, epochs=8, batch_size=64, patience=99)).fit(events)
+    asked = pd.DataFrame({"user_id": ["looked", "bought"], "item_id": "phone", "event": ["view", "purchase"]})
+    assert model.recommend(history=asked, k=1)["item_id"].tolist() == ["rival", "case"]
+
+
+def test_a_target_kind_that_the_log_lacks_is_named(funnel):
+    with pytest.raises(ConfigError, match="did you mean 'purchase'"):
+        Recommender().fit(funnel, target_events=["purchse"])
+    with pytest.raises(DataError, match="event column"):
+        Recommender().fit(funnel.drop(columns="event"), target_events="purchase")

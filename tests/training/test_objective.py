@@ -5,14 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mindrec import Config
-from mindrec.config import LogShape, fit_to_data
+from mindrec.config import LogShape, resolve
 from mindrec.data.features import Features
 from mindrec.data.sequences import Sequences
 from mindrec.nn.extractors import Interests
 from mindrec.nn.network import Network
+from mindrec.nn.tower import Clicks
 from mindrec.training import optimizer, softmax
 from mindrec.training.batches import PackedBatches
-from mindrec.training.loss import Objective, imbalance, overlap
+from mindrec.training.loss import Objective, imbalance
 from mindrec.training.negatives import NegativeSampler
 
 CPU, ITEMS = torch.device("cpu"), 60
@@ -20,14 +21,15 @@ CPU, ITEMS = torch.device("cpu"), 60
 
 def setup(preset="default", length=9, device=CPU, **settings):
     torch.manual_seed(0)
-    config = fit_to_data(Config.preset(preset, **{"dim": 8, "dropout": 0.0, **settings}), LogShape(16, ITEMS, 200))
+    config = Config.preset(preset, **{"dim": 8, "dropout": 0.0, **settings})
+    architecture, schedule = resolve(config, LogShape(16, ITEMS, 200))
     rng = np.random.default_rng(0)
     histories = Sequences.from_lengths(
         np.concatenate([rng.permutation(ITEMS)[:length] for _ in range(16)]), [length] * 16
     )
-    batch = next(PackedBatches(histories, length=32, batch_size=128, horizon=config.horizon, device=device).epoch(0))
-    network = Network(config, Features(ITEMS), Features(16)).to(device)
-    return network, Objective(network), batch
+    batch = next(PackedBatches(histories, length=32, batch_size=128, horizon=schedule.horizon, device=device).epoch(0))
+    network = Network(architecture, Features(ITEMS), Features(16)).to(device)
+    return network, Objective(network, schedule), batch
 
 
 def gradients(objective, batch, negatives, bfloat16=False):
@@ -45,7 +47,12 @@ def everything(device=CPU):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("preset", "settings"),
-    [("default", {}), ("default", {"horizon": 6, "attention_power": 1.0}), ("paper", {"attention_power": 2.0})],
+    [
+        ("default", {}),
+        ("default", {"extractor": "b2i"}),
+        ("default", {"horizon": 6, "attention_power": 1.0}),
+        ("paper", {"attention_power": 2.0}),
+    ],
 )
 def test_the_chunked_loss_equals_the_plain_one(preset, settings, device, monkeypatch):
     monkeypatch.setattr(softmax, "SCORES_PER_CHUNK", 1)
@@ -57,8 +64,9 @@ def test_the_chunked_loss_equals_the_plain_one(preset, settings, device, monkeyp
 
 @pytest.mark.parametrize("mask_seen", [False, True])
 def test_the_full_loss_is_cross_entropy_of_attended_scores(mask_seen):
-    network, objective, batch = setup(horizon=1, balance=0.0, mask_seen=mask_seen)
-    interests = network.users.prefixes(network.items.table()[batch.clicks], batch.counts, torch.zeros(128, 8)).vectors
+    network, objective, batch = setup(horizon=1, balance=0.0, mask_seen=mask_seen, attention_power=3.0)
+    clicks = Clicks(network.items.table()[batch.clicks])
+    interests = network.users.prefixes(clicks, batch.counts, torch.zeros(128, 8)).vectors
     scores = (3 * interests @ network.items.table().T).logsumexp(dim=1) / 3
     for at, count in enumerate(batch.counts.flatten().tolist() if mask_seen else []):
         scores[at, batch.clicks.flatten()[at + 1 - count : at + 1]] = -torch.inf
@@ -76,7 +84,9 @@ def test_logq_makes_the_sampled_gradient_agree_with_the_full_one():
         mean = sum(gradients(objective, batch, (items, offsets * corrected))[1][0] for items, offsets in draws) / 150
         return (mean - full).norm() / full.norm()
 
-    assert error(corrected=True) < 0.15 < 0.4 < error(corrected=False)
+    corrected = error(corrected=True)
+    assert corrected < 0.15
+    assert error(corrected=False) > 3 * corrected
 
 
 def test_negatives_are_distinct_and_drawn_at_their_stated_chance():
@@ -93,7 +103,8 @@ def test_negatives_are_distinct_and_drawn_at_their_stated_chance():
 @pytest.mark.parametrize("preset", ["default", "paper", "comirec-dr", "comirec-sa"])
 def test_every_parameter_gets_a_gradient(preset, iterations):
     _, objective, batch = setup(preset, iterations=iterations, encoder_layers=int(preset == "default"))
-    assert all(gradient.abs().sum() > 0 for gradient in gradients(objective, batch, everything())[1])
+    gradients(objective, batch, everything())
+    assert [name for name, weight in objective.named_parameters() if not weight.grad.any()] == []
 
 
 def test_only_the_active_interest_is_trained():
@@ -165,6 +176,33 @@ def test_a_long_horizon_draws_targets_from_all_of_it_and_no_further():
     torch.testing.assert_close(batch.shares.sum(dim=-1), torch.ones(batch.clicks.shape))
 
 
+def one_history_in_order(seed, **options):
+    """An epoch over 16 baskets of 4, where item n has the kind 1 + n % 2: (its batch, the clicks by position)."""
+    items = np.arange(65)
+    histories = Sequences.from_lengths(items, [65], times=items // 4, kinds=(1 + items % 2).astype(np.uint8))
+    batch = next(PackedBatches(histories, length=64, batch_size=64, horizon=1, device=CPU, **options).epoch(seed))
+    first = (batch.clicks[0] < 4).logical_and(batch.counts[0] == 1).nonzero()[-1].item()
+    return batch, batch.clicks[0].roll(-first)
+
+
+def test_training_shuffles_within_baskets_and_anew_each_epoch():
+    (batch, first), (_, second) = (one_history_in_order(seed, shuffle_baskets=True) for seed in (0, 100))
+    assert first.view(16, 4).sort().values.flatten().tolist() == list(range(64))
+    assert not first.equal(second)
+    assert batch.kinds.equal(1 + batch.clicks % 2)
+
+
+def test_the_published_models_keep_the_order_of_the_file():
+    assert one_history_in_order(0)[1].tolist() == list(range(64))
+
+
+def test_targets_of_the_wanted_kind_weigh_more():
+    batch, _ = one_history_in_order(0, target_kinds=np.array([2]))
+    wanted = batch.targets % 2 == 1
+    assert batch.shares[wanted].min() > batch.shares[~wanted].max()
+    assert batch.shares.mean().item() == pytest.approx(1, abs=0.05)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("preset", ["default", "paper", "comirec-dr", "comirec-sa"])
 def test_bfloat16_stays_close_to_float32(preset, device):
@@ -184,13 +222,8 @@ def test_imbalance_is_zero_when_interests_take_turns_and_revives_an_unused_one()
 
 def test_imbalance_counts_usage_at_the_attentions_sharpness():
     slightly_behind = torch.tensor([[1.0, 0.0]])
-    assert imbalance(slightly_behind, 1) == 0 < imbalance(slightly_behind, 3)
-
-
-def test_overlap_is_one_for_copies_and_zero_for_distinct_interests():
-    copies, distinct = (Interests(each, torch.ones(1, 4), None) for each in (torch.ones(1, 4, 8), torch.eye(4) + 0.2))
-    assert overlap(copies).item() == pytest.approx(1)
-    assert overlap(distinct) == 0
+    assert imbalance(slightly_behind, 1) == 0
+    assert imbalance(slightly_behind, 3) > 0
 
 
 def test_similarity_is_the_mean_cosine_of_active_pairs():

@@ -81,7 +81,7 @@ def test_a_killed_then_interrupted_run_resumes_to_the_same_model(start, cli, tmp
     assert len(Recommender.load(out).recommend([1])) == 10
     assert "resuming" in cli("train", *SETTINGS, "--out", out, "--resume")[2]
     cli("train", *SETTINGS, "--out", tmp_path / "whole")
-    states = (Recommender.load(folder)._fitted.network.state_dict() for folder in (out, tmp_path / "whole"))
+    states = (Recommender.load(folder).engine.trained.network.state_dict() for folder in (out, tmp_path / "whole"))
     torch.testing.assert_close(*states, atol=0, rtol=0)
     assert not (out / "checkpoint.pt").exists()
 
@@ -111,5 +111,5 @@ def test_two_workers_keep_the_same_weights_with_sparse_updates(start, tmp_path):
         "    model.save(f'{sys.argv[1]}/{group.rank}')\n"
     )
     subprocess.run([sys.executable, "-m", *TORCHRUN, script, tmp_path], check=True, timeout=200)
-    first, second = (Recommender.load(tmp_path / rank)._fitted.table for rank in "01")
+    first, second = (Recommender.load(tmp_path / rank).engine.table for rank in "01")
     assert first.equal(second)

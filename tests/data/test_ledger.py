@@ -1,0 +1,198 @@
+"""Exact times, and deliveries that are safe to repeat."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mindrec import DataError, MindrecWarning
+from mindrec.data.events import as_events
+from mindrec.data.ids import Vocabulary
+from mindrec.data.ledger import MAX_KINDS, Ledger
+
+COLUMNS = ["user_id", "item_id", "timestamp", "event"]
+# So few values that equal times and wholly equal events are common.
+LOGS = st.lists(
+    st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(0, 6), st.sampled_from(["view", "buy"])),
+    min_size=1,
+    max_size=30,
+)
+
+
+def events(users, items, times=None, **others):
+    columns = {"user_id": users, "item_id": items} | ({} if times is None else {"timestamp": times})
+    return as_events(pd.DataFrame(columns | others))
+
+
+def frame(rows):
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def first_history(ledger):
+    return ledger.items.ids[ledger.histories[0]].tolist()
+
+
+def held(ledger):
+    histories = ledger.histories
+    users, items = ledger.users.ids[histories.rows()], ledger.items.ids[histories.items]
+    kinds = [ledger.kinds[kind - 1] for kind in histories.kinds]
+    return list(zip(users, items, histories.times.tolist(), kinds, strict=True))
+
+
+def test_ties_follow_row_order_whatever_the_items_are_called():
+    original, renamed = (Ledger.of(events(1, names, [5, 5, 5, 1])) for names in ([30, 10, 20, 40], [1, 3, 2, 0]))
+    assert first_history(original) == [40, 30, 10, 20]
+    assert original.histories[0].tolist() == renamed.histories[0].tolist()
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        [1700000001, 1700000000],
+        [2**62 + 1, 2**62],
+        np.array([2**62 + 1, 2**62], np.uint64),
+        [1700000000.001, 1700000000.0],
+        pd.to_datetime([1700000001, 1700000000], unit="s", utc=True),
+        pd.to_datetime([1700000000 * 10**9 + 1, 1700000000 * 10**9]),
+        np.array(["9999-01-01T00:00:01", "9999-01-01"], "M8[s]"),
+    ],
+)
+def test_close_times_are_told_apart(times):
+    ledger = Ledger.of(events(1, ["late", "early"], times))
+    assert first_history(ledger) == ["early", "late"]
+    assert not ledger.histories.tied().any()
+
+
+@pytest.mark.parametrize(
+    ("times", "kind", "newest"),
+    [
+        ([2**62 + 1], "numbers", "4611686018427387905"),
+        ([0.25], "numbers", "0.25"),
+        (pd.to_datetime(["2024-03-01 12:00+02:00"]), "dates", "2024-03-01 10:00:00"),
+        (np.array(["1500-01-01"], "M8[s]"), "dates", "1500-01-01 00:00:00"),
+    ],
+)
+def test_a_ledger_knows_what_its_times_are(times, kind, newest):
+    ledger = Ledger.of(events(1, [1], times))
+    assert ledger.clock.kind == kind
+    assert ledger.clock.show(ledger.newest) == newest
+
+
+@pytest.mark.parametrize(
+    ("first", "again"),
+    [
+        (pd.to_datetime(["2024-03-01 10:00"]).as_unit("s"), pd.to_datetime(["2024-03-01 12:00+02:00"]).as_unit("ns")),
+        (pd.to_timedelta(["3h"]).as_unit("s"), pd.to_timedelta(["3h"]).as_unit("ms")),
+        ([5], [5.0]),
+        ([5.0], [5]),
+    ],
+)
+def test_one_moment_written_two_ways_is_one_event(first, again):
+    assert Ledger.of(events(1, [1], first)).receive(events(1, [1], again)).new == 0
+
+
+def test_a_fraction_is_not_rounded_to_a_ledgers_whole_times():
+    ledger = Ledger.of(events(1, ["a", "c"], [1, 2])).receive(events(1, ["b"], [1.5])).ledger
+    assert ledger.histories.times.tolist() == [1, 1.5, 2]
+
+
+def test_a_late_event_takes_its_place_by_time():
+    ledger = Ledger.of(events(1, ["a", "d"], [1, 9])).receive(events(1, ["e", "b"], [9, 3])).ledger
+    assert first_history(ledger) == ["a", "b", "d", "e"]
+    assert ledger.learned.tolist() == [2]
+
+
+def test_two_real_purchases_count_twice_and_their_second_delivery_not_at_all():
+    twice = events(1, ["milk", "milk"], [5, 5])
+    delivery = Ledger.of(twice[:1]).receive(twice)
+    assert delivery.new == 1
+    assert delivery.describe() == "1 new events, and 1 that the model already held"
+    assert delivery.ledger.receive(twice).new == 0
+
+
+def test_a_view_and_a_purchase_at_one_time_are_two_events():
+    assert Ledger.of(events(1, [1], [5], event="view")).receive(events(1, [1], [5], event="buy")).new == 1
+
+
+@given(LOGS)
+def test_a_file_read_with_and_without_its_kinds_is_one_delivery(rows):
+    with_kinds, without = frame(rows), frame(rows).drop(columns="event")
+    assert Ledger.of(with_kinds).receive(without).new == 0
+    assert Ledger.of(without).receive(with_kinds).new == 0
+
+
+@given(LOGS, st.lists(st.tuples(st.integers(0, 6), st.integers(0, 3)), max_size=6), st.randoms(use_true_random=False))
+def test_overlapping_periods_in_any_order_add_up_to_the_log(rows, periods, random):
+    periods = [*periods, (0, 3), (3, 3)]
+    random.shuffle(periods)
+    ledger, new = Ledger(), 0
+    for start, length in periods:
+        part = [row for row in rows if start <= row[2] <= start + length]
+        delivery = ledger.receive(frame(random.sample(part, len(part))))
+        ledger, new = delivery.ledger, new + delivery.new
+    assert sorted(held(ledger)) == sorted(rows)
+    assert new == len(rows)
+    assert (np.diff(ledger.histories.times)[ledger.histories.ages()[:-1] > 0] >= 0).all()
+
+
+@given(LOGS, LOGS)
+def test_a_delivery_leaves_the_earlier_ledger_as_it_was(first, second):
+    ledger = Ledger.of(frame(first))
+    before = held(ledger)
+    ledger.receive(frame(second))
+    assert held(ledger) == before
+
+
+@pytest.mark.filterwarnings("error")
+def test_without_times_a_delivery_is_appended_and_says_what_it_cannot_know():
+    delivery = Ledger.of(events(1, ["a", "b"])).receive(events(1, ["a"]))
+    assert first_history(delivery.ledger) == ["a", "b", "a"]
+    assert "can't be known" in delivery.describe()
+
+
+@pytest.mark.parametrize("times", [None, pd.to_datetime(["1970-01-01", "1970-01-02"])])
+def test_events_off_the_ledgers_clock_go_last_and_form_no_basket(times):
+    with pytest.warns(MindrecWarning, match="times are numbers"):
+        ledger = Ledger.of(events(1, ["a"], [10**18])).receive(events(1, ["b", "c"], times)).ledger
+    assert first_history(ledger) == ["a", "b", "c"]
+    assert not ledger.histories.tied().any()
+
+
+def test_the_first_timed_events_follow_untimed_ones_and_can_be_repeated():
+    timed = events(1, ["d", "c"], [-4, -5])
+    ledger = Ledger.of(events(1, ["a", "b"])).receive(timed).ledger
+    assert first_history(ledger) == ["a", "b", "c", "d"]
+    assert not ledger.histories.tied().any()
+    assert ledger.receive(timed).new == 0
+
+
+def test_kinds_ignore_case_and_spaces_and_may_be_missing():
+    ledger = Ledger.of(events(1, range(4), event=["View", " view", None, "BUY"]))
+    assert ledger.kinds == ("view", "buy")
+    assert ledger.histories.kinds.tolist() == [1, 1, 0, 2]
+
+
+@pytest.mark.parametrize("values", [range(MAX_KINDS + 1), [{"page": 1}, {"page": 2}], [["a"], ["b"]]])
+def test_an_event_column_that_holds_no_kinds_is_passed_over(values):
+    with pytest.warns(MindrecWarning, match="event column"):
+        assert Ledger.of(events(1, range(len(values)), event=values)).kinds == ()
+
+
+def test_look_ups_accept_either_spelling_and_nothing_else():
+    asked = [196, "196", 196.0, "0196", True, None, 2**70, "x"]
+    for ids in ([1, 196], ["1", "196"]):
+        assert Vocabulary(ids).codes(asked).tolist() == [1, 1, 1, -1, -1, -1, -1, -1]
+
+
+@pytest.mark.parametrize(
+    ("times", "cause"),
+    [
+        ([1.0, np.inf], "infinite"),
+        (np.array([0, 2**50], "M8[s]"), "too far"),
+        (np.array([0, 2**50], "m8[s]"), "too far"),
+    ],
+)
+def test_impossible_times_are_refused(times, cause):
+    with pytest.raises(DataError, match=cause):
+        events(1, [1, 2], times)

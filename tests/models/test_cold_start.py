@@ -1,0 +1,78 @@
+"""Items and users without clicks."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from mindrec import Config, Recommender
+from mindrec.io.demo import TOPICS
+
+CONFIG = Config(dim=16, epochs=8, window=12, batch_size=256)
+
+
+def test_items_with_features_and_no_clicks_reach_the_right_users(saved, small):
+    topics = small.items["topic"].unique()
+    model = Recommender.load(saved).update(
+        item_features=pd.DataFrame({"item_id": 1000 + np.arange(12), "topic": topics})
+    )
+    one_topic_each = small.items.groupby("topic").head(4).rename(columns={"topic": "user_id"})
+    listed = model.recommend(history=one_topic_each, k=1, candidates=range(1000, 1012))
+    assert (listed["item_id"] == 1000 + np.arange(12)).sum() >= 9  # chance gives 1
+
+
+@pytest.fixture(scope="module")
+def catalogue(small):
+    """Models without and with ten times as many items as have clicks: (items, plain, flooded)."""
+    train = small.events.drop(columns="timestamp")
+    unclicked = pd.concat([small.items] * 9, ignore_index=True).assign(item_id=lambda items: items.index + 1000)
+    items = pd.concat([small.items, unclicked])
+    return items, *(Recommender(CONFIG).fit(train, item_features=each) for each in (small.items, items))
+
+
+def test_never_clicked_items_do_not_flood_the_lists(catalogue):
+    _, plain, flooded = catalogue
+    before, after = (model.recommend(range(1, 121)) for model in (plain, flooded))
+    assert (after["item_id"] >= 1000).mean() < 0.15
+    assert len(after.merge(before, on=["user_id", "item_id"])) > 0.5 * len(before)
+
+
+def test_never_clicked_items_can_still_be_found(catalogue):
+    items, _, flooded = catalogue
+    topic, similar = (
+        items.set_index("item_id")["topic"],
+        flooded.similar_items([1, 21, 41], candidates=range(1000, 1240)),
+    )
+    assert topic[similar["item_id"]].tolist() == topic[similar["query_item_id"]].tolist()
+
+
+def test_a_title_alone_puts_an_item_among_its_kind_in_any_script(small):
+    names = ["天文望远镜", "выпечка", "σκάκι", "साइकिल", "صيد", "ガーデニング", "재즈음악", "סריגה", "ภาพวาด"]
+    names = dict(zip(TOPICS, [*names, "robot", "voilier", "tennis"], strict=True))
+    known = small.items.assign(title=small.items["topic"].map(names))
+    new = pd.DataFrame({"item_id": 1000 + np.arange(12), "title": [f"{name} XL" for name in names.values()]})
+    model = Recommender(CONFIG).fit(small.events.drop(columns="timestamp"), item_features=known[["item_id", "title"]])
+    nearest = model.update(item_features=new).similar_items(new["item_id"], k=1, candidates=known["item_id"])
+    assert known.set_index("item_id")["topic"][nearest["item_id"]].tolist() == list(TOPICS)
+
+
+@pytest.fixture(scope="module")
+def by_profile():
+    """Cooks click the items below 20, and sailors the others. Users 500 and 501 have a profile and no clicks."""
+    rng, users = np.random.default_rng(0), np.repeat(np.arange(500), 6)
+    events = pd.DataFrame({"user_id": users, "item_id": rng.integers(20, size=3000) + users % 2 * 20})
+    profiles = pd.DataFrame({"user_id": np.arange(502), "job": ["cook", "sailor"] * 251})
+    return Recommender(CONFIG).fit(events.assign(timestamp=rng.random(3000)), user_features=profiles)
+
+
+@pytest.mark.parametrize("when", ["now", "later"])
+@pytest.mark.parametrize("question", ["recommend", "explain", "shelves"])
+def test_a_stored_profile_alone_gives_a_list_of_ones_own(by_profile, question, when):
+    listed = getattr(by_profile, question)([500, 501], k=6, when=when)
+    assert (listed["item_id"] // 20).tolist() == [0] * 6 + [1] * 6
+
+
+def test_a_strangers_profile_counts_as_a_stored_one(by_profile):
+    profile = pd.DataFrame({"user_id": ["new"], "job": ["sailor"]})
+    listed = by_profile.recommend(["new", "nobody"], user_features=profile, on_unknown="ignore")
+    assert listed["item_id"][:10].tolist() == by_profile.recommend([501])["item_id"].tolist()
+    assert listed["interest"].isna().tolist() == [False] * 10 + [True] * 10
