@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mindrec.cli import deploy, evaluate, recommend, train
+from mindrec.cli import changes, deploy, evaluate, questions, recommend, train
 from mindrec.errors import MindrecError
 from mindrec.storage.folder import library_version
 from mindrec.system import Parser, run_command
@@ -13,8 +13,14 @@ COMMANDS = {
     "evaluate": (evaluate.add_arguments, evaluate.run),
     "recommend": (recommend.add_recommend_arguments, recommend.run_recommend),
     "explain": (recommend.add_explain_arguments, recommend.run_explain),
-    "update": (deploy.add_update_arguments, deploy.run_update),
-    "forget": (deploy.add_forget_arguments, deploy.run_forget),
+    "shelves": (recommend.add_shelves_arguments, recommend.run_shelves),
+    "similar": (questions.add_similar_arguments, questions.run_similar),
+    "score": (questions.add_score_arguments, questions.run_score),
+    "audience": (questions.add_audience_arguments, questions.run_audience),
+    "vectors": (questions.add_vectors_arguments, questions.run_vectors),
+    "update": (changes.add_update_arguments, changes.run_update),
+    "set-items": (changes.add_set_items_arguments, changes.run_set_items),
+    "forget": (changes.add_forget_arguments, changes.run_forget),
     "export": (deploy.add_export_arguments, deploy.run_export),
     "serve": (deploy.add_serve_arguments, deploy.run_serve),
 }

@@ -15,6 +15,7 @@ from mindrec.config import Config, resolve
 from mindrec.data.attributes import Attributes
 from mindrec.data.events import as_events, chosen_kinds
 from mindrec.data.features import Features, check_features
+from mindrec.data.ids import as_id_list, spelling
 from mindrec.data.ledger import Delivery, Ledger
 from mindrec.data.splits import Holdout
 from mindrec.engine import Engine
@@ -27,6 +28,8 @@ from mindrec.models.request import Ids
 from mindrec.ranking.weights import Ranking
 from mindrec.retrieval.choice import INDEXES
 from mindrec.retrieval.faiss_index import import_faiss
+from mindrec.storage.folder import remove_training_files
+from mindrec.storage.live_events import drop_saved_events, erase_live_events, with_live_events
 from mindrec.storage.model_files import Stored, load_model, save_model
 from mindrec.system import choose_device, setup_errors_as
 from mindrec.training.fitting import Fit, diverged
@@ -60,6 +63,9 @@ class Recommender(Asking):
         self._writing = RLock()
         # The folder that the model was loaded from, and the state that it was last seen in.
         self._origin: dict[Path, str] = {}
+        # The ids given to `forget`, whether each was known, and how many of them each folder is rid of.
+        self._forgotten: list[tuple[str, bool]] = []
+        self._erased: dict[Path, int] = {}
 
     @property
     def config(self) -> Config:
@@ -144,10 +150,19 @@ class Recommender(Asking):
         return self
 
     def forget(self, users: Ids, *, on_unknown: str = "warn") -> Self:
-        """Remove users' ids, histories and profiles. `save` then removes them from the folder."""
+        """Remove users' ids, histories and profiles.
+
+        `save` then removes them from the folder, with their live events, and deletes its report and checkpoints.
+        """
         with self._writing:
-            codes = Lookup(on_unknown).codes(self.engine.ledger.users.codes, users, "users")
+            known, users = self.engine.ledger.users, as_id_list(users, "users")
+            codes = Lookup(on_unknown).codes(known.codes, users, "users")
             self._engine = self.engine.without_users(codes)
+            # A user whom the model does not know may have live events that came after it was loaded.
+            self._forgotten += [
+                (spelling(user if code < 0 else known.ids[code]), code >= 0)
+                for user, code in zip(users, codes.tolist(), strict=True)
+            ]
         return self
 
     def set_items(self, frame: pd.DataFrame) -> Self:
@@ -170,13 +185,18 @@ class Recommender(Asking):
         folder = Path(path)
         with self._writing:
             stored, known = Stored(self.engine, self._requested, self._index), self._origin.get(folder.resolve())
+            self._erase_forgotten(folder)
             state = save_model(folder, stored, known, overwrite)
             if known is not None:
                 self._origin = {folder.resolve(): state}
+            drop_saved_events(folder, stored.engine)
 
     @classmethod
     def load(cls, path: str | PathLike[str], *, device: str = "auto", index: str | None = None) -> Self:
-        """Open a model folder, with the kind of index that it was saved with unless `index` names another."""
+        """Open a model folder, with the kind of index that it was saved with unless `index` names another.
+
+        The live events that wait in the folder are remembered.
+        """
         model = cls(device=device, index=index or "auto")
         model._open(Path(path), index)
         return model
@@ -194,8 +214,16 @@ class Recommender(Asking):
         vars(self).update(state, _writing=RLock())
 
     def _open(self, folder: Path, index: str | None) -> None:
-        (self._engine, self._requested, self._index), state = load_model(folder, self._device, index)
-        self._origin = {folder.resolve(): state}
+        (engine, self._requested, self._index), state = load_model(folder, self._device, index)
+        self._engine, self._origin = with_live_events(engine, folder), {folder.resolve(): state}
+
+    def _erase_forgotten(self, folder: Path) -> None:
+        """Before the save, so that a server which follows it finds nothing to bring the users back from."""
+        if forgotten := self._forgotten[self._erased.get(folder.resolve(), 0) :]:
+            erase_live_events(folder, [user for user, _ in forgotten])
+            if any(was_known for _, was_known in forgotten):
+                remove_training_files(folder)
+            self._erased[folder.resolve()] = len(self._forgotten)
 
     def _adopt(self, engine: Engine, notes: dict[str, Any]) -> None:
         self._engine = replace(engine, notes=notes).with_stored_interests().indexed(self._index)

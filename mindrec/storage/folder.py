@@ -7,6 +7,7 @@ among the files, so that losing it loses nothing. A folder's *state* is the hash
 
 import hashlib
 import json
+import logging
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -19,6 +20,8 @@ from filelock import FileLock
 
 from mindrec.errors import MindrecWarning, ModelError, listing
 from mindrec.system import PARTIAL, publish, replacing, require_writable, scratch_file, setup_errors_as, sha256
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 MANIFEST = "model.json"
@@ -52,13 +55,27 @@ def prepare_folder(folder: Path, *, overwrite: bool = False) -> None:
                 f"{folder} holds a model whose {MANIFEST} is lost: load it and save it there to repair it, choose "
                 "another folder, or save with overwrite=True"
             )
-    if foreign := sorted(name for name in names if name not in (LOCK, *CHECKPOINTS) and not _is_ours(name)):
+    if foreign := sorted(name for name in names if name not in (LOCK, EVENTS, *CHECKPOINTS) and not _is_ours(name)):
         raise ModelError(f"{folder} is not a model folder and holds {listing(foreign, 3)}: choose an empty or new one")
 
 
-def changing(folder: Path) -> AbstractContextManager[object]:
-    """Hold this from loading a model until saving it, so that two changes can't undo each other."""
-    return _lock(folder) if (folder / MANIFEST).exists() else nullcontext()
+def changing(folder: Path, seconds: float = -1) -> AbstractContextManager[object]:
+    """Hold this from loading a model until saving it, so that two changes can't undo each other.
+
+    It waits for its turn for ever, or for so many `seconds` and then raises `TimeoutError`.
+    """
+    return _lock(folder).acquire(seconds) if (folder / MANIFEST).exists() else nullcontext()
+
+
+def remove_training_files(folder: Path) -> None:
+    """The report and the checkpoints were made from users' clicks, and one user can't be taken out of them."""
+    if _parse(read_manifest_bytes(folder) or b"") or _newest_copy(folder):
+        for path in (folder / name for name in (REPORT, *CHECKPOINTS)):
+            if path.exists():
+                with setup_errors_as(ModelError):
+                    require_writable(folder)
+                path.unlink()
+                log.info("deleted %s, which may show a forgotten user's clicks", path)
 
 
 def _lock(folder: Path) -> FileLock:

@@ -1,0 +1,114 @@
+"""Where an answer goes: a table, JSON, or a stream of CSV or Parquet."""
+
+import argparse
+import json
+import logging
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mindrec.cli.printing import print_table, titles_of
+from mindrec.errors import ConfigError
+from mindrec.models.recommender import Recommender
+from mindrec.serving.records import records
+from mindrec.system import printable, replacing, require_writable
+
+log = logging.getLogger(__name__)
+
+_FORMULA = re.compile(r"[=+\-@\t\r]")
+
+
+def add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="write a .parquet or .csv file")
+
+
+def require_usable_output(args: argparse.Namespace) -> None:
+    """Before any work is done."""
+    if args.out and args.out.suffix not in (".csv", ".parquet"):
+        raise ConfigError(f"--out must end in .parquet or .csv, not {args.out.name!r}")
+    if args.json and (args.out or getattr(args, "all", False)):
+        raise ConfigError("--json goes with neither --out nor --all")
+
+
+def emit(args: argparse.Namespace, model: Recommender, blocks: Iterable[pd.DataFrame]) -> None:
+    if args.out:
+        write_file(blocks, args.out)
+    elif getattr(args, "all", False):
+        _write_csv(blocks, sys.stdout)
+    elif args.json:
+        print_json(pd.concat(blocks))
+    else:
+        print_table(_readable(model, pd.concat(blocks)))
+
+
+def print_json(rows: pd.DataFrame) -> None:
+    print(json.dumps({"items": records(rows)}))
+
+
+def write_file(blocks: Iterable[pd.DataFrame], path: Path) -> None:
+    require_writable(path.parent)
+    with replacing(path) as scratch:
+        if path.suffix == ".parquet":
+            _write_parquet(iter(blocks), scratch)
+        else:
+            with scratch.open("w", encoding="utf-8", newline="") as file:
+                _write_csv(blocks, file)
+    log.info("wrote %s", path)
+
+
+def _readable(model: Recommender, rows: pd.DataFrame) -> pd.DataFrame:
+    def cell(value: Any) -> Any:
+        return "" if pd.isna(value) else f"{value:.3f}" if isinstance(value, float) else value
+
+    shown = pd.DataFrame({name: map(cell, column.tolist()) for name, column in rows.items()}, dtype=object)
+    if "rank" in shown and "interest" in shown:
+        shown["interest"] = shown["interest"].replace("", "popular")
+    title, engine = model.engine.rules.attributes.title, model.engine
+    if title is not None and not {"title", title.lower()} & set(map(str.lower, shown)):
+        is_known = engine.ledger.item_codes(rows["item_id"]) >= 0
+        shown["title"] = pd.Series(titles_of(model, rows["item_id"]), dtype=object).where(is_known, "")
+    return shown.drop(columns="user_id") if "user_id" in rows and rows["user_id"].isna().any() else shown
+
+
+def _write_parquet(blocks: Iterator[pd.DataFrame], path: Path) -> None:
+    def arrow(block: pd.DataFrame) -> pa.Table:
+        # Text, and a mix of known and unknown ids, get one type even where a block is empty.
+        text = dict.fromkeys(_text_columns(block), "string")
+        return pa.Table.from_pandas(block.astype(text), preserve_index=False)
+
+    first = arrow(next(blocks))
+    with pq.ParquetWriter(path, first.schema) as writer:
+        writer.write_table(first)
+        for block in blocks:
+            writer.write_table(arrow(block))
+
+
+def _write_csv(blocks: Iterable[pd.DataFrame], file: TextIO) -> None:
+    guarded, on_terminal = set(), file.isatty()
+
+    def as_text(cell: Any) -> Any:
+        if not isinstance(cell, str):
+            return cell
+        if _FORMULA.match(cell):
+            guarded.add(cell)
+            cell = f"'{cell}"
+        return printable(cell) if on_terminal else cell
+
+    for number, block in enumerate(blocks):
+        for name in _text_columns(block):
+            block[name] = block[name].astype("string").map(as_text)
+        block.rename(columns=as_text).to_csv(file, header=not number, index=False, lineterminator="\n")
+    if guarded:
+        message = "%d values that a spreadsheet would run as formulas got a leading '; Parquet keeps them exact"
+        log.warning(message, len(guarded))
+
+
+def _text_columns(block: pd.DataFrame) -> list[str]:
+    return [name for name, kind in block.dtypes.items() if kind.kind == "O" and not isinstance(kind, pd.ArrowDtype)]

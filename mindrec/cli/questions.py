@@ -1,0 +1,106 @@
+"""The commands that ask a model something else than a user's list: similar, score, audience and vectors."""
+
+import argparse
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+
+from mindrec.cli.arguments import add_model_arguments, load_model
+from mindrec.cli.output import add_output_arguments, emit, print_json, require_usable_output, write_file
+from mindrec.cli.requests import IDS, add_options, add_subject_arguments, ids_in, in_blocks, read_ids, request_of
+from mindrec.engine import Engine
+from mindrec.errors import ConfigError, DataError
+from mindrec.models import answers
+from mindrec.system import between
+
+ITEMS_PER_BLOCK = 4096
+
+
+def add_similar_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_item_arguments(parser, every_item=True)
+    add_options(parser, "candidates", "exclude", "where", "boost", "attributes", k=10)
+
+
+def run_similar(args: argparse.Namespace) -> None:
+    """List the items that are nearest to some items."""
+    require_usable_output(args)
+    engine = (model := load_model(args)).engine
+    items, request = _items(args, engine), request_of(args, engine)
+    blocks = (items[start : start + ITEMS_PER_BLOCK] for start in range(0, len(items) or 1, ITEMS_PER_BLOCK))
+    emit(args, model, (answers.similar_items(engine, block, request) for block in blocks))
+
+
+def add_audience_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_item_arguments(parser, every_item=False)
+    parser.add_argument("-k", type=between(1, 10**10), default=1000, help="users for each item (default: 1000)")
+    add_options(parser, "when", "repeats")
+
+
+def run_audience(args: argparse.Namespace) -> None:
+    """List the users who are most likely to take some items."""
+    require_usable_output(args)
+    engine = (model := load_model(args)).engine
+    emit(args, model, [answers.audience(engine, _items(args, engine), request_of(args, engine))])
+
+
+def add_score_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--pairs", required=True, metavar="PATH", help="a file with a user and an item column")
+    add_options(parser, "context", "when", "boost", "user-features")
+    add_output_arguments(parser)
+
+
+def run_score(args: argparse.Namespace) -> None:
+    """Score pairs of a user and an item, term by term."""
+    require_usable_output(args)
+    engine = (model := load_model(args)).engine
+    if not isinstance(pairs := read_ids(args.pairs, "item", engine, pairs=True), pd.DataFrame):
+        raise DataError(f"{args.pairs} needs rows with a user and an item column")
+    emit(args, model, [answers.score(engine, pairs[["user_id", "item_id"]], request_of(args, engine))])
+
+
+def add_vectors_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    subject = add_subject_arguments(parser, everyone=True)
+    subject.add_argument("--item", **IDS, help="these items' vectors")
+    subject.add_argument("--all-items", action="store_true", help="the whole catalogue's")
+    add_options(parser, "context", "user-features")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="write a .parquet file instead of printing JSON")
+
+
+def run_vectors(args: argparse.Namespace) -> None:
+    """Give items' vectors, or users' (one for each interest), to another ranker or a vector database."""
+    if args.out and args.out.suffix != ".parquet":
+        raise ConfigError(f"--out must end in .parquet, not {args.out.name!r}")
+    engine = load_model(args).engine
+    if args.item or args.all_items:
+        items = args.item and ids_in(args.item, engine.ledger.items)
+        blocks = iter([answers.item_vectors(engine, items, args.on_unknown)])
+    else:
+        blocks = (
+            answers.user_vectors(engine, each.coded(engine).query) for each in in_blocks(request_of(args, engine))
+        )
+    if not args.out:
+        return print_json(pd.concat(blocks))
+    kind = pa.list_(pa.float32())
+    typed = (each.assign(vector=pd.arrays.ArrowExtensionArray(pa.array(each["vector"], kind))) for each in blocks)
+    write_file(typed, args.out)
+
+
+def _add_item_arguments(parser: argparse.ArgumentParser, *, every_item: bool) -> None:
+    add_model_arguments(parser)
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--item", **IDS, help="the items to ask about")
+    add("--item-file", metavar="PATH", help="the same, from a file's item column")
+    if every_item:
+        add("--all", action="store_true", help="every item, streamed")
+    add_output_arguments(parser)
+
+
+def _items(args: argparse.Namespace, engine: Engine) -> list[object]:
+    if args.item:
+        return [*ids_in(args.item, engine.ledger.items)]
+    if args.item_file:
+        return read_ids(args.item_file, "item", engine)
+    return engine.ledger.items.ids[: engine.ledger.catalogue].tolist()
