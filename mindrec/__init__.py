@@ -2,9 +2,12 @@
 
 from mindrec.config import Config
 from mindrec.data.events import Dataset
-from mindrec.data.splits import Holdout, split
+from mindrec.data.splits import Holdout, rolling_splits, split
 from mindrec.errors import ConfigError, DataError, MindrecError, MindrecWarning, ModelError, TrainingError
+from mindrec.evaluation.comparison import compare
 from mindrec.evaluation.scoring import evaluate, summarize
+from mindrec.evaluation.separation import separation
+from mindrec.experiment import Experiment, run_experiment
 from mindrec.io import read_dataset, read_features, read_interactions
 from mindrec.io.demo import demo_data
 from mindrec.io.movielens import load_movielens
@@ -18,6 +21,7 @@ __all__ = [
     "ConfigError",
     "DataError",
     "Dataset",
+    "Experiment",
     "Holdout",
     "ItemKNN",
     "MindrecError",
@@ -27,12 +31,16 @@ __all__ = [
     "Recommender",
     "TrainingError",
     "Trending",
+    "compare",
     "demo_data",
     "evaluate",
     "load_movielens",
     "read_dataset",
     "read_features",
     "read_interactions",
+    "rolling_splits",
+    "run_experiment",
+    "separation",
     "split",
     "summarize",
     "tuned_baselines",

@@ -30,6 +30,12 @@ def confidence_interval(values: np.ndarray) -> tuple[float, float]:
     if np.isin(values, (0, 1)).all():
         interval = stats.binomtest(int(values.sum()), len(values)).proportion_ci(method="wilson")
         return float(interval.low), float(interval.high)
+    return student_interval(values)
+
+
+def student_interval(values: np.ndarray) -> tuple[float, float]:
+    from scipy import stats
+
     if len(values) < 2:
         return np.nan, np.nan
     margin = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)

@@ -4,141 +4,108 @@ import argparse
 import json
 import logging
 import re
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 
-import pandas as pd
-
-from mindrec.cli import arguments
-from mindrec.cli.data import add_data_arguments, describe_data, load_events, load_features, summarize_data
-from mindrec.cli.evaluate import hold_out
-from mindrec.cli.printing import print_interests, print_lines
-from mindrec.cli.results import print_comparison
+from mindrec.cli.arguments import add_runtime_arguments
+from mindrec.cli.data import add_data_arguments, describe_data, load_dataset
+from mindrec.cli.printing import print_lines, print_shelves, titles_of
+from mindrec.cli.results import print_results
+from mindrec.cli.scoring import add_test_arguments, load_lists
 from mindrec.config import PRESETS, Config
-from mindrec.data.events import Dataset
-from mindrec.data.splits import SPLITS
-from mindrec.errors import DataError, TrainingError
-from mindrec.evaluation.comparison import Comparison
+from mindrec.data.splits import MAX_FOLDS, SPLITS
+from mindrec.evaluation.examples import example_users, reasoned
+from mindrec.experiment import run_experiment, summarize_events
 from mindrec.models.recommender import Recommender
-from mindrec.storage.folder import CHECKPOINTS, REPORT, prepare_folder
-from mindrec.system import choose_device
-from mindrec.training.workers import Workers, joined_group, launched_rank
+from mindrec.storage.folder import REPORT
+from mindrec.system import between, choose_device
+from mindrec.training.workers import launched_rank
 
 log = logging.getLogger(__name__)
+
+SHELF_LENGTH = 4
+REASONS = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="DIR", help="the model folder (default: runs/NAME)")
     parser.add_argument("--refit", action="store_true", help="save a model trained again on all events")
     parser.add_argument("--resume", action="store_true", help="continue from the checkpoint in --out")
-    arguments.add_runtime_arguments(parser)
+    add_runtime_arguments(parser)
     add_data_arguments(parser)
-    arguments.add_scoring_arguments(parser, (*SPLITS, "none"))
-    add = parser.add_argument_group("model", "The settings of mindrec.Config; see docs/reference.md.").add_argument
-    add("--preset", choices=PRESETS, default="default")
-    for field in fields(Config):
-        flag = "--" + field.name.replace("_", "-")
-        if "choices" in field.metadata:
-            add(flag, choices=field.metadata["choices"])
-        elif "range" in field.metadata:
-            add(flag, type=type(field.metadata["range"][0]), metavar="SECONDS" if field.name == "time_budget" else "N")
+    add_test_arguments(parser, (*SPLITS, "none")).add_argument(
+        "--folds", type=between(1, MAX_FOLDS), default=1, metavar="N", help="train and score at N rolling time cuts"
+    )
+    _add_model_arguments(parser)
+
+
+def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    about = "The settings of mindrec.Config. One without a default is chosen from the data, or is off."
+    add = parser.add_argument_group("model", about).add_argument
+    add("--preset", choices=PRESETS, default="default", help="the settings that the other flags change")
+    for setting in fields(Config):
+        flag, metadata = "--" + setting.name.replace("_", "-"), setting.metadata
+        facts = [] if setting.default is None else [f"default: {setting.default}"]
+        if "range" in metadata:
+            facts.insert(0, "{:,.10g} to {:,.10g}".format(*metadata["range"]))
+        text = metadata["help"].replace("%", "%%") + f" ({'; '.join(facts)})" * bool(facts)
+        if "choices" in metadata:
+            add(flag, choices=metadata["choices"], help=text)
+        elif "range" in metadata:
+            metavar = "SECONDS" if setting.name == "time_budget" else "N"
+            add(flag, type=type(metadata["range"][0]), metavar=metavar, help=text)
         else:
-            add(flag, action=argparse.BooleanOptionalAction)
+            add(flag, action=argparse.BooleanOptionalAction, help=text)
 
 
 def run(args: argparse.Namespace) -> None:
     """Train a model, score it beside the baselines, and save it with a report."""
     settings = {field.name: value for field in fields(Config) if (value := getattr(args, field.name)) is not None}
-    config = Config.preset(args.preset, **settings)
+    config, device = Config.preset(args.preset, **settings), str(choose_device(args.device))
     name = re.sub(r"[^\w-]+", "", Path(args.data).name.split(".")[0]) or "model"
-    args.out, leader = args.out or Path("runs") / name, launched_rank() == 0
-    args.device = str(choose_device(args.device))
-    model = Recommender(config, device=args.device, index=args.index or "auto")
-    data = load_events(args)
-    data = Dataset(
-        data.events,
-        load_features(args, "item", data.items),
-        load_features(args, "user", data.users),
+    out, is_leader = args.out or Path("runs") / name, launched_rank() == 0
+    lists, data = load_lists(args.lists), load_dataset(args)
+    for line in describe_data(summarize_events(data.events)):
+        if is_leader and not args.json:
+            print_lines([line])
+        else:
+            log.info("%s", line)
+    experiment = run_experiment(
+        data,
+        config,
+        out=out,
+        by=None if args.split == "none" else args.split,
+        fraction=args.test_fraction,
+        at=args.at,
+        folds=args.folds,
+        target_events=args.target_events,
+        k=args.k,
+        exclude_seen=not args.repeats,
+        test_users=args.test_users,
+        lists=lists,
+        refit=args.refit,
+        resume=args.resume,
+        device=device,
+        index=args.index or "auto",
+        name=name,
     )
-    summary = summarize_data(data.events)
-    for line in describe_data(summary):
-        print_lines([line]) if leader and not args.json else log.info("%s", line)
-    train, test = (data.events, None) if args.split == "none" else hold_out(data.events, args, config.seed)
-    if leader:
-        prepare_folder(args.out)
-    with joined_group(choose_device(args.device)):
-        _fit_and_save(model, data, train, args, args.out / CHECKPOINTS[0])
-        if args.refit and test is not None:
-            log.info("training again, on all events")
-            again = Recommender(config, device=args.device, index=args.index or "auto")
-            _fit_and_save(again, data, data.events, args, args.out / CHECKPOINTS[1], keep_unfinished=False)
-    if not leader:
+    if not is_leader:
         return
-    for checkpoint in CHECKPOINTS:
-        (args.out / checkpoint).unlink(missing_ok=True)
-    try:
-        result = (
-            None if test is None else (Comparison.run(model, train, test, args.split, args.k, not args.repeats), test)
-        )
-    except DataError as error:
-        raise DataError(f"the model is saved in {args.out}, but can't be scored: {error}") from error
-
-    from mindrec.evaluation.report import example_users, write_report  # keeps matplotlib out of --help
-
-    report = args.out / REPORT
-    write_report(report, model, name, {**summary, "split": args.split}, result)
     if args.json:
-        scores = result[0].to_json() if result else {"metrics": {}}
-        training = {"epochs": len(model.learning_curve), "seconds": model.learning_curve["seconds"].max()}
-        print(
-            json.dumps(
-                {
-                    "data": summary,
-                    **scores,
-                    "config": asdict(model.config),
-                    "training": training,
-                    "model": str(args.out),
-                }
-            )
-        )
+        print(json.dumps({**experiment.summary, "model": str(out)}))
         return
-    if result:
-        print_comparison(result[0], args.split)
+    if experiment.assessments:
+        print_lines([""])
+        print_results(experiment.verdict, experiment.assessments)
+    _print_example(experiment.model, exclude_seen=not args.repeats)
+    print_lines(["", f"model: {out}", f"report: {out / REPORT}"])
+
+
+def _print_example(model: Recommender, *, exclude_seen: bool) -> None:
     for user in example_users(model, 1):
-        listed = model.recommend([user], exclude_seen=not args.repeats, diversity=1)
-        print_interests(
-            model, f"the interests of user {user}, taking turns in the list", model.interests([user], clicks=3), listed
-        )
-    print_lines(["", f"model: {args.out}", f"report: {report}"])
-
-
-def _fit_and_save(
-    model: Recommender,
-    data: Dataset,
-    train: pd.DataFrame,
-    args: argparse.Namespace,
-    checkpoint: Path,
-    *,
-    keep_unfinished: bool = True,
-) -> None:
-    """The saved model knows all events. With `keep_unfinished`, good weights are saved however training ends."""
-    workers = Workers.current()
-    # torchrun restarts a failed job with the same command line.
-    resume = args.resume or workers.size > 1
-    if checkpoint.exists() and not resume:
-        log.warning("starting over, though %s holds an unfinished run that --resume would continue", args.out)
-    failure: BaseException | None = None
-    try:
-        model.fit(train, None, data.items, data.users, checkpoint=checkpoint, resume=resume)
-    except TrainingError as error:
-        if model._engine is None:
-            raise
-        failure = error
-    if model.engine.trained.record["outcome"] == "interrupted":
-        failure = KeyboardInterrupt()
-    if workers.rank == 0 and (keep_unfinished or not failure):
-        model.remember(data.events.drop(train.index)).save(args.out)
-    if isinstance(failure, KeyboardInterrupt):
-        log.warning("the best model so far is saved in %s; --resume continues the run", args.out)
-    if failure:
-        raise failure
+        shelves = model.shelves([user], k=SHELF_LENGTH, exclude_seen=exclude_seen)
+        print_shelves(model, f"the shelves of user {user}", shelves)
+        best = reasoned(model, user, REASONS, exclude_seen)
+        print_lines(["", "the top of their list"] * bool(len(best)))
+        for rank, title, reason in zip(best["rank"], titles_of(model, best["item_id"]), best["reason"], strict=True):
+            print_lines([f"  {rank}. {title}" + f"  ({reason})" * bool(reason)])

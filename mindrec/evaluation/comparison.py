@@ -1,97 +1,128 @@
-"""A model beside the baselines, on one holdout."""
+"""Several models on one holdout, with paired differences."""
 
-import logging
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from mindrec.data.splits import Holdout, split
-from mindrec.errors import DataError
-from mindrec.evaluation.scoring import evaluate, summarize
-from mindrec.models.baselines import BuyAgain, ItemKNN, Popular
+from mindrec.data.splits import Holdout, Kinds
+from mindrec.errors import ConfigError
+from mindrec.evaluation.scoring import checked_depths, evaluate, own_target_events, summarize
+from mindrec.metrics import student_interval
 from mindrec.models.ranker import Ranker
-from mindrec.models.recommender import Recommender
 
-log = logging.getLogger(__name__)
+Models = Mapping[str, Ranker | pd.DataFrame]
 
-LABELS = {"mind": "mindrec", "item_knn": "ItemKNN", "popular": "Popular", "buy_again": "BuyAgain"}
-_NOTES = {
-    "users_without_history": "users have no clicks before the cut, and are not scored",
-    "users_with_only_repeats": "users only repeat earlier items, and are not scored",
-    "new_item_targets": "targets are new to the catalogue, and count as misses",
-    "trained_targets": "targets were trained on, so mindrec's scores are too high",
-}
+METRICS = ("hit_rate", "recall", "ndcg", "mrr")
+COLUMNS = ["model", "metric", "mean", "low", "high", "difference", "difference_low", "difference_high"]
+
+
+def compare(
+    models: Models,
+    test: Holdout,
+    *,
+    k: int | Iterable[int] = (10, 50),
+    exclude_seen: bool = True,
+    when: str | None = None,
+    target_events: Kinds = None,
+) -> pd.DataFrame:
+    """Score fitted models or frames of finished lists on the same users, and set the first against each other one.
+
+    The options are `evaluate`'s. All get the same targets, by default those that the first model was fitted for.
+
+    Returns:
+        A row for each `model` and `metric`: its `mean` with a 95% interval from `low` to `high`, and the first
+        model's mean less this one's as `difference`, with a paired interval from `difference_low` to
+        `difference_high`. `attrs["verdict"]` is one sentence on the first model and its best rival.
+    """
+    comparison = Comparison.run(models, test, k=k, exclude_seen=exclude_seen, when=when, target_events=target_events)
+    return comparison.frame()
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """`scores` has `evaluate`'s frame for each model, all with the same users. The first is the one being judged."""
+
     scores: dict[str, pd.DataFrame]
     depths: list[int]
-    exclude_seen: bool
 
     @classmethod
     def run(
-        cls, model: Recommender, train: pd.DataFrame, test: Holdout, by: str, k: Iterable[int], exclude_seen: bool
+        cls, models: Models, test: Holdout, *, k: int | Iterable[int], target_events: Kinds, **options: Any
     ) -> "Comparison":
-        scores = {"mind": evaluate(model, test, k=k, exclude_seen=exclude_seen)}
-        baselines: dict[str, Ranker] = {"item_knn": _fair_item_knn(train, by), "popular": Popular()}
-        for name, baseline in (baselines if exclude_seen else {**baselines, "buy_again": BuyAgain()}).items():
-            scores[name] = evaluate(baseline.fit(train), test, k=k, exclude_seen=exclude_seen)
-        return cls(scores, sorted(set(k)), exclude_seen)
+        if not isinstance(models, Mapping) or len(models) < 2 or not all(isinstance(name, str) for name in models):
+            raise ConfigError('models must map two or more names to models or lists, as in {"ours": a, "live": b}')
+        depths = checked_depths(k)
+        if target_events is None:
+            target_events = own_target_events(next(iter(models.values())))
+        elif isinstance(target_events, Iterable) and not isinstance(target_events, str):
+            target_events = tuple(target_events)
+        options |= {"k": depths, "target_events": target_events}
+        return cls({name: evaluate(model, test, **options) for name, model in models.items()}, depths)
+
+    @classmethod
+    def pooled(cls, comparisons: list["Comparison"]) -> "Comparison":
+        """Several cuts as one. A user counts once, by their mean, since their periods are not independent."""
+        first = comparisons[0]
+        names = [name for name in first.scores if all(name in each.scores for each in comparisons)]
+        stacked = {name: pd.concat([each.scores[name][first.metrics] for each in comparisons]) for name in names}
+        return cls({name: rows.groupby("user_id").mean() for name, rows in stacked.items()}, first.depths)
+
+    @property
+    def first(self) -> str:
+        return next(iter(self.scores))
+
+    @property
+    def metrics(self) -> list[str]:
+        return [f"{name}@{k}" for k in self.depths for name in METRICS]
+
+    @property
+    def headline_metric(self) -> str:
+        return f"recall@{self.depths[-1]}"
 
     @cached_property
     def summaries(self) -> dict[str, pd.DataFrame]:
         return {name: summarize(scores) for name, scores in self.scores.items()}
 
-    @property
-    def metrics(self) -> list[str]:
-        return [f"{name}@{k}" for k in self.depths for name in ("hit_rate", "recall", "ndcg", "mrr", "coverage")]
+    def mean(self, name: str) -> float:
+        return float(self.scores[name][self.headline_metric].mean())
 
-    @property
-    def diagnostics(self) -> dict[str, float]:
-        return self.summaries["mind"]["mean"].drop(self.metrics).to_dict()
+    def best(self, names: Iterable[str]) -> str:
+        return max(names, key=self.mean)
 
-    @property
-    def counts(self) -> dict[str, int]:
-        return self.scores["mind"].attrs["counts"]
+    def difference(self, rival: str, metric: str) -> tuple[float, float, float]:
+        """The first model's mean less the rival's, and its 95% interval over users."""
+        gaps = self.scores[self.first][metric].to_numpy() - self.scores[rival][metric].to_numpy()
+        return float(gaps.mean()), *student_interval(gaps)
 
-    def notes(self) -> list[str]:
-        repeats = "targets repeat an earlier click" + (", and are not scored" if self.exclude_seen else "")
-        return [
-            f"{self.counts[key]:,} {text}"
-            for key, text in {**_NOTES, "repeat_targets": repeats}.items()
-            if self.counts[key]
+    def sentence(self, subject: str, rival: str, rival_label: str) -> str:
+        """How the first model, called `subject`, stands against one rival."""
+        metric, ours, theirs = self.headline_metric, self.mean(self.first), self.mean(rival)
+        gap, low, high = self.difference(rival, metric)
+        amount = f"{abs(gap) / theirs:.1%} " if theirs else ""
+        standing = "level with" if math.isclose(ours, theirs) else amount + ("ahead of" if gap > 0 else "behind")
+        figures = f"{metric} {ours:.4f} against {theirs:.4f}"
+        if not math.isnan(low):
+            figures += f", a difference of {gap:+.4f} (95% paired interval {low:+.4f} to {high:+.4f})"
+        if high < 0:
+            return f"{subject} loses: it is {standing} {rival_label}, with {figures}."
+        return f"{subject} is {standing} {rival_label}: {figures}{'' if low > 0 else ', which chance could explain'}."
+
+    def frame(self) -> pd.DataFrame:
+        rows = [
+            (
+                name,
+                metric,
+                *summary.loc[metric],
+                *((math.nan,) * 3 if name == self.first else self.difference(name, metric)),
+            )
+            for name, summary in self.summaries.items()
+            for metric in self.metrics
         ]
-
-    def table(self) -> pd.DataFrame:
-        """Text cells, a row for each metric: the mean and half the width of its 95% interval."""
-
-        def cell(row: pd.Series) -> str:
-            return f"{row['mean']:.4f}" + ("" if np.isnan(row["low"]) else f" ±{(row['high'] - row['low']) / 2:.4f}")
-
-        return pd.DataFrame(
-            {LABELS[name]: rows.loc[self.metrics].apply(cell, axis=1) for name, rows in self.summaries.items()}
-        )
-
-    def to_json(self) -> dict[str, Any]:
-        kept = {name: summary.loc[self.metrics] for name, summary in self.summaries.items()}
-        return {
-            "metrics": {name: rows["mean"].to_dict() for name, rows in kept.items()},
-            "intervals": {name: rows[["low", "high"]].dropna().T.to_dict("list") for name, rows in kept.items()},
-            "diagnostics": self.diagnostics,
-            "evaluation": self.counts,
-        }
-
-
-def _fair_item_knn(train: pd.DataFrame, by: str) -> ItemKNN:
-    """Targets far ahead call for more recent clicks than the next click does, so tune on the same kind of split."""
-    if by != "last":
-        try:
-            return ItemKNN(recent=ItemKNN().fit(*split(train, by)).recent)
-        except DataError as error:
-            log.info("tuning ItemKNN on last clicks, because the training events can't be split again: %s", error)
-    return ItemKNN()
+        frame, rivals = pd.DataFrame(rows, columns=COLUMNS), list(self.scores)[1:]
+        best = self.best(rivals)
+        frame.attrs["verdict"] = self.sentence(self.first, best, "the best rival, " * (len(rivals) > 1) + best)
+        return frame

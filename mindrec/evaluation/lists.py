@@ -25,7 +25,7 @@ def ordered_lists(frame: Any) -> pd.DataFrame:
     return frame.sort_values(column, ascending=column == "rank", kind="stable")
 
 
-def coded_lists(frame: Any, trial: Trial, k: int) -> np.ndarray:
+def coded_lists(frame: Any, trial: Trial, k: int, *, warn: bool = True) -> np.ndarray:
     """`[users, up to k]` in the trial's codes, -1 where a list has run out.
 
     As in a model's list, no item comes twice, and where seen items are excluded the later ones move up.
@@ -41,11 +41,11 @@ def coded_lists(frame: Any, trial: Trial, k: int) -> np.ndarray:
     # An item that the holdout lacks is a miss, but it takes up its place.
     items[items < 0] = len(trial.wider.items) + pd.factorize(ids[items < 0].map(spelling))[0]
     lists = Sequences.from_pairs(rows, items, len(trial)).distinct()
-    if missing := np.count_nonzero(lists.lengths == 0):
+    if (missing := np.count_nonzero(lists.lengths == 0)) and warn:
         message = f"{missing:,} of the {len(trial):,} users have no list, and count as misses"
         warnings.warn(message, MindrecWarning, stacklevel=4)
     lists = without(lists, trial.seen) if trial.exclude_seen else lists
-    if short := np.count_nonzero(lists.lengths < k) - missing:
+    if (short := np.count_nonzero(lists.lengths < k) - missing) and warn:
         message = (
             f"{short:,} lists have fewer than {k} {'unseen ' * trial.exclude_seen}items, which lowers their scores"
         )

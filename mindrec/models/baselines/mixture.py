@@ -50,7 +50,7 @@ class Mixture:
         weights = self._weights(clicks, recipe.query_fade, recipe.query_life)
         # Relative to the newest click, so that a user who has been away for long keeps a query.
         weights /= weights[clicks.offsets[1:][clicks.rows()] - 1]
-        query = as_matrix(clicks, shape[1], np.maximum(weights, 1e-9))
+        query = as_matrix(clicks, shape[1], np.maximum(weights, 1e-12)).power(recipe.power)
         if not isinstance(self.similarities, Ease):
             return query @ self.similarities
         items, table = self.similarities
@@ -66,7 +66,9 @@ class Mixture:
         if recipe.own_share and not options.exclude_seen:
             # The small term breaks ties in favour of recent clicks.
             own = self._weights(histories, recipe.own_fade, recipe.own_life) * (1 + 1e-3 / (1 + histories.ages()))
-            similar = similar + as_matrix(histories, items, own * recipe.own_share * scale[histories.rows()])
+            counts = as_matrix(histories, items, own).power(recipe.power)
+            counts.data *= np.repeat(recipe.own_share * scale, np.diff(counts.indptr))
+            similar = similar + counts
         # Sparse sums are unions that need no sort. The tiny entries only make sure that a pair is there.
         if query.candidates is None:
             pool = similar + _filled(self._hottest(excluded.lengths + options.k, options), items, 1e-30)

@@ -28,15 +28,14 @@ _OWN = ("own_share", "own_life", "own_fade")
 _MIXED = ("recent", "query_fade", "query_life", "trend_share", "trend_life", *_OWN)
 # Where a search starts, and what a log too small to tune on gets.
 _STARTS = {
-    "now": Recipe(query_fade=0.5, trend_share=0.03, own_share=1.0),
+    "now": Recipe(query_fade=1.0, trend_share=0.03, own_share=1.0),
     "later": Recipe(
-        run=200,
-        pair_life=1 / 3,
+        pair_life=1 / 10,
         recent=1000,
-        query_life=1 / 10,
+        query_life=1 / 3,
         trend_share=0.3,
         trend_life=1 / 30,
-        own_share=1.0,
+        own_share=3.0,
         own_life=1 / 3,
     ),
 }
@@ -184,7 +183,7 @@ class ItemKNN(Baseline):
         return self
 
     def _start(self, when: str) -> Recipe:
-        recipe = _STARTS[when] if self._wanted_recent is None else Recipe(recent=self._wanted_recent)
+        recipe = _STARTS[when] if self._wanted_recent is None else Recipe(recent=self._wanted_recent, power=1.0)
         return replace(recipe, similarity="cosine", neighbours=self._neighbours)
 
 
@@ -202,7 +201,7 @@ class EASE(Baseline):
         return f"EASE keeps to the {kept:,} most popular of the {items:,} items" if items > kept else ""
 
     def _start(self, when: str) -> Recipe:
-        return replace(_STARTS[when], similarity="ease")
+        return replace(_STARTS[when], similarity="ease", penalty=300.0, run=200 if when == "later" else 50)
 
 
 def tuned_baselines(

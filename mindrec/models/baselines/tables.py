@@ -31,6 +31,7 @@ class Recipe:
     penalty: float = 100.0
     run: int = 50  # items co-occur within runs of so many clicks
     pair_life: float = math.inf
+    power: float = 0.5  # of an item's summed weights in a history, so that one habit can't drown the rest
     recent: int = 10  # how many clicks are the query
     query_fade: float = 0.0
     query_life: float = math.inf
@@ -105,7 +106,7 @@ def time_weights(ledger: Ledger, events: Sequences, life: float) -> np.ndarray:
 
 
 def _ease(takes: sparse.csr_array, penalty: float) -> Ease:
-    """Steck's closed form (WWW 2019): with `P = inverse(X'X + penalty I)`, `B[i, j] = -P[i, j] / P[j, j]` off the diagonal."""
+    """With `P = inverse(X'X + penalty I)`, a weight off the diagonal is `-P[i, j] / P[j, j]` (Steck 2019)."""
     users = takes.sum(axis=0)
     items = np.sort(np.argsort(-users, kind="stable")[: min(EASE_ITEMS, np.count_nonzero(users))])
     takes = takes[:, items]

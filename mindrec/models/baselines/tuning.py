@@ -31,11 +31,11 @@ MAX_PAIRS = 2 * 10**9
 MIN_GAIN = 1.002
 
 LIVES = (1 / 1000, 1 / 300, 1 / 100, 1 / 30, 1 / 10, 1 / 3, math.inf)
-FADES = (0.0, 0.5, 1.0, 2.0)
+FADES = (0.0, 0.5, 1.0, 2.0, 4.0)
 STEPS: dict[str, tuple[float, ...]] = {
     "trend_share": (0.0, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0),
     "trend_life": LIVES,
-    "own_share": (0.0, 0.1, 0.3, 1.0, 3.0, 10.0),
+    "own_share": (0.0, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0),
     "own_life": LIVES,
     "own_fade": FADES,
     "recent": (1, 3, 5, 10, 20, 50, 200),
