@@ -7,8 +7,7 @@ from sklearn.metrics import ndcg_score
 from sklearn.metrics.pairwise import cosine_similarity
 
 import mindrec
-from mindrec import Holdout, MindrecWarning, evaluate
-from mindrec.evaluation import baselines
+from mindrec import DataError, Holdout, MindrecWarning, evaluate
 from mindrec.metrics import confidence_interval, ranking_metrics
 
 
@@ -67,8 +66,9 @@ def test_scoring_trained_events_is_announced(model, small):
 
 
 @pytest.mark.filterwarnings("error")
-def test_remembered_events_are_not_trained_events(fit_small, small):
-    train, test = mindrec.split(small.events)
+@pytest.mark.parametrize("by", ["last", "time"])
+def test_remembered_targets_change_no_score(fit_small, small, by):
+    train, test = mindrec.split(small.events, by)
     model = fit_small(train)
     assert evaluate(model, test).equals(evaluate(model.remember(test.targets), test))
 
@@ -86,20 +86,65 @@ def test_diagnostics_match_the_lists(model, small):
     listed, own = model.recommend(history=history, k=5), set(topic[history["item_id"]])
     assert scores["interests_in_use@5"] == listed["interest"].nunique()
     assert scores["category_coverage@5"] == len(own & set(topic[listed["item_id"]])) / len(own)
-    vectors = model._fitted.interests(model._query(None, history, None, "raise")).vectors[0]
+    vectors = np.stack(model.user_vectors(history=history)["vector"])
     assert scores["interest_similarity"] == pytest.approx(
-        cosine_similarity(vectors)[np.triu_indices(4, 1)].mean(), abs=1e-5
+        cosine_similarity(vectors)[np.triu_indices(len(vectors), 1)].mean(), abs=1e-5
     )
 
 
-def test_item_knn_sums_the_cosines_of_recent_clicks(small, monkeypatch):
-    monkeypatch.setattr(baselines, "PAIRS_PER_BLOCK", 1000)
-    clicks = pd.crosstab(small.events["item_id"], small.events["user_id"])
-    cosines = pd.DataFrame(cosine_similarity(clicks), clicks.index, clicks.index)
-    listed = mindrec.ItemKNN(recent=2, neighbours=1000).fit(small.events).recommend(history=[1, 21, 41])
-    np.testing.assert_allclose(listed["score"], (cosines[21] + cosines[41]).drop([1, 21, 41]).nlargest(10), atol=1e-5)
+@pytest.mark.filterwarnings("ignore::mindrec.MindrecWarning")
+@pytest.mark.parametrize(
+    ("by", "given", "when"),
+    [("time", None, "later"), ("time", "now", "now"), ("last", None, "now"), ("user", None, "now")],
+)
+def test_the_lists_answer_the_question_of_the_split(model, small, by, given, when):
+    test = mindrec.split(small.events, by)[1]
+    lists = model.recommend(history=test.history, k=20, when=when)
+    assert evaluate(model, test, k=20, when=given)["ndcg@20"].equals(evaluate(lists, test, k=20)["ndcg@20"])
 
 
-def test_buy_again_ranks_by_count_then_recency():
-    model = mindrec.BuyAgain().fit(frame(u="abbc", other="zzzz"))
-    assert "".join(model.recommend(["u"], exclude_seen=False)["item_id"]) == "bcaz"
+def test_a_model_without_times_is_asked_now(fit_small, small):
+    train, test = mindrec.split(small.events, "time")
+    assert evaluate(fit_small(train.drop(columns="timestamp"), epochs=1), test).attrs["when"] == "now"
+
+
+def test_the_models_own_target_events_are_scored(fit_small, small):
+    train, test = mindrec.split(small.events.assign(event=np.where(small.events.index % 3, "view", "buy")), "time")
+    model = fit_small(train, epochs=1, options={"target_events": "buy"})
+    assert evaluate(model, test).attrs["counts"]["targets"] == (test.targets["event"] == "buy").sum()
+    assert evaluate(model, test, target_events=()).attrs["counts"]["targets"] == len(test.targets)
+
+
+def test_recall_on_items_that_had_features_but_no_clicks(fit_small, small):
+    train, test = mindrec.split(small.events)
+    train = train[train["item_id"] % 20 != 1]
+    model, new = fit_small(train), test.targets[~test.targets["item_id"].isin(train["item_id"])]
+    found = model.recommend(history=test.history, k=150).merge(new)
+    expected = {"users": len(new), "targets": len(new), "recall@150": len(found) / len(new)}
+    assert evaluate(model, test, k=150).attrs["new_items"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("order", [{}, {"rank": [4, 3, 2, 1]}, {"score": [1, 2, 3, 4]}])
+def test_finished_lists_lose_seen_items_and_keep_unknown_ones(order):
+    lists = frame(u="aQhh" if order else "hhQa").assign(**order)
+    assert evaluate(lists, Holdout(frame(u="h"), frame(u="a")), k=2)["mrr@2"].tolist() == [0.5]
+
+
+def test_a_user_without_a_list_is_a_miss():
+    with pytest.warns(MindrecWarning, match="1 of the 2 users have no list"):
+        scores = evaluate(frame(u="a"), Holdout(frame(u="h", v="h"), frame(u="a", v="a")), k=1)
+    assert scores["recall@1"].tolist() == [1, 0]
+
+
+def test_short_lists_are_announced():
+    with pytest.warns(MindrecWarning, match="fewer than 2 unseen items"):
+        evaluate(frame(u="ha"), Holdout(frame(u="h"), frame(u="a")), k=2)
+
+
+@pytest.mark.parametrize(
+    ("lists", "cause"),
+    [(frame(x="a"), "user ids"), (frame(u="Q"), "item ids"), (frame(u="a").assign(rank="first"), "must hold a number")],
+)
+def test_unusable_lists(lists, cause):
+    with pytest.raises(DataError, match=cause):
+        evaluate(lists, Holdout(frame(u="h"), frame(u="a")))

@@ -1,0 +1,152 @@
+import json
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from mindrec import Config, Recommender
+from mindrec.evaluation import report
+from mindrec.models.baselines import tuning
+
+QUICK = ("--epochs", 2, "--dim", 16)
+SCORE = ("evaluate", "--model", "runs/clicks", "--data", "clicks.csv")
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch, small_csv):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def train(cli, monkeypatch):
+    """`mindrec train` on clicks.csv, without the time that charts and tuning take."""
+    monkeypatch.setattr(report, "render_report", lambda *_: "")
+    monkeypatch.setattr(tuning, "MIN_USERS", 10**6)
+
+    def run(*options):
+        status, out, err = cli("train", "--data", "clicks.csv", *QUICK, *options)
+        assert status == 0, err
+        return json.loads(out) if "--json" in options else out
+
+    return run
+
+
+@pytest.mark.parametrize("split", ["last", "time", "user"])
+def test_train_and_evaluate_agree_and_the_model_knows_whole_histories(cli, train, small, split):
+    trained = train("--split", split, "--json")
+    assert (trained["data"]["users"], trained["data"]["events"]) == (120, len(small.events))
+    assert set(trained["metrics"]) == {"mind", "ease", "item_knn", "trending", "popular"}
+    low, high = trained["intervals"]["mind"]["recall@50"]
+    assert low < trained["metrics"]["mind"]["recall@50"] < high
+    _, out, err = cli(*SCORE, "--split", split, "--json")
+    assert json.loads(out)["metrics"] == trained["metrics"]
+    assert "trained on" not in err
+    assert Recommender.load("runs/clicks").recommend(range(1, 121), k=999, on_unknown="raise").merge(small.events).empty
+
+
+@pytest.mark.parametrize("options", [["--refit"], ["--split", "none"]])
+def test_a_model_trained_on_everything_says_so_when_scored(cli, train, options):
+    assert "too high" not in train(*options)
+    out = cli(*SCORE)[1]
+    assert "too high" in out.splitlines()[0]
+    assert "120 targets were trained on" in out
+
+
+def test_a_baseline_that_wins_leads_the_results(cli, train):
+    assert "\n\nmindrec loses: it is" in train("--learning-rate", 1e-9)
+    assert cli(*SCORE)[1].startswith("mindrec loses: it is")
+
+
+def test_evaluate_reads_the_log_and_picks_the_targets_as_training_did(cli, train, small):
+    events = small.events.assign(event=np.where(small.events.index % 3, "view", "buy"))
+    events.to_csv("clicks.csv", index=False)
+    at = events["timestamp"].quantile(0.8, "lower")
+    trained = train("--where", "item_id>20", "--target-events", "buy", "--at", at, "--json")
+    assert trained["evaluation"]["targets"] == len(events.query("item_id > 20 and event == 'buy' and timestamp >= @at"))
+    assert json.loads(cli(*SCORE, "--at", at, "--json")[1])["metrics"] == trained["metrics"]
+
+
+@pytest.mark.parametrize("name", ["live.csv", "live.parquet"])
+def test_lists_from_a_file_are_scored(train, small, name):
+    last = small.events.groupby("user_id").tail(1)[["user_id", "item_id"]]
+    lists = pd.concat([last.assign(rank=10), last.assign(item_id=9999, rank=9)])
+    lists.to_csv(name, index=False) if name.endswith("csv") else lists.to_parquet(name)
+    result = train("--lists", name, "-k", 2, "--json")
+    assert result["metrics"][name]["mrr@2"] == 0.5
+    assert result["best_baseline"] != name
+
+
+def test_separation_says_whether_the_labels_were_seen(cli, train, small):
+    small.items[["item_id", "title"]].to_csv("titles.csv", index=False)
+    small.items[["item_id", "topic"]].to_csv("topics.csv", index=False)
+    assert "by the labels title: the model saw title" in train("--items", "titles.csv")
+    assert "by the labels topic: the model saw none" in cli(*SCORE, "--items", "topics.csv")[1]
+
+
+def test_a_fairer_test_is_named_for_baskets_and_repeats(train, small):
+    assert "fairer" not in train()
+    again = small.events.groupby("user_id").tail(1).query("user_id > 60")
+    pd.concat([small.events, again]).to_csv("clicks.csv", index=False)
+    out = train()
+    assert "--split time is the fairer test" in out
+    assert "50% of the targets are repeats" in out
+
+
+def test_titles_stay_text_in_the_terminal_and_the_report(cli, small):
+    small.items.assign(title="<script>x</script>\x1b[2J$\\x$").to_csv("items.csv", index=False)
+    small.events.to_csv("<script>$\\x$.csv", index=False)
+    options = "--items", "items.csv", "--repeats", "--lists", "<script>$\\x$.csv"
+    out = cli("train", "--data", "clicks.csv", *options, *QUICK)[1]
+    page = Path("runs/clicks/report.html").read_text()
+    assert "BuyAgain" in out
+    assert "Because of <script>x" in out
+    assert "\x1b" not in out
+    assert "<script" not in page
+    assert "Because of &lt;script&gt;" in page
+    assert re.search(r'class="verdict">(.*?)<', page)[1] in out
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 3
+
+
+def test_every_setting_has_its_help_and_range(cli):
+    shown = " ".join(cli("train", "--help")[1].split())
+    assert [each.name for each in fields(Config) if each.metadata["help"][:25] not in shown] == []
+    assert "(1 to 64; default: 4)" in shown
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--data missing.csv", "no such file"),
+        ("--data empty.csv", "no events"),
+        ("--user-col shopper", "no column 'shopper'"),
+        ("--epochs 0", "epochs must"),
+        ("--preset best", "--preset"),
+        ("--device tpu", "unknown device"),
+        ("-k 0", "-k"),
+        ("--out clicks.csv/model", "can't write"),
+        ("--out .", "not a model folder"),
+        ("--at tomorrow", "at must be a number"),
+        ("--folds 2 --split user", "split by user"),
+        ("--folds 20", "too short"),
+        ("--target-events buy", "event column"),
+        ("--lists holes.csv", "an id in each row"),
+    ],
+)
+def test_bad_input_is_one_line_and_exit_2(cli, options, cause):
+    Path("empty.csv").write_text("user,item\n")
+    Path("holes.csv").write_text("user,item\n1,2\n1,\n")
+    status, _, err = cli("train", "--data", "clicks.csv", *options.split())
+    assert status == 2
+    assert err.count("\n") == 1
+    assert cause in err
+
+
+def test_movielens_beats_the_baselines(cli, public_data):
+    public_data("ml-100k")
+    metrics = json.loads(cli("train", "--data", "movielens", "--epochs", 4, "--json")[1])["metrics"]
+    assert metrics["mind"]["hit_rate@10"] >= 0.18
+    assert metrics["item_knn"]["ndcg@50"] > 1.5 * metrics["popular"]["ndcg@50"]
+    assert metrics["mind"]["ndcg@50"] > metrics["item_knn"]["ndcg@50"]

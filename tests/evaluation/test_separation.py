@@ -1,0 +1,28 @@
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+from mindrec import DataError, separation
+
+
+def test_it_is_the_ratio_of_the_pairs_mean_likeness(model, small):
+    topic, likeness = small.items.set_index("item_id")["topic"], {True: [], False: []}
+    clicks = model.interests(range(1, 121)).query("weight > 0").groupby(["user_id", "interest"]).head(5)
+    for _, rows in clicks.groupby("user_id"):
+        for (first, one), (second, other) in combinations(
+            zip(rows["interest"], topic[rows["item_id"]], strict=True), 2
+        ):
+            likeness[first == second].append(one == other)
+    expected = np.mean(likeness[True]) / np.mean(likeness[False])
+    assert separation(model, small.items[["item_id", "topic"]]).value == pytest.approx(expected)
+
+
+def test_it_says_which_labels_the_model_saw(model, small):
+    found = separation(model, small.items[["item_id", "topic"]].assign(colour=small.items["item_id"] % 3))
+    assert (found.labels, found.seen) == (("topic", "colour"), ("topic",))
+
+
+def test_labels_of_other_items_are_refused(model, small):
+    with pytest.raises(DataError, match="matching ids"):
+        separation(model, small.items.assign(item_id=small.items["item_id"] + 10**6))
