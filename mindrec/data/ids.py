@@ -1,7 +1,6 @@
 """Raw ids, and their dense integer codes."""
 
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,7 +10,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mindrec.errors import DataError, MindrecError, MindrecWarning, listing
+from mindrec.errors import DataError, MindrecError, listing
+from mindrec.warning import warn
 
 # No leading zeros and no plus sign: those are part of how an id is written.
 _WHOLE = r"^(0|-?[1-9][0-9]{0,18})(\.0+)?$"
@@ -132,7 +132,7 @@ class Vocabulary:
             return Vocabulary(self.ids.append(pd.Index(numbers).unique()))
         if self.is_integer:
             texts = listing((value for value in new if _as_integer(value) is None), 3)
-            warnings.warn(f"every {column.name} is now text, because of {texts}", MindrecWarning, stacklevel=3)
+            warn(f"every {column.name} is now text, because of {texts}")
         return Vocabulary([spelling(value) for value in [*self.ids, *new]])
 
 

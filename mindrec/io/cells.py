@@ -1,6 +1,5 @@
 """Turning columns of cells into ids, numbers and lists."""
 
-import warnings
 from contextlib import suppress
 
 import numpy as np
@@ -9,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mindrec.data.ids import clean_ids, parse_ids
-from mindrec.errors import DataError, MindrecWarning, listing
+from mindrec.errors import DataError, listing
+from mindrec.warning import warn
 
 BRACKETED = r"^\[.*\]$"
 NO_VALUE = r"(?i)^(na|#?n/a|<na>|nan|nat|null|none|undefined|\(not set\)|\\n|-)$"
@@ -17,10 +17,6 @@ _DOUBTFUL_IDS = {
     NO_VALUE: "counts as {} id; if it means none, filter it out with where= or --where",
     r"^\d([.,]\d+)?[Ee]\+\d+$": "looks rounded by a spreadsheet, so {} id may stand for several: export ids as text",
 }
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, MindrecWarning, stacklevel=3)
 
 
 def is_text(column: pa.ChunkedArray) -> bool:

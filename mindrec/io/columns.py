@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from mindrec.errors import DataError, listing, suggestion
-from mindrec.io.cells import all_match, tidy, warn
+from mindrec.io.cells import all_match, tidy
 from mindrec.io.times import looks_like_time
+from mindrec.warning import warn
 
 Column = str | int | None
 

@@ -23,11 +23,11 @@ from charset_normalizer import from_bytes
 
 from mindrec.data.ids import as_data_errors, parse_ids, spelling
 from mindrec.errors import ConfigError, DataError, listing
-from mindrec.io.cells import warn
 from mindrec.io.columns import SHOP_NAMES, USUAL_NAMES, Table, plain
 from mindrec.io.delimited import CUT_OFF, HEADER_SEARCH_LINES, SAMPLE_LINES, read_delimited
 from mindrec.io.sources import ZIP_MAGIC, read_sources
 from mindrec.limits import MAX_COLUMNS, MAX_LINE_BYTES, require_memory
+from mindrec.warning import warn
 
 
 class ArrowStream(Protocol):

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mindrec.errors import DataError, listing
-from mindrec.io.cells import all_match, as_numbers, blanked, is_text, matching, tidy, to_mask, warn
+from mindrec.io.cells import all_match, as_numbers, blanked, is_text, matching, tidy, to_mask
+from mindrec.warning import warn
 
 _NUMERIC_DATE = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)(?:,?( )|(T)|\b)"
 # Left to itself, the slowest parser would swap an impossible month with the day, or add today's date to a clock.

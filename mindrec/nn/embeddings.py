@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from mindrec.data.features import Encoded, Features
+from mindrec.nn.layers import inverse_length
 
 INITIAL_SPREAD = 0.05
 LARGE_TABLE_ROWS = 50_000
@@ -20,7 +20,7 @@ class FeatureEmbedding(nn.Module):
 
     def __init__(self, features: Features, dim: int) -> None:
         super().__init__()
-        self.dim, self.columns = dim, len(features.category_columns) + len(features.scales)
+        self.dim = dim
         for name, array in zip(Encoded._fields, features.encoded, strict=True):
             self.register_buffer(name, torch.from_numpy(array), persistent=False)
         self.categories = self.projection = None
@@ -29,6 +29,7 @@ class FeatureEmbedding(nn.Module):
             nn.init.normal_(self.categories.weight, std=INITIAL_SPREAD)
         if self.numbers.shape[1]:
             self.projection = nn.Parameter(torch.randn(self.numbers.shape[1], dim) * INITIAL_SPREAD)
+        self.columns = 0 if self.is_empty else len(features.category_columns) + len(features.scales)
 
     @property
     def is_empty(self) -> bool:
@@ -94,8 +95,8 @@ class ItemTower(nn.Module):
                     items
                 )
                 vectors = vectors * ~hidden[:, None]
-            vectors = (vectors + self.features(items)) / (1 + self.features.columns)
-        vectors = functional.normalize(vectors, dim=-1, eps=1e-6) if self.unit_length else vectors
+            vectors = vectors + self.features(items)
+        vectors = vectors * inverse_length(vectors) if self.unit_length else vectors / (1 + self.features.columns)
         return vectors if self.training else vectors * self.lengths[items, None]
 
     @torch.no_grad()

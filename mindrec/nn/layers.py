@@ -23,3 +23,8 @@ class Dropout(nn.Dropout):
         dropped = round(self.p * 256)
         noise = words.view(torch.uint8)[: input.numel()].view(input.shape).to(input.dtype)
         return input * noise.sub_(dropped - 1).clamp_(0, 1).mul_(256 / (256 - dropped))
+
+
+def inverse_length(vectors: Tensor) -> Tensor:
+    """Multiplying by this has a much cheaper backward pass than `functional.normalize`."""
+    return ((vectors * vectors).sum(dim=-1, keepdim=True) + 1e-12).rsqrt()

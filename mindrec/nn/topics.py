@@ -7,9 +7,11 @@ from capsnet_core import dynamic_routing
 from mindrec.config import Architecture
 from mindrec.nn.band import Band
 from mindrec.nn.extractors import Interests, clicks_needed
-from mindrec.nn.tower import Clicks, UserTower, inverse_length, relu_layers
+from mindrec.nn.layers import inverse_length
+from mindrec.nn.tower import Clicks, UserTower, relu_layers
 
 SHARPNESS = 6.0  # of the routing: how much a cosine counts in a logit
+SAME_TOPIC = 0.6  # the cosine from which two topics are one
 HIDDEN_KINDS = 0.1  # in training, since a live history may come without them
 TINY = 1e-20
 
@@ -22,7 +24,8 @@ class TopicTower(UserTower):
         context     = unit(relu_layers(sum of fast * x + the newest click + profile))
         interest[k] = unit(a * context + b * topic[k]) * (1 + c * mass[k] + d * recent[k]) / temperature
 
-    `mass` and `recent` are the topic's share of the slow and the fast prior, less `1 / K`.
+    `mass` and `recent` are the topic's share of the slow and the fast prior, less `1 / K`. Outside training, topics
+    that point the same way are merged, so a user with fewer than K topics has fewer active interests.
     """
 
     answers_from_profile = True
@@ -49,7 +52,7 @@ class TopicTower(UserTower):
         active = band.counts[:, :, None] >= self.clicks_needed
         with torch.no_grad(), torch.autocast(states.device.type, enabled=False):
             routed = clicks.vectors[:, -band.length :].float()
-            shares, membership = self._shares(band.gather(routed * inverse_length(routed)), slow, band, active)
+            shares, active, membership = self._shares(band.gather(routed * inverse_length(routed)), slow, band, active)
         coupling = shares * slow[:, :, None]
         votes = band.gather(states[:, -band.length :] @ self.topic_vote)
         topics = (coupling.flatten(1, 2) @ votes).unflatten(1, coupling.shape[1:3]).float()
@@ -85,8 +88,8 @@ class TopicTower(UserTower):
         slow, fast = (weights / weights.sum(dim=-1, keepdim=True).clamp_min(1e-12)).unbind(dim=2)
         return slow, fast
 
-    def _shares(self, units: Tensor, slow: Tensor, band: Band, active: Tensor) -> tuple[Tensor, Tensor]:
-        """Each click's share in each topic, and how well it belongs there: `[blocks, size, K, span]` each."""
+    def _shares(self, units: Tensor, slow: Tensor, band: Band, active: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each click's share in each topic `[blocks, size, K, span]`, the active topics, and the clicks' membership."""
         logits = SHARPNESS * seed_cosines(units, slow, band.visible, self.architecture.interests)
         if self.architecture.adaptive_interests:
             logits = logits + torch.where(active, 0.0, -torch.inf)[..., None]
@@ -95,9 +98,11 @@ class TopicTower(UserTower):
         capsules, coupling = dynamic_routing(votes, self.architecture.iterations, logits, weights, normalize=True)
         shares = coupling / weights.clamp_min(TINY)
         if self.training:
-            return shares, shares
-        cosines = (capsules * inverse_length(capsules)) @ units[:, None].mT
-        return shares, shares * cosines.clamp_min(1e-3)
+            return shares, active, shares
+        takes_over = same_topics(capsules)
+        shares, centres = takes_over @ shares, takes_over @ coupling @ units[:, None]
+        cosines = (centres * inverse_length(centres)) @ units[:, None].mT
+        return shares, active & (takes_over.sum(dim=-1) > 0), shares * cosines.clamp_min(1e-3)
 
     def _context(self, states: Tensor, fast: Tensor, profiles: Tensor, band: Band) -> Tensor:
         recent = self.context_vote(fast @ band.gather(states))
@@ -123,3 +128,13 @@ def seed_cosines(units: Tensor, weights: Tensor, visible: Tensor, count: int) ->
         cosines.append(gram.gather(1, seeds.expand_as(pull)))
         covered = torch.maximum(covered, cosines[-1])
     return torch.stack(cosines, dim=2)
+
+
+def same_topics(capsules: Tensor) -> Tensor:
+    """`[..., K, K]`: 1 where the row's topic takes over the column's, as the first that is like it."""
+    units, numbers = capsules * inverse_length(capsules), torch.arange(capsules.shape[-2], device=capsules.device)
+    # An empty capsule is like no other, not even itself, and falls to topic 0.
+    owners = (units @ units.mT >= SAME_TOPIC).float().argmax(dim=-1)
+    for _ in range((capsules.shape[-2] - 1).bit_length()):  # an owner may have an owner
+        owners = owners.gather(-1, owners)
+    return (owners[..., None, :] == numbers[:, None]).float()

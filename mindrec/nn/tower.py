@@ -9,7 +9,7 @@ from mindrec.config import Architecture
 from mindrec.nn.band import Band
 from mindrec.nn.encoder import CausalEncoder
 from mindrec.nn.extractors import EXTRACTORS, Interests
-from mindrec.nn.layers import Dropout, Relu
+from mindrec.nn.layers import Dropout, Relu, inverse_length
 
 # Behind an encoder, older clicks arrive through the states of newer ones.
 REACH_WITH_ENCODER = 32
@@ -100,7 +100,3 @@ class ExtractorTower(UserTower):
 
 def relu_layers(dim: int) -> nn.Module:
     return nn.Sequential(nn.Linear(dim, 2 * dim), Relu(), nn.Linear(2 * dim, dim))
-
-
-def inverse_length(vectors: Tensor) -> Tensor:
-    return (vectors.square().sum(-1, keepdim=True) + 1e-12).rsqrt()

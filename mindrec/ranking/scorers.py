@@ -96,7 +96,7 @@ class LaterScorer(NowScorer):
 
     def retrieve(self, k: int, excluded: Sequences, eligible: Eligible | None, only: slice = slice(None)) -> Sequences:
         evidence, weights, own = self.evidence, self.weights, self.evidence.own.pairs
-        vectors = weights["interest.best"] * self.interests[:, only]
+        vectors = weights.get("interest.best", 0.0) * self.interests[:, only]
         vectors = vectors + weights.get("interest.taste", 0.0) * evidence.tastes[:, None]
         # No index sees the repeat and together terms, so their items are added, and the search goes deeper.
         depth, skipped = 2 * k + 20, union([excluded, own])

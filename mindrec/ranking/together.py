@@ -54,7 +54,8 @@ def _recent_takes(ledger: Ledger, half_life: float) -> sparse.csr_array:
     users = users[np.argsort(np.asarray(histories.times)[histories.offsets[users + 1] - 1], kind="stable")[::-1]]
     pairs = np.minimum(histories.lengths[users], EVENTS_PER_USER) ** 2
     recent = histories.take(users[pairs.cumsum() <= MAX_PAIRS], last=EVENTS_PER_USER)
+    recent = recent.keep(recent.items < ledger.catalogue)
     distinct = Distinct.of(recent)
     weights = decayed(np.asarray(recent.times)[distinct.newest], ledger.newest, np.array([half_life]))[:, 0]
     # The floor keeps products of old events from turning into slow denormal numbers.
-    return as_matrix(distinct.pairs, len(ledger.items), np.maximum(weights, 0.01))
+    return as_matrix(distinct.pairs, ledger.catalogue, np.maximum(weights, 0.01))

@@ -12,6 +12,8 @@ from mindrec.data.sequences import Sequences
 
 MAX_TARGET_SLOTS = 4
 DISTANCE_POWER = 1.0
+CART_SHARE = 0.2
+MAX_CART = 5
 OTHER_KINDS_WEIGHT = 0.3  # of a target that is not of a kind to predict
 
 
@@ -29,7 +31,8 @@ class PackedBatches:
 
     Every click with a successor is a target's newest click once an epoch. A history that is cut starts afresh in
     the next row; the cuts move from epoch to epoch. The last step is filled up by wrapping around.
-    With `shuffle_baskets`, events that share a time take a new order each epoch.
+    With `shuffle_baskets`, events that share a time take a new order each epoch, and some of their positions see
+    only the last few clicks, as a request with nothing but a cart does.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class PackedBatches:
             self.kind_weights = torch.tensor(weights / weights[histories.kinds].mean(), device=device)
         tied = histories.tied() & shuffle_baskets
         in_basket = np.flatnonzero(tied | np.append(tied[1:], False))
+        self.tied = torch.tensor(tied, device=device)
         self.in_basket = torch.tensor(in_basket, device=device)
         self.baskets = torch.tensor((~tied[in_basket]).cumsum(), device=device)
         self.users, self.starts, self.sizes = (
@@ -93,10 +97,15 @@ class PackedBatches:
             shares, later = weights / weights.sum(dim=-1, keepdim=True), positions[..., None] + ahead
             if kinds is not None and self.kind_weights is not None:
                 shares = shares * self.kind_weights[kinds[later].long()]
+            counts = torch.minimum(within, columns) + 1
+            if len(self.in_basket):
+                luck = torch.rand(places.shape, generator=generator, device=device) / CART_SHARE
+                carts = torch.minimum(counts, 1 + (luck * MAX_CART).long())
+                counts = torch.where(self.tied[positions + 1] & (luck < 1), carts, counts)
             yield Batch(
                 items[positions].long(),
                 self.users[owners],
-                torch.minimum(within, columns) + 1,
+                counts,
                 items[later].long(),
                 shares,
                 None if kinds is None else kinds[positions].long(),

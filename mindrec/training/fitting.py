@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-import warnings
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from mindrec.data.features import Features
 from mindrec.data.ledger import Ledger
 from mindrec.data.splits import Holdout
 from mindrec.engine import Engine, Trained
-from mindrec.errors import DataError, MindrecWarning, TrainingError
+from mindrec.errors import DataError, TrainingError
 from mindrec.limits import require_memory
 from mindrec.nn.network import Network
 from mindrec.ranking.weights import Ranking
@@ -29,6 +28,7 @@ from mindrec.training.stepper import Stepper
 from mindrec.training.stopping import OnEpoch, Progress, Stopping
 from mindrec.training.validation import prepare_validation
 from mindrec.training.workers import Workers
+from mindrec.warning import warn
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Fit:
             place_unclicked_items(network, self.ledger)
             ranking = self._ranking(rehearsal, progress) if is_timed else None
         if progress.outcome == "interrupted":
-            warnings.warn("training was interrupted: keeping the best weights so far", MindrecWarning, stacklevel=3)
+            warn("training was interrupted: keeping the best weights so far")
         return self._trained(network, {**asdict(progress), "targets": targets}), ranking
 
     def _train(
@@ -93,29 +93,34 @@ class Fit:
         return stepper.network, progress, round(progress.step * stepper.batches.targets / stepper.batches.steps)
 
     def _ranking(self, rehearsal: Rehearsal | None, progress: Progress) -> Ranking:
-        span, schedule = self.ledger.span or 1.0, self.settings.schedule
-        ranking = Ranking.of(self.ledger, span)
+        ranking = Ranking.of(self.ledger, self.ledger.span or 1.0)
         if progress.outcome in ("interrupted", "diverged"):
             return ranking
         if rehearsal is None:
             log.info('ranking: too few users return in the newest period, so "later" ranks as "now" does')
             return ranking
-        # A short run is enough to learn how far such a network can be trusted.
-        epochs = max(1, round(REHEARSAL_SHARE * progress.best_epoch))
-        left = schedule.time_budget - (time.monotonic() - self.started) - self._ranking_seconds
-        schedule = replace(schedule, epochs=epochs, time_budget=max(left * 0.8, 0.01))
-        stepper, budget = self._stepper(rehearsal.past, schedule), Budget(schedule, time.monotonic())
-        outcome = Trainer(stepper, budget, Stopping(epochs), name="rehearsal for the ranking").run().outcome
+        engine, outcome = self.rehearsed(rehearsal, progress.best_epoch)
         if outcome in ("interrupted", "diverged"):
             progress.outcome = outcome
             return ranking
-        engine = Engine.of(
-            self._trained(stepper.network, {}), rehearsal.past, Attributes(), Ranking.of(rehearsal.past, span)
-        )
-        del stepper
-        fitted = rehearsal.fitted_ranking(engine, schedule.seed)
+        fitted = rehearsal.fitted_ranking(engine, self.settings.schedule.seed)
         weights, cold_weights = Workers.current().from_leader((fitted.weights, fitted.cold_weights))
         return replace(ranking, weights=weights, cold_weights=cold_weights)
+
+    def rehearsed(self, rehearsal: Rehearsal, main_epochs: int) -> tuple[Engine, str]:
+        """An engine that knows only the past, and how its training ended.
+
+        A shorter run than the main one is enough to learn how far such a network can be trusted.
+        """
+        schedule, past = self.settings.schedule, rehearsal.past
+        left = schedule.time_budget - (time.monotonic() - self.started) - self._ranking_seconds
+        epochs = max(1, int(REHEARSAL_SHARE * main_epochs))
+        schedule = replace(schedule, epochs=epochs, time_budget=max(left * 0.8, 0.01))
+        stepper, budget = self._stepper(past, schedule), Budget(schedule, time.monotonic())
+        outcome = Trainer(stepper, budget, Stopping(epochs), name="rehearsal for the ranking").run().outcome
+        trained = self._trained(stepper.network, {})
+        del stepper  # and the optimiser's copies of the item table with it
+        return Engine.of(trained, past, Attributes(), Ranking.of(past, self.ledger.span or 1.0)), outcome
 
     @property
     def _ranking_seconds(self) -> float:

@@ -29,7 +29,7 @@ class Objective(nn.Module):
         targets, shares = batch.targets.flatten(0, 1), batch.shares.flatten(0, 1)
         # One pass through the item tower gives one gradient for its table.
         parts = [batch.clicks.flatten(), targets.flatten(), negatives]
-        clicks, labels, negative_vectors = network.items(torch.cat(parts)).split([len(part) for part in parts])
+        clicks, labels, negative_vectors = self._item_vectors(torch.cat(parts)).split([len(part) for part in parts])
         # Some profiles are hidden, so that the model also serves users without one.
         profiles = network.profiles(batch.users.flatten())
         profiles = profiles * (torch.rand_like(profiles[:, :1]) >= PROFILE_DROPOUT)
@@ -56,6 +56,13 @@ class Objective(nn.Module):
             if schedule.balance and interests.shape[1] > 1:
                 loss = loss + schedule.balance * imbalance(scores[..., 0], task.power)
             return loss
+
+    def _item_vectors(self, items: Tensor) -> Tensor:
+        # Most items of a batch occur several times, but finding out would make the host wait for a GPU.
+        if items.is_cuda:
+            return self.network.items(items)
+        distinct, places = items.unique(return_inverse=True)
+        return self.network.items(distinct).index_select(0, places)
 
     def _masked_columns(self, batch: Batch, negatives: Tensor) -> Tensor:
         """For each position, the negatives that are its own targets or, with `mask_seen`, its earlier clicks.

@@ -50,8 +50,8 @@ class Rehearsal(NamedTuple):
     def returning(self) -> np.ndarray:
         return np.flatnonzero((self.past.histories.lengths > 0) & (self.targets.lengths > 0))
 
-    def fitted_ranking(self, engine: Engine, seed: int) -> Ranking:
-        """`engine` knows only the past."""
+    def fitted_ranking(self, engine: Engine, seed: int, without: str = "") -> Ranking:
+        """`engine` knows only the past. `without` names a term to do without, for ablations."""
         assert engine.ranking is not None
         rng, known = np.random.default_rng(seed), Eligible(self.past.counts > 0)
         users = rng.permutation(self.returning)[:MAX_USERS]
@@ -70,7 +70,10 @@ class Rehearsal(NamedTuple):
         stands_for = (known.count - certain.lengths) / np.maximum(pairs.lengths - certain.lengths, 1)
         corrections = np.log(np.maximum(stands_for, 1), dtype=np.float32)[pairs.rows()] * is_sampled
         shares = find(targets.keys(), pairs.keys())[0] / targets.lengths[pairs.rows()]
-        weights = fit_weights(scorer.features(pairs)[0], pairs, shares, corrections, NOW_WEIGHTS)
+        features = {
+            name: values for name, values in scorer.features(pairs)[0].items() if not without or without not in name
+        }
+        weights = fit_weights(features, pairs, shares, corrections, NOW_WEIGHTS)
         log.info("ranking: fitted on the newest tenth of the events, with %d returning users", len(users))
         return replace(engine.ranking, weights=weights, cold_weights=self._cold_weights(engine.ranking, known))
 
