@@ -122,8 +122,8 @@ def checked_trial(ledger: Ledger, test: Holdout, exclude_seen: bool) -> Trial:
 
 
 def own_target_events(model: object) -> tuple[str, ...]:
-    is_trained = isinstance(model, Ranker) and isinstance(model.engine, Engine)
-    return model.engine.trained.target_events if is_trained else ()  # type: ignore[attr-defined]
+    engine = model.engine if isinstance(model, Ranker) else None
+    return engine.trained.target_events if isinstance(engine, Engine) else ()
 
 
 def with_targets(test: Holdout, target_events: Kinds) -> Holdout:

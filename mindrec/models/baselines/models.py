@@ -30,7 +30,7 @@ _MIXED = ("recent", "query_fade", "query_life", "trend_share", "trend_life", *_O
 _STARTS = {
     "now": Recipe(query_fade=1.0, trend_share=0.03, own_share=1.0),
     "later": Recipe(
-        pair_life=1 / 10,
+        pair_life=1 / 3,
         recent=1000,
         query_life=1 / 3,
         trend_share=0.3,
@@ -166,7 +166,7 @@ class ItemKNN(Baseline):
         neighbours: How many similar items are kept for each item.
     """
 
-    _tunes = (*_MIXED, "pair_life", "run")
+    _tunes: tuple[str, ...] = (*_MIXED, "pair_life", "run")
 
     def __init__(self, *, recent: int | None = None, neighbours: int = 100) -> None:
         if recent is not None:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -49,7 +49,7 @@ class Ease(NamedTuple):
     weights: np.ndarray
 
 
-Similarities = sparse.csr_array | Ease | None
+Similarities: TypeAlias = sparse.csr_array | Ease | None
 
 
 class Tables:

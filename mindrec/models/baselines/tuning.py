@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 
 DEPTH = 50
 MIN_USERS = 30
-MAX_USERS = 2000
+# Short histories give noisy scores and cost little, so more of them are taken.
+USERS = (1000, 6000)
+HISTORY_EVENTS = 200_000
 MAX_EVENTS = 1_000_000
 MAX_PAIRS = 2 * 10**9
 # A smaller gain is noise, and not worth another step.
@@ -45,8 +47,10 @@ STEPS: dict[str, tuple[float, ...]] = {
     "run": (5, 15, 50, 200, 1000),
     "penalty": (10.0, 30.0, 100.0, 300.0, 1000.0, 3000.0),
 }
-# Each step of these builds a new matrix, so they get one round, between two of the others.
-COSTLY = ("pair_life", "run", "penalty")
+# The matrix comes before the shares: once the trend has drowned a poor matrix, no step towards a better one shows a
+# gain. Each of its steps builds it anew, so only the other settings get a second round.
+_CHEAP = ("query_life", "recent", "query_fade", "own_share", "own_life", "own_fade", "trend_share", "trend_life")
+ORDER = ("trend_life", "pair_life", "run", "penalty", *_CHEAP, *_CHEAP)
 
 
 class Tuner:
@@ -54,7 +58,8 @@ class Tuner:
 
     def __init__(self, tables: Tables, valid: Holdout, seed: int = 0) -> None:
         self.tables, self.when = tables, question_of(valid) if tables.is_timed else "now"
-        self._valid = valid.sample(MAX_USERS, seed=seed)
+        affordable = HISTORY_EVENTS * valid.history["user_id"].nunique() // len(valid.history)
+        self._valid = valid.sample(int(np.clip(affordable, *USERS)), seed=seed)
         self._trials: dict[bool, Trial] = {}
         self._similar: dict[Recipe, list[sparse.csr_array]] = {}
 
@@ -81,7 +86,7 @@ class Tuner:
             self._trials[exclude_seen] = Trial.of(self.tables.ledger, self._valid, exclude_seen)
         return self._trials[exclude_seen]
 
-    def tuned(self, recipe: Recipe, names: Iterable[str], exclude_seen: bool, longest_run: float) -> Recipe:
+    def tuned(self, recipe: Recipe, names: Collection[str], exclude_seen: bool, longest_run: float) -> Recipe:
         """Walk along each named setting for as long as that helps."""
         trial, known = self.trial(exclude_seen), dict[Recipe, float]()
         if not len(trial):
@@ -92,8 +97,7 @@ class Tuner:
                 known[candidate] = self._quality(candidate, trial)
             return known[candidate]
 
-        cheap, costly = ([name for name in names if (name in COSTLY) == flag] for flag in (False, True))
-        for name in [*cheap, *costly, *cheap]:
+        for name in filter(names.__contains__, ORDER):
             steps = [step for step in STEPS[name] if name != "run" or step <= longest_run]
             start = steps.index(getattr(recipe, name))
             for onward in (steps[start + 1 :], steps[:start][::-1]):
