@@ -80,14 +80,14 @@ def _readable(model: Recommender, rows: pd.DataFrame) -> pd.DataFrame:
 def _write_parquet(blocks: Iterator[pd.DataFrame], path: Path) -> None:
     def arrow(block: pd.DataFrame) -> pa.Table:
         # Text, and a mix of known and unknown ids, get one type even where a block is empty.
-        text = dict.fromkeys(_text_columns(block), "string")
+        text = {name: "string" for name in _text_columns(block) if name != "vector"}
         return pa.Table.from_pandas(block.astype(text), preserve_index=False)
 
     first = arrow(next(blocks))
     with pq.ParquetWriter(path, first.schema) as writer:
         writer.write_table(first)
         for block in blocks:
-            writer.write_table(arrow(block))
+            writer.write_table(arrow(block).cast(first.schema))
 
 
 def _write_csv(blocks: Iterable[pd.DataFrame], file: TextIO) -> None:
@@ -111,4 +111,4 @@ def _write_csv(blocks: Iterable[pd.DataFrame], file: TextIO) -> None:
 
 
 def _text_columns(block: pd.DataFrame) -> list[str]:
-    return [name for name, kind in block.dtypes.items() if kind.kind == "O" and not isinstance(kind, pd.ArrowDtype)]
+    return [name for name, kind in block.dtypes.items() if kind.kind == "O"]

@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 import pandas as pd
-import pyarrow as pa
 
 from mindrec.cli.arguments import add_model_arguments, load_model
 from mindrec.cli.output import add_output_arguments, emit, print_json, require_usable_output, write_file
@@ -81,11 +80,10 @@ def run_vectors(args: argparse.Namespace) -> None:
         blocks = (
             answers.user_vectors(engine, each.coded(engine).query) for each in in_blocks(request_of(args, engine))
         )
-    if not args.out:
-        return print_json(pd.concat(blocks))
-    kind = pa.list_(pa.float32())
-    typed = (each.assign(vector=pd.arrays.ArrowExtensionArray(pa.array(each["vector"], kind))) for each in blocks)
-    write_file(typed, args.out)
+    if args.out:
+        write_file(blocks, args.out)
+    else:
+        print_json(pd.concat(blocks))
 
 
 def _add_item_arguments(parser: argparse.ArgumentParser, *, every_item: bool) -> None:

@@ -29,6 +29,15 @@ ROWS_PER_BLOCK = 200_000
 USERS_PER_BLOCK = 4096
 IDS: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "ID"}
 
+
+def _boost(text: str) -> tuple[str, float]:
+    condition, _, factor = text.rpartition(":")
+    try:
+        return condition, float(factor)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"write CONDITION:FACTOR, such as 'brand=acme:1.5', not {text!r}") from None
+
+
 _ITEM_LISTS = {
     "context": "live clicks, such as a cart, that follow the history",
     "candidates": "choose only among these items",
@@ -38,7 +47,12 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "when": {"choices": WHENS, "help": "the next click, or the coming days (default: later for users, if timed)"},
     "repeats": {"action": "store_true", "help": "let seen items be listed"},
     "where": {"action": "append", "metavar": "CONDITION", "help": "only items such as 'stock>0'; repeatable"},
-    "boost": {"action": "append", "metavar": "CONDITION:FACTOR", "help": "such as 'brand=acme:1.5'; repeatable"},
+    "boost": {
+        "action": "append",
+        "type": _boost,
+        "metavar": "CONDITION:FACTOR",
+        "help": "such as 'brand=acme:1.5'; repeatable",
+    },
     "diversity": {"type": float, "default": 0.0, "metavar": "F", "help": "from 0 to 1"},
     "diversify-by": {"default": "interest", "metavar": "NAME", "help": "interest, or an attribute of the items"},
     "attributes": {"nargs": "+", "action": "extend", "metavar": "NAME", "help": "add these, such as title"},
@@ -63,8 +77,7 @@ def add_options(parser: argparse.ArgumentParser, *names: str, k: int | None = No
         parser.add_argument("-k", type=between(1, MAX_K), default=k, help=f"list length (default: {k})")
     for name in names or (*_ITEM_LISTS, *_OPTIONS):
         if name in _OPTIONS:
-            keywords = _OPTIONS[name] | ({"type": _boost} if name == "boost" else {})
-            parser.add_argument(f"--{name}", **keywords)
+            parser.add_argument(f"--{name}", **_OPTIONS[name])
         else:
             add = parser.add_mutually_exclusive_group().add_argument
             add(f"--{name}", **IDS, help=_ITEM_LISTS[name])
@@ -135,11 +148,3 @@ def read_ids(path: str, role: str, engine: Engine, *, pairs: bool = False, timed
             cells.warn(f"rows left out of {table.name}: {found.null_count:,} (no {role} id)")
         ids += cells.as_ids(found.drop_null(), role, from_text=table.is_text).tolist()
     return ids if timed else pd.Series(ids).unique().tolist()
-
-
-def _boost(text: str) -> tuple[str, float]:
-    condition, _, factor = text.rpartition(":")
-    try:
-        return condition, float(factor)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"write CONDITION:FACTOR, such as 'brand=acme:1.5', not {text!r}") from None

@@ -51,11 +51,12 @@ class Batcher:
     """
 
     def __init__(self) -> None:
-        self._waiting: dict[tuple[Engine, Options], list[_Job]] = {}
+        self._waiting: dict[tuple[Engine, Options, bool], list[_Job]] = {}
 
     async def lists(self, engine: Engine, query: Query, options: Options) -> Lists:
         """The list of one user, who brings no profile, candidates or exclusions of their own."""
-        loop, key = asyncio.get_running_loop(), (engine, options)
+        # Users as they are stored go apart, since an engine may have their interests ready.
+        loop, key = asyncio.get_running_loop(), (engine, options, query.as_stored)
         job, jobs = _Job(query, loop.create_future()), self._waiting.setdefault(key, [])
         jobs.append(job)
         if len(jobs) == 1:
@@ -64,8 +65,8 @@ class Batcher:
             self._answer(key)
         return await job.answer
 
-    def _answer(self, key: tuple[Engine, Options]) -> None:
-        engine, options = key
+    def _answer(self, key: tuple[Engine, Options, bool]) -> None:
+        engine, options, _ = key
         if jobs := [job for job in self._waiting.pop(key, []) if not job.answer.cancelled()]:
             try:
                 lists = engine.lists(Query.stack([job.query for job in jobs]), options)

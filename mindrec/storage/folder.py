@@ -9,7 +9,6 @@ import hashlib
 import json
 import logging
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from importlib import metadata
@@ -18,8 +17,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from mindrec.errors import MindrecWarning, ModelError, listing
+from mindrec.errors import ModelError, listing
 from mindrec.system import PARTIAL, publish, replacing, require_writable, scratch_file, setup_errors_as, sha256
+from mindrec.warning import warn
 
 log = logging.getLogger(__name__)
 
@@ -148,8 +148,7 @@ def read_folder(folder: Path) -> tuple[dict[str, Any], dict[str, bytes], str]:
                 raise ModelError(f"the model at {folder} is damaged: {error}; restore it from a backup") from error
             continue
         if found is None:
-            message = f"{folder / MANIFEST} is lost, so its copy was used: save the model there to repair the folder"
-            warnings.warn(message, MindrecWarning, stacklevel=5)
+            warn(f"{folder / MANIFEST} is lost, so its copy was used: save the model there to repair the folder")
         return manifest, files, _state(raw)
 
 

@@ -85,7 +85,7 @@ def with_live_events(engine: Engine, folder: Path) -> Engine:
     """The engine, remembering the folder's events that it does not hold yet."""
     if not (folder / EVENTS).exists():
         return engine
-    cursor, rows = cursor_of(engine), []
+    cursor, rows = cursor_of(engine), list[tuple]()
     with _transaction(folder) as store:
         writers = dict(store.execute("SELECT writer, last FROM writers WHERE last > 0")) if _is_set_up(store) else {}
         ahead = {writer: last for writer, last in writers.items() if last > cursor.get(writer, 0)}

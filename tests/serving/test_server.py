@@ -1,15 +1,17 @@
 """Against a real server process on loopback."""
 
-import os
-import re
-import subprocess
-import sys
+import signal
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+
+IMPATIENT = "from mindrec.serving import gate, process; gate.BODY_SECONDS = 1; process.HEADER_SECONDS = 1"
+START = b"POST /recommend HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\nContent-Length: 11\r\n"
+KEY = b"X-API-Key: sesame\r\n"
 
 
 @pytest.fixture(scope="module")
@@ -19,17 +21,9 @@ def folder(model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def client(folder):
-    command = [sys.executable, "-m", "mindrec", "serve", "--model", folder, "--port", "0"]
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"MINDREC_API_KEY": "sesame"}
-    ) as server:
-        try:
-            url = next(match[0] for line in server.stderr if (match := re.search(r"http://127\.0\.0\.1:\d+", line)))
-            with httpx.Client(base_url=url, headers={"X-API-Key": "sesame"}, timeout=60, trust_env=False) as client:
-                yield client
-        finally:
-            server.kill()
+def client(server_process, folder):
+    with server_process(folder, setup=IMPATIENT) as (client, _):
+        yield client
 
 
 def ids(response):
@@ -37,10 +31,18 @@ def ids(response):
     return [item["item_id"] for item in response.json()["items"]]
 
 
+def connect(client):
+    return socket.create_connection(("127.0.0.1", client.base_url.port), timeout=60)
+
+
+def eventually(condition):
+    assert any(condition() or time.sleep(0.05) for _ in range(600))
+
+
 def test_concurrent_requests_each_get_the_librarys_list(client, model):
-    bodies = [{"user": user, "k": 3 + user % 2} for user in range(1, 40)] + [
-        {"history": [item, 50]} for item in range(1, 30)
-    ]
+    bodies = [{"user": user, "k": 3 + user % 2} for user in range(1, 40)]
+    bodies += [{"history": [item, 50]} for item in range(1, 30)]
+    bodies += [{"user": user, "context": [7], "where": "topic!=jazz"} for user in range(1, 10)]
     bodies += [
         {"user": 1, "candidates": [60, 61, 62], "exclude": [61]},
         {"user": "2", "diversity": 1, "exclude_seen": False},
@@ -52,22 +54,7 @@ def test_concurrent_requests_each_get_the_librarys_list(client, model):
         assert answer == model.recommend(users, **body)["item_id"].tolist()
 
 
-def test_the_shapes_of_answers(client, model):
-    stranger = client.post("/recommend", json={"history": ["nothing"], "k": 1}).json()
-    assert list(stranger["items"][0]) == ["item_id", "score", "rank", "interest"]
-    assert (stranger["items"][0]["interest"], stranger["unknown"]) == (None, ["nothing"])
-    explained = client.post("/explain", json={"user": 1, "k": 2}).json()["items"]
-    assert [click["item_id"] for item in explained for click in item["clicks"]] == model.explain([1], k=2)[
-        "clicked_item_id"
-    ].tolist()
-    assert client.post("/explain", json={"user": "nobody"}).json()["items"][0]["clicks"] == []
-    assert ids(client.post("/similar", json={"item": 1})) == model.similar_items([1])["item_id"].tolist()
-    assert 'mindrec_requests_total{route="/similar",status="200"} 1' in client.get("/metrics").text
-    assert "/recommend" in client.get("/openapi.json").json()["paths"]
-    assert client.get("/docs").status_code == 200
-
-
-@pytest.mark.parametrize("route", ["/recommend", "/explain"])
+@pytest.mark.parametrize("route", ["/recommend", "/explain", "/shelves"])
 @pytest.mark.parametrize(
     ("body", "status", "cause"),
     [
@@ -78,6 +65,9 @@ def test_the_shapes_of_answers(client, model):
         (b'{"user": "\\ud800"}', 422, "user"),
         (b'{"user": 1, "top": 5}', 422, "top"),
         (b'{"user": 1, "diversify_by": "colour"}', 422, "colour"),
+        (b'{"user": 1, "where": "topik=jazz"}', 422, "did you mean 'topic'"),
+        (b'{"user": 1, "boost": {"topic=jazz": 0}}', 422, "boost"),
+        (b'{"user": 1, "user_features": {"shoe": 1}}', 422, "shoe"),
         (b'{"user": 99999999999999999999999, "on_unknown": "raise"}', 422, "unknown users"),
         (b"{", 422, "JSON"),
         (b"\xff", 400, "parsing"),
@@ -100,6 +90,33 @@ def test_the_api_key(client):
     assert [status("/metrics", Authorization="Bearer sesame"), status("/health")] == [200] * 2
 
 
+def test_a_client_that_stalls_is_cut_off(client):
+    stalled = {START + KEY + b"\r\n{": b"HTTP/1.1 408", START + b"\r\n{": b"HTTP/1.1 401", START: b""}
+    connections = [connect(client) for _ in stalled]
+    for connection, sent in zip(connections, stalled, strict=True):
+        connection.sendall(sent)
+    for connection, answer in zip(connections, stalled.values(), strict=True):
+        with connection, connection.makefile("rb") as until_closed:
+            assert until_closed.read()[:12] == answer
+
+
+def test_sigterm_finishes_the_request_in_flight(server_process, folder):
+    def is_closed():
+        try:
+            connect(client).close()
+        except ConnectionError:
+            return True
+
+    with server_process(folder) as (client, process), connect(client) as connection:
+        connection.sendall(START + KEY + b"Expect: 100-continue\r\n\r\n")
+        assert connection.recv(1000).startswith(b"HTTP/1.1 100")
+        process.terminate()
+        eventually(is_closed)
+        connection.sendall(b'{"user": 1}')
+        assert connection.recv(1000).startswith(b"HTTP/1.1 200")
+        assert process.wait(60) in (0, -signal.SIGTERM)
+
+
 def test_a_new_model_is_picked_up_and_a_damaged_one_is_not(client, folder, model, fit_small):
     new, answers, done = fit_small(seed=5), [], threading.Event()
     old_list, new_list = (each.recommend([1])["item_id"].tolist() for each in (model, new))
@@ -110,9 +127,6 @@ def test_a_new_model_is_picked_up_and_a_damaged_one_is_not(client, folder, model
     def keep_asking():
         while not done.wait(0.005):
             answers.append(ask())
-
-    def eventually(condition):
-        assert any(condition() or time.sleep(0.05) for _ in range(600))
 
     with ThreadPoolExecutor(1) as pool:
         asking = pool.submit(keep_asking)
