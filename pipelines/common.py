@@ -1,5 +1,7 @@
 """Data and printing that the pipelines share."""
 
+import argparse
+import hashlib
 import multiprocessing
 import os
 import platform
@@ -16,7 +18,16 @@ import torch
 
 import mindrec
 
-LOGS = {"ml-1m": "ml-1m/ratings.csv.gz", "beauty": "amazon-beauty/clicks.csv.gz", "toys": "amazon-toys/clicks.csv.gz"}
+LOGS = {
+    "ml-1m": "ml-1m/ratings.csv.gz",
+    "beauty": "amazon-beauty/clicks.csv.gz",
+    "beauty-dated": "amazon-beauty/timed.csv.gz",
+    "toys": "amazon-toys/clicks.csv.gz",
+    "cds": "amazon-cds/clicks.csv.gz",
+    "deskdrop": "deskdrop/events.csv.gz",
+    "taobao": "taobao/events.csv.gz",
+}
+MODELS = Path("runs/models")
 
 
 def data_path(name: str) -> Path:
@@ -27,16 +38,76 @@ def data_path(name: str) -> Path:
 
 
 def load(name: str) -> mindrec.Dataset:
-    """ML-100K with its features, ML-1M without, the Amazon sets with attributes, and the shop without returns."""
+    """ML-100K with its features, Beauty and Toys with attributes, and the shop with titles and without returns."""
     if name == "demo":
         return mindrec.demo_data()
     if name == "ml-100k":
         return mindrec.load_movielens("100k")
     if name == "shop":
-        return mindrec.Dataset(mindrec.read_interactions(data_path("online-retail"), where="Quantity>0"))
+        return mindrec.read_dataset(data_path("online-retail"), where="Quantity>0")
     log = data_path(LOGS[name])
-    items = None if name == "ml-1m" else mindrec.read_features(log.with_name("items.csv.gz"))
-    return mindrec.Dataset(mindrec.read_interactions(log), items)
+    attributes = log.with_name("items.csv.gz")
+    return mindrec.read_dataset(log, items=attributes if name.startswith(("beauty", "toys")) else None)
+
+
+def amazon_titles(name: str) -> pd.DataFrame:
+    return mindrec.read_features(data_path(LOGS[name]).with_name("titles.csv.gz"))
+
+
+def fitted(
+    config: mindrec.Config,
+    train: pd.DataFrame,
+    valid: mindrec.Holdout | None = None,
+    items: pd.DataFrame | None = None,
+    users: pd.DataFrame | None = None,
+    target_events: str | None = None,
+) -> mindrec.Recommender:
+    """Trained once and kept in runs/models, so that the scripts share models. Delete that after changing the code.
+
+    `engine.notes["seconds"]` is the processor time of `fit`, which other work on the machine does not stretch.
+    """
+    frames = [
+        None if frame is None else (frame.shape, list(frame), str(frame.head(50).to_numpy().tolist()))
+        for frame in (train, items, users)
+    ]
+    identity = repr([config, frames, valid is None, target_events])
+    folder = MODELS / hashlib.sha256(identity.encode()).hexdigest()[:12]
+    if not (folder / "model.json").exists():
+        started = time.process_time()
+        model = mindrec.Recommender(config).fit(train, valid, items, users, target_events=target_events)
+        model.note(seconds=time.process_time() - started).save(folder)
+    return mindrec.Recommender.load(folder)
+
+
+def leave_one_out(events: pd.DataFrame) -> tuple[pd.DataFrame, mindrec.Holdout, mindrec.Holdout]:
+    """Training events, validation and test. Neither target is trained on."""
+    train, test = mindrec.split(events)
+    return *mindrec.split(train), test
+
+
+def with_margin(values: pd.Series, digits: int = 3) -> str:
+    """The mean, and half the width of its 95% interval."""
+    return f"{values.mean():.{digits}f} ±{1.96 * values.sem():.{digits}f}"
+
+
+def gain(ours: pd.Series, theirs: pd.Series) -> str:
+    """The paired difference as a share of `theirs`, with its 95% interval."""
+    differences = (ours - theirs).dropna() / theirs.mean()
+    mean, margin = differences.mean(), 1.96 * differences.sem()
+    return f"{mean:+.1%} ({mean - margin:+.1%} to {mean + margin:+.1%})"
+
+
+def run_parts(
+    description: str | None, parts: dict[str, Callable[[str], list[dict[str, Any]]]], sets: dict[str, list[str]]
+) -> None:
+    """The command line of a script whose parts each print a table, from some data sets."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", default=list(parts), help=f"some of: {', '.join(parts)}")
+    parser.add_argument("--data", nargs="+", help="in place of each part's own sets")
+    args = parser.parse_args()
+    for name in args.parts:
+        print(f"{name} ({hardware()})\n")
+        print_table([{"data": data, **row} for data in args.data or sets[name] for row in parts[name](data)])
 
 
 def timed(action: Callable[[], Any]) -> float:

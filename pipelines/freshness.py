@@ -1,80 +1,119 @@
-"""On the shop's log: an update against a full retrain, and items without clicks against chance.
+"""What a model has not been trained on: a month of nightly updates, new items, and users without clicks."""
 
-The events are cut by time into old (81%), new (9%) and test (10%). An item's features are the words of its
-description.
-"""
-
-import argparse
 import copy
+import time
+from typing import Any
 
+import numpy as np
 import pandas as pd
-from common import data_path, hardware, load, print_table, timed
+from common import amazon_titles, fitted, gain, leave_one_out, load, run_parts, with_margin
 
 import mindrec
+from mindrec import Config
+
+NIGHTS = 30
+CATALOGUE_FACTOR = 10
 
 
-def item_words() -> pd.DataFrame:
-    pairs = mindrec.read_interactions(
-        data_path("online-retail"), user="StockCode", item="Description", time=False, where="Quantity>0"
-    )
-    descriptions = pairs.value_counts().reset_index().drop_duplicates("user_id")
-    return pd.DataFrame(
-        {"item_id": descriptions["user_id"], "words": descriptions["item_id"].str.lower().str.findall("[a-z]{3,}")}
-    )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, help="of the two full trainings")
-    config = mindrec.Config(epochs=parser.parse_args().epochs)
-    train, test = mindrec.split(load("shop").events, "time")
-    old, recent = mindrec.split(train, "time")
-    words = item_words()
-
-    def features_of(events: pd.DataFrame) -> pd.DataFrame:
-        return words[words["item_id"].isin(events["item_id"])]
-
-    model, again = mindrec.Recommender(config), mindrec.Recommender(config)
-    # Users with no new events show whether the old is forgotten.
-    quiet = mindrec.Holdout(test.history[~test.history["user_id"].isin(recent.targets["user_id"])], test.targets)
-    rows = []
-    for label, each, action in (
-        ("old model", model, lambda: model.fit(old, item_features=features_of(old))),
-        ("updated", model, lambda: model.update(recent.targets, features_of(recent.targets))),
-        ("retrained", again, lambda: again.fit(train, item_features=features_of(train))),
+def nightly(name: str) -> list[dict[str, Any]]:
+    """A model that took its last 30 days one by one, against a fresh fit. Times are processor seconds."""
+    is_small = name == "small"
+    results: dict[str, list[pd.Series]] = {}
+    costs = []
+    # A hundred users say little, so the small log is generated several times.
+    for events in (
+        [mindrec.demo_data(users=100, seed=seed).events for seed in range(8)] if is_small else [load(name).events]
     ):
-        row = {"model": label, "seconds": timed(action)}
-        for name, holdout in {"Recall@50": test, "users without new events": quiet}.items():
-            mean, low, high = mindrec.summarize(mindrec.evaluate(each, holdout)).loc["recall@50"]
-            row[name] = f"{mean:.4f} ±{(high - low) / 2:.4f}"
-        rows.append(row)
-        if label == "old model":
-            cold = cold_items(model, old, pd.concat([recent.targets, test.targets]), words)
-    print(hardware())
-    print_table(rows)
-    print_table([cold])
+        train, test = mindrec.split(events, "time")
+        times = train["timestamp"]
+        days = times // 86_400 if is_small else times.dt.floor("D")
+        last = np.sort(days.unique())[-NIGHTS:]
+        model, fresh = fitted(Config(), train[days < last[0]]), fitted(Config(), train)
+        for day in last:
+            started = time.process_time()
+            model.update(train[days == day])
+            costs.append((time.process_time() - started) / fresh.engine.notes["seconds"])
+        for label, each in {"updated": model, "fresh": fresh}.items():
+            for when in ("later", "now"):
+                results.setdefault(f"{label} {when}", []).append(
+                    mindrec.evaluate(each, test.sample(2000), when=when)["recall@50"]
+                )
+    scores = {key: pd.concat(parts, ignore_index=True) for key, parts in results.items()}
+    return [
+        {"when": when, "fresh fit": scores[f"fresh {when}"].mean(), "30 updates": scores[f"updated {when}"].mean()}
+        | {
+            "difference": gain(scores[f"updated {when}"], scores[f"fresh {when}"]),
+            "an update's share of a fit": f"{np.median(costs):.1%}",
+        }
+        for when in ("later", "now")
+    ]
 
 
-def cold_items(
-    trained: mindrec.Recommender, old: pd.DataFrame, later: pd.DataFrame, words: pd.DataFrame
-) -> dict[str, float]:
-    """Rank the items first bought later, from their words alone, for the known users who bought some."""
-    new = later[~later["item_id"].isin(old["item_id"])]
-    features = words[words["item_id"].isin(new["item_id"])]
-    model = copy.deepcopy(trained).update(item_features=features)
-    wanted = new[new["user_id"].isin(old["user_id"]) & new["item_id"].isin(features["item_id"])][
-        ["user_id", "item_id"]
-    ].drop_duplicates()
-    listed = model.recommend(wanted["user_id"].unique(), k=10, candidates=features["item_id"])
-    hits = wanted.merge(listed, how="left").groupby("user_id")["rank"].agg(lambda ranks: ranks.notna().mean())
-    return {
-        "cold items": len(features),
-        "users": len(hits),
-        "Recall@10": hits.mean(),
-        "±": 1.96 * hits.sem(),
-        "chance": 10 / len(features),
+def new_items(name: str) -> list[dict[str, Any]]:
+    """Items first taken after the cut are given by their titles alone."""
+    data = load(name)
+    train, test = mindrec.split(data.events, "time", fraction=0.2)
+    titles = data.items if name == "shop" else amazon_titles(name)
+    model, test = fitted(Config(), train, None, titles), test.sample(2000)
+    new = titles[~titles["item_id"].isin(train["item_id"])]
+    wanted = test.targets[test.targets["item_id"].isin(new["item_id"])]
+    asked = mindrec.Holdout(test.history, wanted)
+    among_new = mindrec.evaluate(model.recommend(asked.users().ids, k=10, candidates=new["item_id"]), asked, k=10)
+    row = {
+        "new items": len(new),
+        "users": len(among_new),
+        "Recall@10 among them": with_margin(among_new["recall@10"]),
+        "chance": 10 / len(new),
     }
+    for when in ("now", "later"):
+        row[f"Recall@50 among all, {when}"] = mindrec.evaluate(model, test, when=when).attrs["new_items"]["recall@50"]
+    return [row]
+
+
+def flooding(name: str) -> list[dict[str, Any]]:
+    """The catalogue is made ten times as large, with never-clicked copies of the items' features."""
+    data = load(name)
+    train, valid, test = leave_one_out(data.events)
+    first_free = data.items["item_id"].max() + 1
+    copies = pd.concat([data.items] * (CATALOGUE_FACTOR - 1), ignore_index=True)
+    copies["item_id"] = first_free + copies.index
+    plain = fitted(Config(), train, valid, data.items, data.users)
+    models = {
+        "as clicked": plain,
+        "ten times, in `fit`": fitted(Config(), train, valid, pd.concat([data.items, copies]), data.users),
+        "ten times, by `update`": copy.deepcopy(plain).update(item_features=copies),
+    }
+    return [
+        {"catalogue": label, "HR@10": with_margin(mindrec.evaluate(model, test)["hit_rate@10"])}
+        | {
+            "never-clicked in the top 10": f"{(model.recommend(history=test.sample(1000).history)['item_id'] >= first_free).mean():.1%}"
+        }
+        for label, model in models.items()
+    ]
+
+
+def profiles(name: str) -> list[dict[str, Any]]:
+    """A third of the users are left out of training, and asked for from their profile alone."""
+    data = load(name)
+    is_new = data.events["user_id"].isin(data.events["user_id"].unique()[::3])
+    model = fitted(Config(), data.events[~is_new], None, data.items, data.users)
+    taken, users = data.events[is_new], data.events["user_id"][is_new].unique()
+    lists = {
+        "profile": model.recommend(users, k=50),
+        "no profile": model.recommend([-1], k=50, on_unknown="ignore"),
+        "Popular": mindrec.Popular().fit(data.events[~is_new]).recommend([-1], k=50, on_unknown="ignore"),
+    }
+    sizes, recalls = taken.groupby("user_id").size(), {}
+    for label, listed in lists.items():
+        hits = taken.merge(listed[["user_id", "item_id"] if label == "profile" else ["item_id"]])
+        recalls[label] = hits.groupby("user_id").size().reindex(sizes.index, fill_value=0) / sizes
+    row = {"users": len(users)} | {label: with_margin(values) for label, values in recalls.items()}
+    return [row | {"over Popular": gain(recalls["profile"], recalls["Popular"])}]
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(
+        __doc__,
+        {"nightly": nightly, "new-items": new_items, "flooding": flooding, "profiles": profiles},
+        {"nightly": ["shop", "small"], "new-items": ["shop"], "flooding": ["ml-100k"], "profiles": ["ml-100k"]},
+    )

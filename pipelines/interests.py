@@ -1,107 +1,114 @@
-"""Do interests mean what they claim? Topic agreement, faithful explanations, and accuracy against diversity."""
+"""Do interests mean what they claim? Topics, true explanations, shelves to read, and accuracy against diversity."""
 
-import argparse
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from common import load, print_table
-from matplotlib.figure import Figure
+from common import amazon_titles, fitted, leave_one_out, load, run_parts, timed, with_margin
 from sklearn.metrics import adjusted_rand_score
 
 import mindrec
+from mindrec.evaluation.separation import separation
 
 REMOVED = 3
+USERS = 200
 
 
-def topic_agreement(model: mindrec.Recommender, test: mindrec.Holdout, items: pd.DataFrame) -> float:
-    """Adjusted Rand index between the interests and the planted topics of each user's top 30."""
-    listed = model.recommend(history=test.history, k=30).merge(items, on="item_id")
-    return float(
-        np.mean([adjusted_rand_score(rows["topic"], rows["interest"]) for _, rows in listed.groupby("user_id")])
-    )
+def trained(name: str, *, features: bool = True) -> tuple[mindrec.Recommender, mindrec.Holdout]:
+    """The models of accuracy.py, and for the shop that of coming_days.py, which has not seen the titles."""
+    data = load(name)
+    if name == "shop":
+        train, test = mindrec.split(data.events, "time")
+        return fitted(mindrec.Config(), train), test
+    train, valid, test = leave_one_out(data.events)
+    return fitted(mindrec.Config(), train, valid, *(data.items, data.users) * features), test
 
 
-def faithfulness(model: mindrec.Recommender, test: mindrec.Holdout) -> list[dict[str, Any]]:
-    """How far an item's score falls when three clicks are removed from the history.
+def planted(name: str) -> list[dict[str, Any]]:
+    """Agreement between the interests and the planted topics of each user's top 30. The model sees no features."""
+    model, test = trained(name, features=False)
+    listed = model.recommend(history=test.history, k=30).merge(load(name).items)
+    agreements = [adjusted_rand_score(rows["topic"], rows["interest"]) for _, rows in listed.groupby("user_id")]
+    return [{"adjusted Rand index": with_margin(pd.Series(agreements))}]
 
-    The item is each user's best, and their best from an older interest: one whose three heaviest clicks are not
-    among the three newest.
-    """
-    rng, drops = np.random.default_rng(0), []
-    history = test.sample(300).history
-    for _, events in (history.sort_values("timestamp", kind="stable") if "timestamp" in history else history).groupby(
-        "user_id"
-    ):
-        clicks = events["item_id"].to_numpy()[-(model.config.window or 0) :]
-        if len(clicks) < 3 * REMOVED:
-            continue
-        explained = model.explain(history=clicks, k=50, clicks=REMOVED)
-        older = explained[explained.groupby("rank")["age"].transform("min") >= REMOVED]
-        for kind, rows in {"best": explained[:REMOVED], "from an older interest": older[:REMOVED]}.items():
-            if len(rows):
-                removals = {
-                    "heaviest": rows["age"].to_numpy(int),
-                    "random": rng.choice(len(clicks), REMOVED, replace=False),
-                    "newest": np.arange(REMOVED),
-                }
-                after = {
-                    name: model.recommend(history=np.delete(clicks, -1 - ages), candidates=rows["item_id"])
-                    for name, ages in removals.items()
-                }
-                drops.append(
-                    {"item": kind}
-                    | {name: rows["score"].iloc[0] - listed["score"].item() for name, listed in after.items()}
+
+def topics(name: str) -> list[dict[str, Any]]:
+    """Separation, by labels that the model has not seen."""
+    model, _ = trained(name, features=name != "ml-100k")
+    labels = amazon_titles(name) if name == "beauty" else load(name).items
+    column = "genres" if name == "ml-100k" else "title"
+    return [{"labels": column, "separation": separation(model, labels[["item_id", column]]).value}]
+
+
+def explanations(name: str) -> list[dict[str, Any]]:
+    """How far the score of a user's best item falls when three clicks leave the history."""
+    model, test = trained(name)
+    history, rng, rows = test.sample(USERS).history, np.random.default_rng(0), []
+    history = history.sort_values("timestamp", kind="stable") if "timestamp" in history else history
+    for when in ("now", "later") if "timestamp" in history else ("now",):
+        drops, seconds = [], []
+        for _, events in history[history["item_id"].isin(model.item_vectors()["item_id"])].groupby("user_id"):
+            if len(events) < 3 * REMOVED:
+                continue
+            seconds.append(timed(lambda: model.explain(history=events, when=when)))  # noqa: B023
+            best = model.explain(history=events, k=1, clicks=REMOVED, when=when)
+            removals = {
+                "named": best["age"].to_numpy(int),
+                "newest": np.arange(REMOVED),
+                "random": rng.choice(len(events), REMOVED, replace=False),
+            }
+            after = {
+                label: model.recommend(
+                    history=events.drop(events.index[-1 - ages]), candidates=best["item_id"], when=when
                 )
-    return [
-        {"item": kind, "users": len(rows)}
-        | {f"{name} removed": f"{rows[name].mean():.2f} ±{1.96 * rows[name].sem():.2f}" for name in rows.columns[1:]}
-        for kind, rows in pd.DataFrame(drops).groupby("item")
-    ]
-
-
-def trade_off(model: mindrec.Recommender, test: mindrec.Holdout, category: str, path: Path) -> list[dict[str, Any]]:
-    rows = []
-    for by in ("interest", category):
-        for diversity in (0, 0.25, 0.5, 0.75, 1):
-            means = mindrec.evaluate(model, test, k=10, diversity=diversity, diversify_by=by).mean()
-            rows.append(
-                {
-                    "by": by,
-                    "diversity": diversity,
-                    **means[["hit_rate@10", "interests_in_use@10", "category_coverage@10"]],
-                }
-            )
-    figure = Figure((9, 3.4), layout="constrained")
-    for axes, measure in zip(
-        figure.subplots(1, 2, sharey=True), ("interests_in_use@10", "category_coverage@10"), strict=True
-    ):
-        for by, curve in pd.DataFrame(rows).groupby("by"):
-            axes.plot(curve[measure], curve["hit_rate@10"], marker="o", label=f"by {by}")
-        axes.set(xlabel=measure, ylabel="hit_rate@10")
-        axes.legend(title="diversity 0 to 1")
-    figure.savefig(path)
+                for label, ages in removals.items()
+            }
+            drops.append({label: best["score"][0] - listed["score"].item() for label, listed in after.items()})
+        table = pd.DataFrame(drops)
+        row = {"when": when} | {label: with_margin(column, 2) for label, column in table.items()}
+        row["named over newest"] = table["named"].mean() / table["newest"].mean()
+        rows.append(row | {"ms for ten, median": 1000 * np.median(seconds), "slowest": 1000 * max(seconds)})
     return rows
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/diversity.png"))
-    args = parser.parse_args()
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    for name in ("demo", "ml-100k"):
-        data = load(name)
-        train, test = mindrec.split(data.events)
-        # The demo's features would give its topics away.
-        model = mindrec.Recommender().fit(train, item_features=None if name == "demo" else data.items)
-        print(name)
-        print_table(faithfulness(model, test))
-        if name == "demo":
-            print(f"adjusted Rand index: {topic_agreement(model, test, data.items):.3f}\n")
-        else:
-            print_table(trade_off(model, test, "genres", args.out))
+def shelves(name: str) -> list[dict[str, Any]]:
+    """Twenty users' shelves, to be read."""
+    model, test = trained(name)
+    if name != "ml-100k":
+        model.set_items(amazon_titles(name) if name == "beauty" else load(name).items)
+    found = model.shelves(test.sample(20).users().ids, k=3, attributes="title")
+    return [
+        {"user": user, "shelf": rows["label"].iloc[0][:60], "items": "; ".join(rows["title"].str[:40].fillna(""))}
+        for (user, _), rows in found.groupby(["user_id", "shelf"])
+    ]
+
+
+def diversity(name: str) -> list[dict[str, Any]]:
+    model, test = trained(name)
+    measures = ["hit_rate@10", "interests_in_use@10", "category_coverage@10"]
+    return [
+        {"by": by, "diversity": strength}
+        | mindrec.evaluate(model, test, k=10, diversity=strength, diversify_by=by)[measures].mean().to_dict()
+        for by in ("interest", "genres")
+        for strength in (0, 0.5, 1)
+    ]
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(
+        __doc__,
+        {
+            "planted": planted,
+            "topics": topics,
+            "explanations": explanations,
+            "shelves": shelves,
+            "diversity": diversity,
+        },
+        {
+            "planted": ["demo"],
+            "topics": ["ml-100k", "shop", "beauty"],
+            "explanations": ["ml-100k", "shop", "ml-1m"],
+            "shelves": ["ml-100k", "beauty", "shop"],
+            "diversity": ["ml-100k"],
+        },
+    )

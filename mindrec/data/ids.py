@@ -102,6 +102,10 @@ class Vocabulary:
     @as_data_errors("the ids")
     def codes(self, values: Any) -> np.ndarray:
         """The code of each value, or -1."""
+        # A live request has one id, for which building an index to look it up with would be most of the cost.
+        is_one = type(values) is list and len(values) == 1 and type(values[0]) is (int if self.is_integer else str)
+        if is_one and values[0] in self.ids:
+            return np.array([self.ids.get_loc(values[0])])
         if getattr(values, "dtype", None) == np.int64 and self.is_integer:
             return self.ids.get_indexer(values)
         if isinstance(values, pd.Series):

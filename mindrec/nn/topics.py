@@ -1,5 +1,6 @@
 """Routing by topic: clicks gather around seeds that are chosen by content, beside one shared context."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -35,6 +36,7 @@ class TopicTower(UserTower):
         super().__init__(architecture)
         dim = architecture.dim
         self.register_buffer("clicks_needed", clicks_needed(architecture), persistent=False)
+        self.register_buffer("centre", torch.zeros(dim))
         decay = -torch.arange(self.reach).log1p()[:, None] * torch.tensor([0.5, 1.0])
         self.prior = nn.Parameter(decay) if architecture.recency_prior else None
         self.topic_vote = nn.Parameter(torch.eye(dim))
@@ -66,6 +68,10 @@ class TopicTower(UserTower):
             scale = scale * inverse_length(vectors)
         return Interests(vectors * scale, active, membership)
 
+    def centre_on(self, table: Tensor, counts: np.ndarray) -> None:
+        weights = table.new_tensor(counts / max(1, counts.sum())) * inverse_length(table)[:, 0]
+        self.centre.copy_(weights @ table)
+
     def _with_kinds(self, states: Tensor, kinds: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if self.kinds is None:
             return states, None
@@ -95,14 +101,19 @@ class TopicTower(UserTower):
             logits = logits + torch.where(active, 0.0, -torch.inf)[..., None]
         weights = slow[:, :, None]
         votes = SHARPNESS * units[:, None, None]
-        capsules, coupling = dynamic_routing(votes, self.architecture.iterations, logits, weights, normalize=True)
+        coupling = dynamic_routing(votes, self.architecture.iterations, logits, weights, normalize=True).coupling
         shares = coupling / weights.clamp_min(TINY)
         if self.training:
             return shares, active, shares
-        takes_over = same_topics(capsules)
-        shares, centres = takes_over @ shares, takes_over @ coupling @ units[:, None]
-        cosines = (centres * inverse_length(centres)) @ units[:, None].mT
-        return shares, active & (takes_over.sum(dim=-1) > 0), shares * cosines.clamp_min(1e-3)
+        # What all items have in common would make every two topics look alike.
+        units = (units - self.centre)[:, None]
+        sums = coupling @ units
+        takes_over = same_topics(sums)
+        shares, sums = takes_over @ shares, takes_over @ sums
+        cosines = (sums * inverse_length(sums)) @ (units * inverse_length(units)).mT
+        # Every click has some share in every topic, but one with a small share is no member. None is left empty.
+        belongs = shares >= torch.minimum(shares.amax(dim=-2, keepdim=True) / 2, shares.amax(dim=-1, keepdim=True))
+        return shares, active & (takes_over.sum(dim=-1) > 0), shares * belongs * cosines.clamp_min(1e-3)
 
     def _context(self, states: Tensor, fast: Tensor, profiles: Tensor, band: Band) -> Tensor:
         recent = self.context_vote(fast @ band.gather(states))
@@ -130,11 +141,11 @@ def seed_cosines(units: Tensor, weights: Tensor, visible: Tensor, count: int) ->
     return torch.stack(cosines, dim=2)
 
 
-def same_topics(capsules: Tensor) -> Tensor:
+def same_topics(topics: Tensor) -> Tensor:
     """`[..., K, K]`: 1 where the row's topic takes over the column's, as the first that is like it."""
-    units, numbers = capsules * inverse_length(capsules), torch.arange(capsules.shape[-2], device=capsules.device)
-    # An empty capsule is like no other, not even itself, and falls to topic 0.
+    units, numbers = topics * inverse_length(topics), torch.arange(topics.shape[-2], device=topics.device)
+    # An empty topic is like no other, not even itself, and falls to topic 0.
     owners = (units @ units.mT >= SAME_TOPIC).float().argmax(dim=-1)
-    for _ in range((capsules.shape[-2] - 1).bit_length()):  # an owner may have an owner
+    for _ in range((topics.shape[-2] - 1).bit_length()):  # an owner may have an owner
         owners = owners.gather(-1, owners)
     return (owners[..., None, :] == numbers[:, None]).float()

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -27,6 +28,7 @@ class UserTower(nn.Module):
 
     block_size = 16
     answers_from_profile = False  # whether it learns to serve a user without clicks
+    centre: Tensor  # the mean direction of the clicked items, where the tower keeps it
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -60,6 +62,9 @@ class UserTower(nn.Module):
         """Interests with the leading axes `[blocks, size]` of the band."""
         raise NotImplementedError
 
+    def centre_on(self, table: Tensor, counts: np.ndarray) -> None:
+        """Take note of the trained item vectors, and of how often each was clicked."""
+
     def lengthened(self, vectors: Tensor) -> Tensor:
         """Fresh embeddings are short, and would be squashed to nothing."""
         return vectors * vectors.shape[-1] ** 0.5 if self.norm is None else self.norm(vectors)
@@ -74,6 +79,7 @@ class ExtractorTower(UserTower):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
         self.extractor = EXTRACTORS[architecture.extractor](architecture, self.reach)
+        self.register_buffer("centre", torch.zeros(architecture.dim), persistent=False)
         self.block_size = self.extractor.block_size
         self.has_residual = architecture.residual and architecture.extractor != "none"
         if self.has_residual:

@@ -38,9 +38,10 @@ def read_places(engine: Engine, histories: Sequences) -> Sequences:
 def click_weights(engine: Engine, query: Query, top: int | None) -> pd.DataFrame:
     """Columns `row` (in the query), `interest`, `item` (a code), `age` and `weight`, heaviest click first.
 
-    A weight is the click's share of the interest, so an interest's weights sum to 1.
+    A weight is the click's share of the interest, so an interest's weights sum to 1. A topic lists only its members.
     """
     warm = np.flatnonzero(query.histories.lengths)
+    by_topic = engine.trained.network.architecture.extractor == "topics"
     columns = {"row": np.int64, "interest": np.int64, "item": np.int64, "age": np.int64, "weight": np.float32}
     frames = [pd.DataFrame({name: np.zeros(0, kind) for name, kind in columns.items()})]
     for start in range(0, len(warm), USERS_PER_BLOCK):
@@ -49,7 +50,8 @@ def click_weights(engine: Engine, query: Query, top: int | None) -> pd.DataFrame
         _, active, membership, places = Routed.of(engine, block)
         weights = membership / np.maximum(membership.sum(axis=2, keepdims=True), 1e-30)
         heaviest = np.argsort(np.where(places[:, None] < 0, 1, -weights), axis=2, kind="stable")[..., :top]
-        user, interest, rank = np.nonzero(active[..., None] & (np.take_along_axis(places[:, None], heaviest, 2) >= 0))
+        members = weights > 0 if by_topic else places[:, None] >= 0
+        user, interest, rank = np.nonzero(active[..., None] & np.take_along_axis(members, heaviest, 2))
         position = heaviest[user, interest, rank]
         place = places[user, position]
         clicks, ages = block.histories.items[place], block.histories.ages()[place]

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.nn import functional
 
 from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
 from mindrec.engine import Engine
+from mindrec.nn.topics import SAME_TOPIC
 from mindrec.questions.interests import Routed
 from mindrec.ranking.diversity import diversified
 from mindrec.ranking.lister import blocks
@@ -18,9 +18,8 @@ from mindrec.ranking.pairs import union
 from mindrec.ranking.scorers import NowScorer
 from mindrec.retrieval.index import Lists
 
-SAME_TOPIC = 0.6  # the cosine from which two topics make one shelf
 CONTEXT_SHARE = 0.3  # in a shelf's search; in an interest the context dominates, and all shelves would look alike
-POOL = 4  # times k: how many of a topic's nearest items the ranking chooses among
+POOL = 2  # times k: how many of a topic's nearest items the ranking chooses among
 MIN_CATEGORY_SHARE = 0.4
 
 
@@ -61,7 +60,7 @@ def shelves_of(engine: Engine, query: Query, options: Options) -> list[Shelf]:
 
 def _shelves(engine: Engine, query: Query, options: Options) -> list[Shelf]:
     routed = Routed.of(engine, query)
-    topics = [_topics(engine.table, query.histories, routed, row) for row in range(len(query))]
+    topics = [_topics(engine, query.histories, routed, row) for row in range(len(query))]
     count = max(len(each.interests) for each in topics)
     # A user with fewer topics repeats them, which adds nothing to a search.
     directions = engine.table.new_tensor(
@@ -72,7 +71,7 @@ def _shelves(engine: Engine, query: Query, options: Options) -> list[Shelf]:
     finder = NowScorer(engine.table, engine.index, functional.normalize(directions + CONTEXT_SHARE * contexts, dim=-1))
 
     excluded, pairs = engine.excluded(query, options), query.candidates
-    depth = min(len(engine.table), max(POOL, count) * options.k)
+    depth = min(len(engine.table), (POOL + count) * options.k)
     if pairs is None:
         parts = [slice(number, number + 1) for number in range(count)]
         found = [finder.retrieve(depth, excluded, level, part) for level in options.levels() for part in parts]
@@ -80,6 +79,9 @@ def _shelves(engine: Engine, query: Query, options: Options) -> list[Shelf]:
     pairs = engine.allowed(pairs, query, excluded, options)
     scores = engine.scores(engine.scorer(query, options.when), pairs, options).total
     nearness = finder.products(finder.interests, pairs)
+    if options.boost is not None:
+        # Nearness is a cosine, which the temperature turns into a score.
+        nearness += options.boost.bonuses[pairs.items, None] * engine.trained.network.architecture.temperature
 
     shelves = []
     for row, each in enumerate(topics):
@@ -100,10 +102,12 @@ def _shelves(engine: Engine, query: Query, options: Options) -> list[Shelf]:
     return shelves
 
 
-def _topics(table: Tensor, histories: Sequences, routed: Routed, row: int) -> _Topics:
+def _topics(engine: Engine, histories: Sequences, routed: Routed, row: int) -> _Topics:
     present = routed.places[row] >= 0
     clicks, membership = histories.items[routed.places[row, present]], routed.membership[row][:, present]
-    units = _unit(table[torch.from_numpy(clicks)].cpu().numpy())
+    units = (
+        _unit(engine.table[torch.from_numpy(clicks)].cpu().numpy()) - engine.trained.network.users.centre.cpu().numpy()
+    )
     recency = np.arange(len(clicks), 0, -1) ** -0.5
     groups = {int(interest): membership[interest] for interest in np.flatnonzero(routed.active[row])}
     while True:
@@ -127,7 +131,8 @@ def _share_out(nearness: np.ndarray, k: int) -> list[np.ndarray]:
                 break
             if owners[item] > shelf or np.count_nonzero(owners == owners[item]) > k:
                 owners[item] = shelf
-    return [np.flatnonzero(owners == shelf) for shelf in range(nearness.shape[1])]
+    pools = [np.flatnonzero(owners == shelf) for shelf in range(nearness.shape[1])]
+    return [pool[np.argsort(-nearness[pool, shelf], kind="stable")[: POOL * k]] for shelf, pool in enumerate(pools)]
 
 
 def _best(engine: Engine, items: np.ndarray, scores: np.ndarray, options: Options) -> Lists:

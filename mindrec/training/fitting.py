@@ -22,7 +22,7 @@ from mindrec.ranking.weights import Ranking
 from mindrec.training.budget import Budget
 from mindrec.training.checkpoints import Checkpoints
 from mindrec.training.loop import Trainer
-from mindrec.training.placement import place_unclicked_items
+from mindrec.training.placement import settle
 from mindrec.training.rehearsal import Rehearsal
 from mindrec.training.stepper import Stepper
 from mindrec.training.stopping import OnEpoch, Progress, Stopping
@@ -60,7 +60,7 @@ class Fit:
         rehearsal = Rehearsal.of(self.ledger, self.ledger.kind_codes(self.target_events)) if is_timed else None
         with own_random_state(self.device):
             network, progress, targets = self._train(valid, checkpoint, resume, on_epoch, rehearsal is not None)
-            place_unclicked_items(network, self.ledger)
+            settle(network, self.ledger)
             ranking = self._ranking(rehearsal, progress) if is_timed else None
         if progress.outcome == "interrupted":
             warn("training was interrupted: keeping the best weights so far")
@@ -120,6 +120,7 @@ class Fit:
         outcome = Trainer(stepper, budget, Stopping(epochs), name="rehearsal for the ranking").run().outcome
         trained = self._trained(stepper.network, {})
         del stepper  # and the optimiser's copies of the item table with it
+        trained.network.users.centre_on(trained.network.items.table(), past.counts)
         return Engine.of(trained, past, Attributes(), Ranking.of(past, self.ledger.span or 1.0)), outcome
 
     @property

@@ -1,4 +1,4 @@
-"""Giving a place to items that nobody has clicked."""
+"""The last step of training, which mainly gives a place to the items that nobody has clicked."""
 
 import numpy as np
 import torch
@@ -28,18 +28,25 @@ def reset_unclicked_ids(network: Network, counts: np.ndarray) -> None:
 
 
 @torch.no_grad()
-def place_unclicked_items(network: Network, ledger: Ledger) -> None:
-    """Shorten their vectors until they take few of the top places.
+def settle(network: Network, ledger: Ledger) -> None:
+    """Make a network that has finished training ready to answer."""
+    reset_unclicked_ids(network.eval(), ledger.counts)
+    table = network.items.table()
+    network.users.centre_on(table, ledger.counts)
+    _shorten_unclicked(network, table, ledger)
+
+
+def _shorten_unclicked(network: Network, table: torch.Tensor, ledger: Ledger) -> None:
+    """Until they take few of the top places.
 
     Features put such an item in the middle of its kind, where it outscores the kind's real members, and no negative
     ever corrects it. A real catalogue has far more of them than of clicked ones.
     """
-    reset_unclicked_ids(network.eval(), ledger.counts)
     clicked = Eligible(ledger.counts > 0)
     if clicked.count in (0, ledger.catalogue):
         return
     users = np.random.default_rng(0).permutation(np.flatnonzero(ledger.histories.lengths))[:SAMPLE_USERS]
-    table, histories = network.items.table(), ledger.histories.take(users)
+    histories = ledger.histories.take(users)
     interests = infer_interests(network.users, table, histories, network.profiles.of_users(users)).searchable()
     index = ExactIndex(table)
     known = index.search(interests, DEPTH, histories, clicked)[1]

@@ -15,7 +15,7 @@ from mindrec.nn.network import Network
 from mindrec.training.budget import Budget
 from mindrec.training.fitting import diverged, own_random_state
 from mindrec.training.loop import Trainer
-from mindrec.training.placement import place_unclicked_items, reset_unclicked_ids
+from mindrec.training.placement import reset_unclicked_ids, settle
 from mindrec.training.stepper import Stepper
 from mindrec.training.stopping import Stopping
 
@@ -47,7 +47,7 @@ def updated(old: Trained, ledger: Ledger, items: Features, users: Features, epoc
                 raise KeyboardInterrupt
             if outcome == "diverged":
                 raise diverged(old.schedule, "the model is unchanged")
-        place_unclicked_items(network, after)
+        settle(network, after)
     return old._replace(network=network, item_features=items, user_features=users)
 
 

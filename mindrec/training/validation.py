@@ -50,6 +50,7 @@ class Validation:
     def score(self, network: Network) -> float:
         """Items without clicks are left out, since they only get their place when training has ended."""
         table, profiles = network.items.table(), network.profiles.of_users(self.users)
+        network.users.centre_on(table, np.bincount(self.histories.items, minlength=len(table)))
         interests = infer_interests(network.users, table, self.histories, profiles).searchable()
         return self.ndcg(ExactIndex(table).search(interests, DEPTH, self.excluded, self.trained)[0])
 
