@@ -25,7 +25,9 @@ def resolve(config: Config, shape: LogShape) -> Settings:
     )
     # Near 0 for a log with some equal times, and near 1 for one that is made of baskets.
     baskets = shape.basket_share**4
-    epochs = _between(3, 14 * (100_000 / shape.events) ** 0.7, 14) * (1 + 2 * min(depth, 2)) / (1 + baskets / 4)
+    epochs = _between(3, 14 * (100_000 / shape.events) ** 0.7, 14) * (1 + min(depth, 2)) / (1 + baskets / 4)
+    # Later clicks are extra targets for a long history, until there is enough data to learn their order.
+    lookahead = _between(1, per_user / 30, 3) ** (1 - min(depth, 2) / 2)
     # More items need more room, until the table's memory and the search's time count for more.
     width = _between(64, min(1.1 * shape.items**0.5 + 16 * depth, 32_000_000 / shape.items), 128)
     dim = 16 * round(width / 16)
@@ -39,7 +41,7 @@ def resolve(config: Config, shape: LogShape) -> Settings:
         "balance": 0.0 if config.extractor == "topics" else 0.3,
         "dropout": round(_between(0.15, 0.5 - 0.15 * math.log(per_item / 12), 0.5), 2),
         "mask_seen": True,
-        "horizon": round(_between(1, per_user / 30, 3) * 64**baskets),
+        "horizon": round(lookahead * 64**baskets),
         "epochs": None if config.time_budget else round(epochs),
         "batch_size": max(64, min(1024, shape.events // 100), min(4096, shape.events // 1000)),
         "learning_rate": round(_between(0.004, 0.008 * (60 / per_item) ** 0.5, 0.008), 4),

@@ -33,6 +33,7 @@ from mindrec.warning import warn
 log = logging.getLogger(__name__)
 
 REHEARSAL_SHARE = 0.5  # of the main run's length
+REHEARSAL_EVENTS = 2_000_000  # at most, in all its epochs, unless one epoch has more
 LOGGED_SETTINGS = ("interests", "dim", "window", "encoder_layers", "horizon", "negatives", "epochs")
 
 
@@ -104,6 +105,7 @@ class Fit:
             progress.outcome = outcome
             return ranking
         fitted = rehearsal.fitted_ranking(engine, self.settings.schedule.seed)
+        log.info("ranking: fitted on the newest tenth of the events, with %d returning users", len(rehearsal.returning))
         weights, cold_weights = Workers.current().from_leader((fitted.weights, fitted.cold_weights))
         return replace(ranking, weights=weights, cold_weights=cold_weights)
 
@@ -114,7 +116,7 @@ class Fit:
         """
         schedule, past = self.settings.schedule, rehearsal.past
         left = schedule.time_budget - (time.monotonic() - self.started) - self._ranking_seconds
-        epochs = max(1, int(REHEARSAL_SHARE * main_epochs))
+        epochs = max(1, int(min(REHEARSAL_SHARE * main_epochs, REHEARSAL_EVENTS / len(past.histories.items))))
         schedule = replace(schedule, epochs=epochs, time_budget=max(left * 0.8, 0.01))
         stepper, budget = self._stepper(past, schedule), Budget(schedule, time.monotonic())
         outcome = Trainer(stepper, budget, Stopping(epochs), name="rehearsal for the ranking").run().outcome
