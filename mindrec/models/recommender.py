@@ -33,6 +33,7 @@ from mindrec.storage.live_events import drop_saved_events, erase_live_events, wi
 from mindrec.storage.model_files import Stored, load_model, save_model
 from mindrec.system import choose_device, setup_errors_as
 from mindrec.training.fitting import Fit, diverged
+from mindrec.training.rehearsal import reweighted
 from mindrec.training.stopping import OnEpoch
 from mindrec.training.updating import updated
 
@@ -135,10 +136,11 @@ class Recommender(Asking):
         with self._writing:
             old = self.engine
             ledger = old.ledger if events is None else self._delivered(events, logging.INFO).ledger
+            weighted = reweighted(old, ledger)
             known = Described(ledger, old.trained.item_features, old.trained.user_features, old.rules.attributes)
             ledger, items, users, attributes = known.with_frames(item_features, user_features, is_new=False)
             trained, ledger = updated(old.trained, ledger, items, users, epochs), ledger.all_learned()
-            ranking = old.ranking and Ranking.of(ledger, old.ranking.span).weighted_like(old.ranking)
+            ranking = weighted and Ranking.of(ledger, weighted.span).weighted_like(weighted)
             self._adopt(Engine.of(trained, ledger, attributes, ranking), old.notes)
         return self
 

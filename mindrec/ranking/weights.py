@@ -41,6 +41,15 @@ class Ranking:
     def weighted_like(self, other: "Ranking") -> "Ranking":
         return replace(self, weights=other.weights, cold_weights=other.cold_weights)
 
+    def moved_towards(self, other: "Ranking", share: float) -> "Ranking":
+        """With weights a `share` of the way to those of `other`. One that `other` lacks stays."""
+
+        def moved(old: dict[str, float], new: dict[str, float]) -> dict[str, float]:
+            return old | {name: (1 - share) * old.get(name, 0.0) + share * value for name, value in new.items()}
+
+        weights, cold_weights = moved(self.weights, other.weights), moved(self.cold_weights, other.cold_weights)
+        return replace(self, weights=weights, cold_weights=cold_weights)
+
     @cached_property
     def trends(self) -> np.ndarray:
         """`[items, half-lives]`: the features of the trend term."""

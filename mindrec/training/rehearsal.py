@@ -1,6 +1,5 @@
 """Fitting the ranking on the newest period, with a network that has not seen that period."""
 
-import logging
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,15 +7,14 @@ import numpy as np
 
 from mindrec.data.ledger import Ledger
 from mindrec.data.queries import Query
-from mindrec.data.sequences import Sequences
+from mindrec.data.sequences import LEARNED, Sequences
 from mindrec.engine import Engine
 from mindrec.ranking.pairs import find, union
 from mindrec.ranking.regression import fit_weights
 from mindrec.ranking.scorers import LaterScorer, NowScorer
-from mindrec.ranking.weights import NOW_WEIGHTS, POPULAR_WEIGHTS, TRENDS, Ranking
+from mindrec.ranking.trend import Trend
+from mindrec.ranking.weights import TRENDS, Ranking
 from mindrec.retrieval.index import Eligible
-
-log = logging.getLogger(__name__)
 
 NEWEST_SHARE = 0.1
 MIN_USERS = 20
@@ -35,23 +33,31 @@ class Rehearsal(NamedTuple):
     @classmethod
     def of(cls, ledger: Ledger, target_kinds: np.ndarray) -> "Rehearsal | None":
         """None if the period is too thin to learn from."""
-        histories, times = ledger.histories, np.asarray(ledger.histories.times)
+        times = np.asarray(ledger.histories.times)
         before = times < np.quantile(times, 1 - NEWEST_SHARE, method="higher")
         if not before.any():
             return None
+        rehearsal = cls.after(ledger, before, target_kinds)
+        is_usable = len(rehearsal.returning) >= MIN_USERS and rehearsal.past.histories.lengths.max() > 1
+        return rehearsal if is_usable else None
+
+    @classmethod
+    def after(cls, ledger: Ledger, before: np.ndarray, target_kinds: np.ndarray) -> "Rehearsal":
+        """The past is the events where `before` is true, of which there must be some."""
+        histories, times = ledger.histories, np.asarray(ledger.histories.times)
         past = replace(ledger, histories=histories.keep(before), newest=times[before].max().item())
-        wanted = ~before & (past.counts > 0)[histories.items]
+        is_known = np.pad(past.counts > 0, (0, len(ledger.items) - ledger.catalogue))
+        wanted = (times > past.newest) & is_known[histories.items]
         if len(target_kinds):
             wanted &= np.isin(np.asarray(histories.kinds), target_kinds)
-        rehearsal = cls(past, union([histories.keep(wanted)]))
-        return rehearsal if len(rehearsal.returning) >= MIN_USERS and past.histories.lengths.max() > 1 else None
+        return cls(past, union([histories.keep(wanted)]))
 
     @property
     def returning(self) -> np.ndarray:
         return np.flatnonzero((self.past.histories.lengths > 0) & (self.targets.lengths > 0))
 
     def fitted_ranking(self, engine: Engine, seed: int, without: str = "") -> Ranking:
-        """`engine` knows only the past. `without` names a term to do without, for ablations."""
+        """`engine` knows only the past, and its weights are the prior. `without` names a term to do without, for ablations."""
         assert engine.ranking is not None
         rng, known = np.random.default_rng(seed), Eligible(self.past.counts > 0)
         users = rng.permutation(self.returning)[:MAX_USERS]
@@ -73,8 +79,7 @@ class Rehearsal(NamedTuple):
         features = {
             name: values for name, values in scorer.features(pairs)[0].items() if not without or without not in name
         }
-        weights = fit_weights(features, pairs, shares, corrections, NOW_WEIGHTS)
-        log.info("ranking: fitted on the newest tenth of the events, with %d returning users", len(users))
+        weights = fit_weights(features, pairs, shares, corrections, engine.ranking.weights)
         return replace(engine.ranking, weights=weights, cold_weights=self._cold_weights(engine.ranking, known))
 
     def _cold_weights(self, ranking: Ranking, known: Eligible) -> dict[str, float]:
@@ -83,4 +88,22 @@ class Rehearsal(NamedTuple):
         shares = np.bincount(targets.items, 1 / targets.lengths[targets.rows()], len(known.mask))[known.codes]
         features = dict(zip(TRENDS, ranking.trends[known.codes].T, strict=True))
         pairs = Sequences.from_lengths(known.codes, [known.count])
-        return fit_weights(features, pairs, shares, np.zeros(known.count, np.float32), POPULAR_WEIGHTS)
+        return fit_weights(features, pairs, shares, np.zeros(known.count, np.float32), ranking.cold_weights)
+
+
+def reweighted(engine: Engine, ledger: Ledger) -> Ranking | None:
+    """The engine's ranking, with weights that have also learned from the ledger's unlearned events.
+
+    The network has not seen those, so they are a rehearsal that costs no training. The weights are a moving average,
+    whose memory is as long as the period that they were first fitted on.
+    """
+    ranking, learned = engine.ranking, ledger.histories.marked(LEARNED)
+    if ranking is None or learned.all() or not learned.any():
+        return ranking
+    rehearsal = Rehearsal.after(ledger, learned, ledger.kind_codes(engine.trained.target_events))
+    if not len(rehearsal.returning):
+        return ranking
+    then = replace(ranking, trend=Trend.of(rehearsal.past, ranking.trend.half_lives))
+    past = replace(engine, ledger=rehearsal.past, ranking=then, stored_interests=None)
+    share = np.mean(np.asarray(ledger.histories.times) > rehearsal.past.newest) / NEWEST_SHARE
+    return ranking.moved_towards(rehearsal.fitted_ranking(past, engine.trained.schedule.seed), min(1.0, float(share)))

@@ -15,13 +15,13 @@ from mindrec.nn.network import Network
 from mindrec.training.budget import Budget
 from mindrec.training.fitting import diverged, own_random_state
 from mindrec.training.loop import Trainer
-from mindrec.training.placement import reset_unclicked_ids, settle
+from mindrec.training.placement import move_towards_company, reset_unclicked_ids, settle
 from mindrec.training.stepper import Stepper
 from mindrec.training.stopping import Stopping
 
-UPDATE_EPOCHS = 3
+UPDATE_EPOCHS = 2
 UPDATE_RATE = 0.5  # of the first training's
-REPLAYED = 1.0  # clicks of random users, for each click of those with new events
+REPLAYED = 0.5  # clicks of random users, for each click of those with new events
 
 
 def updated(old: Trained, ledger: Ledger, items: Features, users: Features, epochs: int | None) -> Trained:
@@ -31,6 +31,7 @@ def updated(old: Trained, ledger: Ledger, items: Features, users: Features, epoc
         torch.default_generator.manual_seed(old.schedule.seed)
         network = _grown(old.network, items, users, len(ledger.kinds))
         reset_unclicked_ids(network, np.pad(ledger.counts, (0, len(ledger.items) - ledger.catalogue)))
+        move_towards_company(network, ledger)
         histories = _lessons(ledger.histories, network.users.reach, old.schedule.seed)
         if histories.lengths.max(initial=0) > 1:
             schedule = replace(
