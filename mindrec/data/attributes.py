@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mindrec.data.features import as_arrow, as_lists, cell_text, is_title_column
-from mindrec.data.ids import Vocabulary
+from mindrec.data.ids import Vocabulary, parse_ids
 from mindrec.data.sequences import Sequences
 from mindrec.errors import ConfigError, DataError, listing, suggestion
 
@@ -31,7 +31,7 @@ class Attributes:
         """Where a checked frame has an item and a column, its value wins, even an empty one."""
         if frame.empty:
             return self
-        items = self.items.extended(frame["item_id"])
+        items = self._ready_for(frame["item_id"]).extended(frame["item_id"])
         columns = {
             name: pa.concat_arrays([old, pa.nulls(len(items) - len(old), old.type)])
             for name, old in self.columns.items()
@@ -72,6 +72,16 @@ class Attributes:
         coded = lists.flatten().dictionary_encode()
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
         return Sequences.from_lengths(coded.indices.to_numpy(), lengths), coded.dictionary.to_pylist()
+
+    def _ready_for(self, ids: pd.Series) -> Vocabulary:
+        """These ids are only keys, so they turn into text without the warning that a model's own would give."""
+        if (
+            self.items.is_integer
+            and ids.dtype.kind != "i"
+            and parse_ids(pa.array(ids, pa.string())).type == pa.string()
+        ):
+            return Vocabulary([str(item) for item in self.items.ids])
+        return self.items
 
     def _spelled(self, wanted: object) -> str | None:
         if not isinstance(wanted, str):

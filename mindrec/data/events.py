@@ -33,7 +33,7 @@ def as_frame(frame: Any, name: str, *columns: str) -> pd.DataFrame:
         if not hasattr(frame, "__arrow_c_stream__"):
             raise DataError(f"{name} must be a DataFrame, not {type(frame).__name__}: read files with read_dataset")
         try:
-            frame = pa.RecordBatchReader.from_stream(frame).read_pandas(date_as_object=False)
+            frame = _from_arrow(pa.RecordBatchReader.from_stream(frame).read_all())
         except (pa.ArrowException, ValueError) as error:
             raise DataError(f"{name} can't be read as a table: {error}") from error
     frame = frame.set_axis(frame.columns.to_flat_index().map(str), axis=1)
@@ -44,7 +44,42 @@ def as_frame(frame: Any, name: str, *columns: str) -> pd.DataFrame:
             raise DataError(
                 f"{name} has no {column} column, only {listing(frame.columns)}: read_dataset finds and renames it"
             )
-    return frame.assign(**{column: clean_ids(frame[column]) for column in columns})
+    # pandas can do little with Arrow's dates, and nothing with those past Python's years.
+    for column, dtype in frame.dtypes.items():
+        if isinstance(dtype, pd.ArrowDtype) and dtype.kind in "Mm":
+            frame[column] = pa.array(frame[column]).to_pandas(date_as_object=False).array
+    cleaned = {column: clean_ids(frame[column]) for column in columns}
+    for column, ids in cleaned.items():
+        if ids.dtype == object or getattr(ids.dtype, "storage", None) == "python":
+            require_unicode(ids.to_numpy(), f"{column} in {name}")
+    return frame.assign(**cleaned)
+
+
+def _from_arrow(table: pa.Table) -> pd.DataFrame:
+    fields = [field.with_type(_without_views(field.type)) for field in table.schema]
+    frame = table.cast(pa.schema(fields, table.schema.metadata)).to_pandas(date_as_object=False)
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        # As floats, whole numbers with gaps would be rounded, and a feature would stop being a category.
+        if pa.types.is_integer(column.type) and column.null_count and name in frame:
+            frame[name] = pd.arrays.ArrowExtensionArray(column)
+    return frame
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    """polars sends text as views, which pandas can't take inside lists and categories."""
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(pa.int32(), _without_views(kind.value_type))
+    if hasattr(kind, "value_field") and (inner := _without_views(kind.value_type)) != kind.value_type:
+        return pa.large_list(inner)
+    return pa.large_string() if kind == pa.string_view() else kind
+
+
+def require_unicode(ids: Iterable[str], name: str) -> None:
+    """Python's text may hold half of a surrogate pair, which no table or file can."""
+    try:
+        "".join(ids).encode()
+    except UnicodeEncodeError as error:
+        raise DataError(f"{name} holds text that is not valid Unicode: {error.object[error.start]!a}") from error
 
 
 def as_events(frame: object, name: str = "events", *, allow_empty: bool = False) -> pd.DataFrame:
@@ -67,8 +102,6 @@ def as_events(frame: object, name: str = "events", *, allow_empty: bool = False)
 
 def _plain_times(times: pd.Series, name: str) -> pd.Series:
     """Dates that a clock can count, or durations in one unit, so that those of two deliveries compare."""
-    if isinstance(times.dtype, pd.ArrowDtype):
-        times = pa.array(times).to_pandas(date_as_object=False).set_axis(times.index)
     try:
         if times.dtype.kind == "m":
             return times.dt.as_unit("ns")
@@ -85,7 +118,7 @@ def times_of(events: pd.DataFrame) -> np.ndarray | None:
     times = events["timestamp"]
     if times.dtype.kind in "Mm":
         return times.astype(np.int64).to_numpy()
-    is_whole = times.dtype.kind == "i" or (times.dtype.kind == "u" and (times < 2**63).all())
+    is_whole = times.dtype.kind == "i" or (times.dtype.kind == "u" and (times.to_numpy(np.uint64) < 2**63).all())
     return times.to_numpy(np.int64 if is_whole else np.float64)
 
 

@@ -164,7 +164,8 @@ def _typed(column: pd.Series, kind: pa.DataType | None) -> pa.Array:
     """Convert a column to `kind`, or to the kind that its values suggest."""
     name = str(column.name)
     if column.dtype.kind == "M":
-        column = (column - pd.Timestamp(0, tz=column.dt.tz)).dt.total_seconds()
+        moments = (column if column.dt.tz is None else column.dt.tz_convert(None)).to_numpy()
+        column = pd.Series((moments - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
     values = as_arrow(column)
     is_list = hasattr(values.type, "value_field")
     inner = values.type.value_type if is_list else values.type
@@ -188,9 +189,11 @@ def _typed(column: pd.Series, kind: pa.DataType | None) -> pa.Array:
 
 
 def cell_text(cell: Any) -> str | None:
-    if pd.api.types.is_list_like(cell):
-        return "|".join(map(spelling, cell))
-    return None if pd.isna(cell) else spelling(cell)
+    is_list = pd.api.types.is_list_like(cell)
+    if not is_list and pd.isna(cell):
+        return None
+    text = "|".join(map(spelling, cell)) if is_list else spelling(cell)
+    return text.encode(errors="replace").decode()  # half of a surrogate pair can't be stored
 
 
 def _matrix(name: str, column: pa.Array, width: int | None) -> np.ndarray:

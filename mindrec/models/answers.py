@@ -26,6 +26,7 @@ from mindrec.ranking.scorers import NowScorer
 from mindrec.retrieval.index import Lists
 
 COLUMNS = pd.Index(["user_id", "item_id", "score", "rank", "interest"])
+_NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
 
 
 def recommend(lister: Lister, asked: Coded) -> pd.DataFrame:
@@ -41,7 +42,8 @@ def explain(engine: Engine, asked: Coded, clicks: int | None, reasons: bool) -> 
     named = named_clicks(engine, query, lists, options.when, clicks)
     if reasons:
         strongest = named[named["weight"] > 0].drop_duplicates(["row", "rank"])
-        likes = dict(zip(zip(strongest["row"], strongest["rank"]), engine.rules.titles(strongest["item"].to_numpy())))  # noqa: B905
+        places = zip(strongest["row"], strongest["rank"], strict=True)
+        likes = dict(zip(places, engine.rules.titles(strongest["item"].to_numpy()), strict=True))
         others = reasons_for(engine, query, Sequences.from_table(lists.items), options)
         own_titles = engine.rules.titles(lists.items[lists.items >= 0])
         for found, key, title in zip(others, zip(listed["row"], listed["rank"], strict=True), own_titles, strict=True):
@@ -164,13 +166,10 @@ def with_attributes(frame: pd.DataFrame, lister: Lister, names: tuple[str, ...])
         return frame
     if taken := [name for name in names if name in frame]:
         raise ConfigError(f"the attribute {taken[0]!r} has the name of a column of the answer: store it under another")
-    codes, nullable = (
-        lister.ledger.item_codes(frame["item_id"]),
-        {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()},
-    )
-    return frame.assign(
-        **{name: lister.rules.values(name, codes).to_pandas(types_mapper=nullable.get).array for name in names}
-    )
+    codes, frame = lister.ledger.item_codes(frame["item_id"]), frame.copy(deep=False)
+    for name in names:
+        frame[name] = lister.rules.values(name, codes).to_pandas(types_mapper=_NULLABLE.get).array
+    return frame
 
 
 def _items(engine: Engine, items: Any, lookup: Lookup) -> np.ndarray:

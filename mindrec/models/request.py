@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from mindrec.data.events import as_events, as_frame, is_frame
+from mindrec.data.events import as_events, as_frame, is_frame, require_unicode
 from mindrec.data.features import check_features
 from mindrec.data.ids import Vocabulary, as_id_list, spelling
 from mindrec.data.ledger import Ledger
@@ -168,9 +168,13 @@ def _of_users(ledger: Ledger, users: Any, lookup: Lookup) -> Query:
     query = Query.of_users(ledger, codes)
     if (known := codes >= 0).all():
         return query
+    require_unicode(map(spelling, asked), "users")
     ids = np.fromiter(asked, object, len(asked))
     ids[known] = query.ids[known]
-    return replace(query, ids=pd.Series(ids).infer_objects().to_numpy(), as_stored=False)
+    # Never floats, which would round the known ids.
+    if pd.api.types.infer_dtype(ids, skipna=False) == "integer" and ids.min() >= -(2**63) and ids.max() < 2**63:
+        ids = ids.astype(np.int64)
+    return replace(query, ids=ids, as_stored=False)
 
 
 def _of_history(ledger: Ledger, history: Any, lookup: Lookup) -> Query:

@@ -21,6 +21,8 @@ from mindrec.retrieval.index import Lists
 CONTEXT_SHARE = 0.3  # in a shelf's search; in an interest the context dominates, and all shelves would look alike
 POOL = 2  # times k: how many of a topic's nearest items the ranking chooses among
 MIN_CATEGORY_SHARE = 0.4
+NEIGHBOURHOOD = 30
+SAME_NEIGHBOURHOOD = 0.4  # the share of it from which two shelves would show much the same
 
 
 class Shelf(NamedTuple):
@@ -52,7 +54,9 @@ def shelves_of(engine: Engine, query: Query, options: Options) -> list[Shelf]:
     if len(cold := np.flatnonzero(~has_clicks)):
         for row, items, scores, _ in zip(cold, *engine.lists(query.take(cold), options), strict=True):
             shelves.append(Shelf(row, -1, -1, None, items[items >= 0], scores[items >= 0]))
-    for rows in blocks(len(query), options.k * POOL * engine.trained.network.architecture.interests):
+    for rows in blocks(
+        len(query), max(options.k * POOL, NEIGHBOURHOOD) * engine.trained.network.architecture.interests
+    ):
         if len(rows := rows[has_clicks[rows]]):
             shelves += [shelf._replace(row=rows[shelf.row]) for shelf in _shelves(engine, query.take(rows), options)]
     return sorted((shelf for shelf in shelves if len(shelf.items)), key=lambda shelf: shelf.row)
@@ -60,7 +64,7 @@ def shelves_of(engine: Engine, query: Query, options: Options) -> list[Shelf]:
 
 def _shelves(engine: Engine, query: Query, options: Options) -> list[Shelf]:
     routed = Routed.of(engine, query)
-    topics = [_topics(engine, query.histories, routed, row) for row in range(len(query))]
+    topics = _topics(engine, query.histories, routed)
     count = max(len(each.interests) for each in topics)
     # A user with fewer topics repeats them, which adds nothing to a search.
     directions = engine.table.new_tensor(
@@ -102,24 +106,32 @@ def _shelves(engine: Engine, query: Query, options: Options) -> list[Shelf]:
     return shelves
 
 
-def _topics(engine: Engine, histories: Sequences, routed: Routed, row: int) -> _Topics:
-    present = routed.places[row] >= 0
-    clicks, membership = histories.items[routed.places[row, present]], routed.membership[row][:, present]
-    units = (
-        _unit(engine.table[torch.from_numpy(clicks)].cpu().numpy()) - engine.trained.network.users.centre.cpu().numpy()
-    )
-    recency = np.arange(len(clicks), 0, -1) ** -0.5
-    groups = {int(interest): membership[interest] for interest in np.flatnonzero(routed.active[row])}
-    while True:
+def _topics(engine: Engine, histories: Sequences, routed: Routed) -> list[_Topics]:
+    """Topics that point the same way, or that have many of their nearest items in common, are joined."""
+    clicks = histories.items[routed.places]
+    vectors = engine.table[torch.from_numpy(clicks)]
+    units = functional.normalize(vectors, dim=-1) - engine.trained.network.users.centre
+    directions = functional.normalize(units.new_tensor(routed.membership) @ units, dim=-1)
+    depth = max(1, min(NEIGHBOURHOOD, len(engine.table) // 10))
+    nearest = engine.index.search(directions.flatten(0, 1)[:, None], depth, Sequences.empty(routed.active.size))[0]
+    nearest, cosines = nearest.reshape(*routed.active.shape, depth), (directions @ directions.mT).cpu().numpy()
+    recency = np.arange(clicks.shape[1], 0, -1) ** -0.5
+
+    found = []
+    for row, (own, own_units) in enumerate(zip(routed.membership, units.cpu().numpy(), strict=True)):
+        groups: dict[int, np.ndarray] = {}
+        for topic in sorted(np.flatnonzero(routed.active[row]).tolist(), key=lambda topic: -(own[topic] @ recency)):
+            shared = np.isin(nearest[row], nearest[row, topic]).mean(axis=1)
+            is_alike = (cosines[row, topic] >= SAME_TOPIC) | (shared >= SAME_NEIGHBOURHOOD)
+            owner = next((stronger for stronger in groups if is_alike[stronger]), topic)
+            groups[owner] = groups.get(owner, 0) + own[topic]
         interests = sorted(groups, key=lambda interest: -(groups[interest] @ recency))
-        membership = np.stack([groups[interest] for interest in interests])
-        directions = _unit(membership @ units)
-        likeness = np.triu(directions @ directions.T, 1)
-        if likeness.max() < SAME_TOPIC:
-            centres = clicks[(membership * (directions @ units.T)).argmax(axis=1)]
-            return _Topics(interests, membership, clicks, directions, centres)
-        stronger, weaker = np.unravel_index(likeness.argmax(), likeness.shape)
-        groups[interests[stronger]] = groups[interests[stronger]] + groups.pop(interests[weaker])
+        membership, present = np.stack([groups[interest] for interest in interests]), routed.places[row] >= 0
+        joined = _unit(membership @ own_units)
+        centrality = (membership * (joined @ own_units.T))[:, present]
+        items = clicks[row, present]
+        found.append(_Topics(interests, membership[:, present], items, joined, items[centrality.argmax(axis=1)]))
+    return found
 
 
 def _share_out(nearness: np.ndarray, k: int) -> list[np.ndarray]:

@@ -12,7 +12,8 @@ import safetensors.numpy
 from mindrec.data.features import CATEGORIES, NUMBER, TITLE
 from mindrec.data.sequences import LEARNED, UNTIMED, Sequences
 
-Manifest, Files = dict[str, Any], dict[str, bytes]
+Manifest = dict[str, Any]
+Files = dict[str, bytes]
 
 
 def migrate(manifest: Manifest, files: Files) -> None:

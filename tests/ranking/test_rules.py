@@ -115,6 +115,12 @@ def test_set_items_changes_only_the_cells_that_it_is_given(own_grocer):
     assert passing(own_grocer, "aisle=bakery") == list(range(1, 21))
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_text_id_among_the_attributes_leaves_the_models_ids_alone(own_grocer):
+    own_grocer.set_items(pd.DataFrame({"item_id": ["2", "gift card"], "stock": 1}))
+    assert passing(own_grocer, "stock>0") == [2]
+
+
 def test_a_title_and_a_description_stay_apart(fit_small, small):
     model = fit_small(epochs=1, options={"item_features": small.items.rename(columns={"title": "description"})})
     model.set_items(pd.DataFrame({"item_id": [1], "description": ["long"], "title": ["short"]}))

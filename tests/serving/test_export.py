@@ -1,6 +1,11 @@
 import json
 
+import numpy as np
+import onnxruntime
+import pandas as pd
 import pytest
+
+from mindrec.serving.export import export
 
 WITHOUT_TORCH = """
 import json, sys
@@ -28,7 +33,7 @@ print(json.dumps(lists))
 
 @pytest.mark.parametrize(
     "settings",
-    [{"encoder_layers": 1}, {"preset": "paper", "options": {"user_features": None}}],
+    [{"encoder_layers": 0}, {"preset": "paper", "options": {"user_features": None}}],
     ids=["default", "paper"],
 )
 def test_onnxruntime_and_faiss_alone_give_the_librarys_lists(settings, fit_small, small, cli, python, tmp_path):
@@ -38,6 +43,26 @@ def test_onnxruntime_and_faiss_alone_give_the_librarys_lists(settings, fit_small
     profile = None if "options" in settings else small.users[1:2]
     expected = [model.recommend(history=history, user_features=profile)["item_id"].tolist() for history in histories]
     assert json.loads(python(WITHOUT_TORCH, tmp_path / "out", json.dumps(histories))) == expected
+
+
+def test_the_exported_tower_takes_kinds_and_profiles_behind_an_encoder(fit_small, small, tmp_path):
+    events = small.events.assign(event=np.where(small.events["item_id"] % 3, "view", "purchase"))
+    model = fit_small(events, encoder_layers=1, window=40)
+    export(model.engine, tmp_path)
+    items = pd.Index(pd.read_parquet(tmp_path / "items.parquet")["item_id"])
+    kinds = [None, *json.loads((tmp_path / "kinds.json").read_text())]
+    profiles = pd.read_parquet(tmp_path / "profiles.parquet").set_index("user_id")["vector"]
+    tower, rng = onnxruntime.InferenceSession(tmp_path / "user_tower.onnx"), np.random.default_rng(0)
+
+    clicks, expected = np.full((4, 50), -1), []
+    for user, length in enumerate([50, 7, 1, 0], 1):
+        rows, codes = rng.choice(len(items), length, replace=False), rng.integers(3, size=length)
+        clicks[user - 1, 50 - length :] = rows + codes * len(items)
+        history = pd.DataFrame({"user_id": user, "item_id": items[rows], "event": [kinds[code] for code in codes]})
+        who = {"history": history} if length else {"history": [], "user_features": small.users[user - 1 : user]}
+        expected.append(np.stack(model.user_vectors(**who)["vector"]))
+    (found,) = tower.run(None, {"clicks": clicks, "profile": np.stack(profiles[[1, 2, 3, 4]])})
+    np.testing.assert_allclose(found, expected, atol=2e-3)
 
 
 def test_an_export_does_not_go_into_a_foreign_folder(cli, saved):
