@@ -83,13 +83,12 @@ def flooding(name: str) -> list[dict[str, Any]]:
         "ten times, in `fit`": fitted(Config(), train, valid, pd.concat([data.items, copies]), data.users),
         "ten times, by `update`": copy.deepcopy(plain).update(item_features=copies),
     }
-    return [
-        {"catalogue": label, "HR@10": with_margin(mindrec.evaluate(model, test)["hit_rate@10"])}
-        | {
-            "never-clicked in the top 10": f"{(model.recommend(history=test.sample(1000).history)['item_id'] >= first_free).mean():.1%}"
-        }
-        for label, model in models.items()
-    ]
+    sample, rows = test.sample(1000).history, []
+    for label, model in models.items():
+        hits = with_margin(mindrec.evaluate(model, test)["hit_rate@10"])
+        share = (model.recommend(history=sample)["item_id"] >= first_free).mean()
+        rows.append({"catalogue": label, "HR@10": hits, "never-clicked in the top 10": f"{share:.1%}"})
+    return rows
 
 
 def profiles(name: str) -> list[dict[str, Any]]:

@@ -27,4 +27,5 @@ class Dropout(nn.Dropout):
 
 def inverse_length(vectors: Tensor) -> Tensor:
     """Multiplying by this has a much cheaper backward pass than `functional.normalize`."""
-    return ((vectors * vectors).sum(dim=-1, keepdim=True) + 1e-12).rsqrt()
+    # Clamped, because the ONNX exporter drops the addition of a tiny number.
+    return (vectors * vectors).sum(dim=-1, keepdim=True).clamp_min(1e-12).rsqrt()

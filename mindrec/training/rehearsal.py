@@ -57,7 +57,7 @@ class Rehearsal(NamedTuple):
         return np.flatnonzero((self.past.histories.lengths > 0) & (self.targets.lengths > 0))
 
     def fitted_ranking(self, engine: Engine, seed: int, without: str = "") -> Ranking:
-        """`engine` knows only the past, and its weights are the prior. `without` names a term to do without, for ablations."""
+        """`engine` knows only the past, and its weights are the prior. `without` names a term, for ablations."""
         assert engine.ranking is not None
         rng, known = np.random.default_rng(seed), Eligible(self.past.counts > 0)
         users = rng.permutation(self.returning)[:MAX_USERS]

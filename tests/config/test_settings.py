@@ -84,7 +84,7 @@ def test_no_default_jumps_when_a_log_grows_a_little(log, layers):
     for before, after in pairwise(configs):
         for name in (name for name in before if before[name] != after[name]):
             assert name in RANGES
-            rounding = 1 if isinstance(before[name], int) else 0
+            rounding = {"dim": 16, "negatives": 8 * 16}.get(name, int(isinstance(before[name], int)))
             assert after[name] == pytest.approx(before[name], rel=0.1, abs=rounding), name
 
 

@@ -3,13 +3,17 @@ import pandas as pd
 import pytest
 
 import mindrec
-from mindrec import ConfigError, DataError, rolling_splits, split
+from mindrec import ConfigError, DataError, MindrecWarning, rolling_splits, split
 
 DAYS = pd.date_range("2024-03-01", periods=6)
 
 
 def log(times=DAYS, **columns):
     return pd.DataFrame({"user_id": 1, "item_id": list("abcdef"), "timestamp": times, **columns})
+
+
+def events(users, items, times=None):
+    return pd.DataFrame({"user_id": users, "item_id": items} | ({} if times is None else {"timestamp": times}))
 
 
 def items(frame):
@@ -79,3 +83,54 @@ def test_too_many_folds_are_refused():
 def test_how_the_log_was_read_survives(small_csv, by):
     events = mindrec.read_interactions(small_csv, where="item_id>3")
     assert split(events, by)[0].attrs["reading"] == events.attrs["reading"]
+
+
+@pytest.mark.parametrize(
+    ("frame", "cause"),
+    [
+        (events([1, None], [1, 2]), "user_id is missing in 1"),
+        (events(1, [1, 2], ["a", "b"]), "numbers or datetimes"),
+        (events(1, [1, 2], [1, np.nan]), "timestamp is missing"),
+        (events(1, [2.0**60, 2]), "too large to be exact"),
+        (events([], []), "empty"),
+        (pd.DataFrame({"user": [1]}), "no user_id column"),
+        ("clicks.csv", "read_dataset"),
+    ],
+)
+def test_unusable_events(frame, cause):
+    with pytest.raises(DataError, match=cause):
+        split(frame)
+
+
+def test_the_last_click_split():
+    train, test = split(events([1, 1, 1, 2], ["a", "c", "b", "z"], [1, 3, 2, 9]))
+    assert [frame["item_id"].tolist() for frame in (train, test.history, test.targets)] == [
+        ["a", "b", "z"],
+        ["a", "b"],
+        ["c"],
+    ]
+
+
+def test_a_last_click_split_of_baskets_warns():
+    with pytest.warns(MindrecWarning, match="100% of the last clicks share"):
+        split(events([1, 1, 2, 2], [1, 2, 3, 4], [5, 5, 6, 6]))
+
+
+def test_the_time_cut_takes_the_last_tenth_and_never_divides_a_basket(small):
+    train, test = split(small.events, "time")
+    assert len(test.targets) == round(len(small.events) / 10)
+    assert train["timestamp"].max() < test.targets["timestamp"].min()
+    assert split(events(1, range(10), [1] * 7 + [2] * 3), "time")[1].targets["item_id"].tolist() == [7, 8, 9]
+    with pytest.raises(DataError, match="needs timestamps"):
+        split(events(1, range(10)), "time")
+
+
+def test_held_out_users(small):
+    train, test = split(small.events, "user")
+    assert test.targets["user_id"].nunique() == 12
+    assert not train["user_id"].isin(test.targets["user_id"]).any()
+    assert pd.concat([train, test.history, test.targets]).sort_index().equals(small.events)
+    history, targets = (frame.groupby("user_id")["timestamp"] for frame in (test.history, test.targets))
+    assert (history.max() <= targets.min()).all()
+    assert history.size().equals(((history.size() + targets.size()) * 0.8).astype(int))
+    assert len(test.sample(5).users()) == 5

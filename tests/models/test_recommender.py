@@ -129,7 +129,7 @@ def test_vectors_reproduce_the_scores_for_now(model):
 
 def test_vectors_are_for_everyone_or_for_the_known_among_those_asked(model, small):
     assert sorted(model.item_vectors()["item_id"]) == small.items["item_id"].tolist()
-    assert len(model.user_vectors()) == 120 * model.config.interests
+    assert model.user_vectors().groupby("user_id").size().between(1, model.config.interests).sum() == 120
     assert model.item_vectors([9, "nothing", 4], on_unknown="ignore")["item_id"].tolist() == [9, 4]
     assert model.user_vectors(["nobody"], on_unknown="ignore").empty
 

@@ -40,6 +40,16 @@ def plain_shares(units, weights, architecture):
     return shares
 
 
+def plain_merged(shares, units, weights):
+    """Each topic joins the first that points its way, or the one which that has joined."""
+    directions, owners, merged = unit((shares * weights) @ units), [], torch.zeros_like(shares)
+    for number, direction in enumerate(directions):
+        first = next(other for other in range(number + 1) if directions[other] @ direction >= topics.SAME_TOPIC)
+        owners.append(number if first == number else owners[first])
+        merged[owners[-1]] += shares[number]
+    return merged[sorted(set(owners))]
+
+
 def plain_interests(network, vectors, kinds, profile):
     architecture = network.architecture
     states, logits = network.lengthened(vectors), torch.zeros(len(vectors), 2)
@@ -55,7 +65,7 @@ def plain_interests(network, vectors, kinds, profile):
     context = unit(network.head(recent + profile) + recent)
     a, b, c, d = network.mix
     interests, even = [], 1 / architecture.interests
-    for share in plain_shares(unit(vectors), slow, architecture):
+    for share in plain_merged(plain_shares(unit(vectors), slow, architecture), unit(vectors), slow):
         topic = unit((share * slow) @ states @ network.topic_vote)
         strength = 1 + c * (share @ slow - even) + d * (share @ fast - even)
         interests.append(unit(a * context + b * topic) * strength / architecture.temperature)
@@ -68,9 +78,9 @@ def plain_interests(network, vectors, kinds, profile):
 def test_the_tower_equals_the_plain_formulas(kinds, layers, length):
     network = tower("default", kinds, encoder_layers=layers, window=40)
     clicks, profile = as_row(torch.randn(length, 8)), torch.randn(8)
-    found = network(clicks, torch.tensor([length]), profile[None]).vectors[0]
+    vectors, active, _ = network(clicks, torch.tensor([length]), profile[None])
     expected = plain_interests(network, clicks.vectors[0], clicks.kinds[0], profile)
-    torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-3)
+    torch.testing.assert_close(vectors[active], expected, atol=2e-3, rtol=1e-3)
 
 
 def test_the_routing_is_capsnet_cores(monkeypatch):

@@ -60,7 +60,8 @@ def test_the_exported_tower_takes_kinds_and_profiles_behind_an_encoder(fit_small
         clicks[user - 1, 50 - length :] = rows + codes * len(items)
         history = pd.DataFrame({"user_id": user, "item_id": items[rows], "event": [kinds[code] for code in codes]})
         who = {"history": history} if length else {"history": [], "user_features": small.users[user - 1 : user]}
-        expected.append(np.stack(model.user_vectors(**who)["vector"]))
+        active = model.user_vectors(**who).set_index("interest")["vector"]
+        expected.append([active.get(interest, active[0]) for interest in range(4)])
     (found,) = tower.run(None, {"clicks": clicks, "profile": np.stack(profiles[[1, 2, 3, 4]])})
     np.testing.assert_allclose(found, expected, atol=2e-3)
 
