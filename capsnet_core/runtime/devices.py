@@ -13,6 +13,8 @@ def choose_device(name: str) -> torch.device:
     """Resolve "auto", "cpu", "cuda" or "cuda:N". Only "auto" falls back to the CPU; callers log the result."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "mps":
+        raise SetupError("device 'mps' (Apple's GPUs) is not supported, as it has no float64: use cpu")
     if not re.fullmatch(r"cpu|cuda(:\d{1,2})?", str(name)):
         raise SetupError(f"unknown device {name!r}: use auto, cpu, cuda or cuda:N")
     device = torch.device(name)

@@ -138,15 +138,15 @@ class FaissIndex:
     def _merged(
         self, interests: Tensor, k: int, depth: int, excluded: Sequences, eligible: Eligible | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        queries, probes = interests.flatten(0, 1).cpu().numpy(), self.index.nprobe if self.is_ivf else None
+        queries, probes = interests.flatten(0, 1), self.index.nprobe if self.is_ivf else None
         if self.on_gpu is not None:
             if max(depth, probes or 0) > GPU_LIMIT:
                 return self.exact.search(interests, k, excluded)
             scores, items = self.on_gpu.search(queries, depth, probes)
         elif eligible is None:
-            scores, items = self.index.search(queries, depth)
+            scores, items = self.index.search(queries.numpy(), depth)
         else:
-            scores, items = self._selected(queries, depth, eligible.bitmap, eligible)
+            scores, items = self._selected(queries.numpy(), depth, eligible.bitmap, eligible)
         return merge(items.reshape(len(interests), -1), scores.reshape(len(interests), -1), k, excluded)
 
     def _selected(

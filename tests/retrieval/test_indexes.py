@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from mindrec import ConfigError, Recommender
 from mindrec.data.sequences import Sequences
-from mindrec.retrieval import choice, faiss_index, index
+from mindrec.retrieval import choice, faiss_gpu, faiss_index, index
 from mindrec.retrieval.faiss_index import FaissIndex
 from mindrec.retrieval.index import Eligible, ExactIndex
 
@@ -103,13 +103,39 @@ def test_searches_past_the_gpu_limit_are_made_exactly():
         def search(self, queries, k, probes):
             assert k <= 2048
             self.calls += 1
-            return searcher.index.search(queries, k)
+            return searcher.index.search(queries.numpy(), k)
 
     searcher = FaissIndex.flat(random(3700, 8))
     searcher.on_gpu = LimitedLikeAGpu()
     found, _ = searcher.search(random(2, 4, 8), 50, rows(np.arange(2314), [1]))
     assert searcher.on_gpu.calls == 1
     assert (found[0] >= 2314).all()
+
+
+def test_gpu_copies_share_their_resources_and_take_queries_by_address(monkeypatch):
+    resources = []
+
+    def to_gpu(given, device, original):
+        assert original.nprobe <= 2048
+        resources.append(given)
+        return faiss.clone_index(original)
+
+    monkeypatch.setattr(faiss, "StandardGpuResources", object, raising=False)
+    monkeypatch.setattr(faiss, "index_cpu_to_gpu", to_gpu, raising=False)
+    monkeypatch.setattr(faiss_gpu, "_RESOURCES", {})
+    original, queries = FaissIndex.ivf(random(400, 8), random(5, 1, 8)).index, random(8, 7, seed=1).T[2:]
+    original.nprobe = 5000
+    first, _ = (faiss_gpu.GpuCopy(faiss, original, 0) for _ in range(2))
+    assert resources[0] is resources[1]
+    assert original.nprobe == 5000
+    np.testing.assert_array_equal(first.search(queries, 9, 10), original.search(queries.numpy(), 9))
+
+
+def test_a_gpu_model_says_why_a_cpu_only_faiss_is_passed_over(monkeypatch, caplog):
+    monkeypatch.setattr(faiss, "get_num_gpus", lambda: 0)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    assert isinstance(choice.build_index("faiss", random(50, 4), None), ExactIndex)
+    assert "torch on the GPU, because this faiss has no GPU support" in caplog.text
 
 
 def test_auto_goes_approximate_for_a_large_catalogue_and_saves_the_index(fit_small, tmp_path, monkeypatch, caplog):
