@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -24,7 +24,8 @@ from mindrec.limits import require_number
 from mindrec.models.recommender import Recommender
 from mindrec.storage.folder import CHECKPOINTS, MANIFEST, REPORT, prepare_folder
 from mindrec.system import choose_device, replacing
-from mindrec.training.workers import Workers, joined_group
+from mindrec.training.course import assist, leading
+from mindrec.training.launch import launched
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,8 @@ def run_experiment(
     """Train a model, score it beside the tuned baselines, and save it with a report.
 
     A run that is interrupted or diverges leaves an earlier model in `out` as it is. Under torchrun every process
-    calls this, and only rank 0 scores and writes. Other options are those of `split`, `evaluate` and `Recommender`.
+    calls this; ranks other than 0 only help to train, ignore `data`, and get an unfitted model. Other options are
+    those of `split`, `evaluate` and `Recommender`.
 
     Args:
         out: The model folder. Without one, nothing is written.
@@ -82,9 +84,12 @@ def run_experiment(
         resume: Continue from the checkpoints in `out`.
         name: The report's title; by default the folder's name.
     """
+    model, lists = Recommender(config, device=device, index=index), {} if lists is None else lists
+    if launched().rank:
+        assist(choose_device(device))
+        return Experiment(model)
     data = data if isinstance(data, Dataset) else Dataset(data)
     data = data._replace(events=as_events(data.events).reset_index(drop=True))
-    model, lists = Recommender(config, device=device, index=index), {} if lists is None else lists
     kinds = chosen_kinds(target_events, kinds_of(data.events)[1])
     require_number("folds", folds, 1, MAX_FOLDS, whole=True)
     require_free_names(lists)
@@ -108,8 +113,6 @@ def run_experiment(
     run = _Run(data, cuts, kinds, None if out is None else Path(out), resume, device, index)
     with run.keeping_work(model):
         earlier, final = run.train(model, refit)
-        if not run.is_leader:
-            return Experiment(final)
         assessments = [Assessment.of(each, cut, protocol, {}) for each, cut in zip(earlier, cuts[:-1], strict=True)]
         assessments += [Assessment.of(model, cut, protocol, lists) for cut in cuts[-1:]]
         experiment = _described(run.knowing_all(final) if final is model else final, model, data, assessments)
@@ -128,17 +131,14 @@ class _Run:
     resume: bool
     device: str
     index: str
-    is_leader: bool = False
     _remembered: bool = False
 
     def train(self, model: Recommender, refit: bool) -> tuple[list[Recommender], Recommender]:
         """Fit `model`, and return those of the earlier cuts and the one to keep."""
-        joined = nullcontext(Workers.current())
-        with joined if Workers.current().size > 1 else joined_group(choose_device(self.device)) as workers:
-            self.is_leader = workers.rank == 0
-            # torchrun restarts a failed job with the same command line.
-            self.resume = self.folder is not None and (self.resume or workers.size > 1)
-            self._prepare()
+        # torchrun restarts a failed job with the same command line.
+        self.resume = self.folder is not None and (self.resume or launched().size > 1)
+        self._prepare()
+        with leading(choose_device(self.device)):
             self._fit(model, self.cuts[-1].train if self.cuts else self.data.events, CHECKPOINTS[0])
             earlier = []
             for number, cut in enumerate(self.cuts[:-1], 1):
@@ -176,7 +176,7 @@ class _Run:
         try:
             yield
         except (KeyboardInterrupt, SystemExit, TrainingError, MemoryError) as error:
-            if not self.is_leader or self.folder is None:
+            if self.folder is None:
                 raise
             if (self.folder / MANIFEST).exists():
                 kept = f"the model in {self.folder} is left as it is"
@@ -190,7 +190,7 @@ class _Run:
             raise
 
     def _prepare(self) -> None:
-        if not self.is_leader or self.folder is None:
+        if self.folder is None:
             return
         prepare_folder(self.folder)
         if (self.folder / CHECKPOINTS[0]).exists() and not self.resume:

@@ -18,6 +18,7 @@ from mindrec.errors import ConfigError
 from mindrec.models.recommender import Recommender
 from mindrec.serving.records import records
 from mindrec.system import printable, replacing, require_writable
+from mindrec.training.workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,17 @@ def require_usable_output(args: argparse.Namespace) -> None:
         raise ConfigError(f"--out must end in .parquet or .csv, not {args.out.name!r}")
     if args.json and (args.out or getattr(args, "all", False)):
         raise ConfigError("--json goes with neither --out nor --all")
+
+
+def own_part(folder: Path | None, workers: Workers) -> Path:
+    """This worker's file in a Parquet data set. Parts by another number of workers would repeat users, so they go."""
+    if folder is None or folder.suffix != ".parquet" or folder.is_file():
+        raise ConfigError("under torchrun, --out must name a folder that ends in .parquet, for a part from each worker")
+    ending = f"-of-{workers.size:05}.parquet"
+    for part in folder.glob("part-?????-of-?????.parquet"):
+        if not part.name.endswith(ending):
+            part.unlink(missing_ok=True)
+    return folder / f"part-{workers.rank:05}{ending}"
 
 
 def emit(args: argparse.Namespace, model: Recommender, blocks: Iterable[pd.DataFrame]) -> None:

@@ -2,15 +2,19 @@
 
 import argparse
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from mindrec.cli.arguments import add_model_arguments, load_model
-from mindrec.cli.output import add_output_arguments, emit, require_usable_output
+from mindrec.cli.output import add_output_arguments, emit, own_part, require_usable_output
 from mindrec.cli.printing import print_interests, print_shelves
 from mindrec.cli.requests import add_options, add_subject_arguments, in_blocks, request_of
 from mindrec.models import answers
 from mindrec.models.request import Coded
+from mindrec.system import choose_device
+from mindrec.training.launch import launched, take_own_gpu
+from mindrec.training.workers import Workers
 
 
 def add_recommend_arguments(parser: argparse.ArgumentParser, k: int = 10, everyone: bool = True) -> None:
@@ -23,8 +27,16 @@ def add_recommend_arguments(parser: argparse.ArgumentParser, k: int = 10, everyo
 def run_recommend(args: argparse.Namespace) -> None:
     """List the best items for users or for a history."""
     require_usable_output(args)
+    workers = launched() if args.all else Workers()
+    if workers.size > 1:
+        args.out = own_part(args.out, workers)
+        take_own_gpu(choose_device(args.device))
     engine = (model := load_model(args)).engine
-    emit(args, model, (answers.recommend(engine, part.coded(engine)) for part in in_blocks(request_of(args, engine))))
+    request = request_of(args, engine)
+    if workers.size > 1:
+        # The first parts get the spare users, so an empty part is never the one that readers take the types from.
+        request = replace(request, users=np.array_split(engine.ledger.users.ids.to_numpy(), workers.size)[workers.rank])
+    emit(args, model, (answers.recommend(engine, part.coded(engine)) for part in in_blocks(request)))
 
 
 def add_explain_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,7 +19,8 @@ from mindrec.experiment import run_experiment, summarize_events
 from mindrec.models.recommender import Recommender
 from mindrec.storage.folder import REPORT
 from mindrec.system import between, choose_device
-from mindrec.training.workers import launched_rank
+from mindrec.training.course import assist
+from mindrec.training.launch import launched
 
 log = logging.getLogger(__name__)
 
@@ -62,11 +63,13 @@ def run(args: argparse.Namespace) -> None:
     """Train a model, score it beside the baselines, and save it with a report."""
     settings = {field.name: value for field in fields(Config) if (value := getattr(args, field.name)) is not None}
     config, device = Config.preset(args.preset, **settings), str(choose_device(args.device))
+    if launched().rank:
+        return assist(choose_device(device))
     name = re.sub(r"[^\w-]+", "", Path(args.data).name.split(".")[0]) or "model"
-    out, is_leader = args.out or Path("runs") / name, launched_rank() == 0
+    out = args.out or Path("runs") / name
     lists, data = load_lists(args.lists), load_dataset(args)
     for line in describe_data(summarize_events(data.events)):
-        if is_leader and not args.json:
+        if not args.json:
             print_lines([line])
         else:
             log.info("%s", line)
@@ -89,8 +92,6 @@ def run(args: argparse.Namespace) -> None:
         index=args.index or "auto",
         name=name,
     )
-    if not is_leader:
-        return
     if args.json:
         print(json.dumps({**experiment.summary, "model": str(out)}))
         return

@@ -40,10 +40,9 @@ class PackedBatches:
         histories: Sequences,
         *,
         length: int,
-        batch_size: int,
+        batch_size: float,
         horizon: int,
         device: torch.device,
-        workers: int = 1,
         shuffle_baskets: bool = False,
         target_kinds: np.ndarray | None = None,
     ) -> None:
@@ -64,24 +63,23 @@ class PackedBatches:
             for array in (users, histories.offsets[users], histories.lengths[users] - 1)
         )
         self.targets = int((histories.lengths[users] - 1).sum())
-        self.length, self.workers = length, workers
+        self.length = length
         self.nearest, self.farthest, self.weights = (torch.tensor(part, device=device) for part in _slots(horizon))
-        self.rows_per_worker = max(1, round(batch_size / length / workers))
-        self.steps = math.ceil(self.targets / (length * self.rows_per_worker * workers))
+        self.rows = max(1, round(batch_size / length))
+        self.steps = math.ceil(self.targets / (length * self.rows))
 
-    def epoch(self, seed: int, worker: int = 0, first_step: int = 0) -> Iterator[Batch]:
-        """One worker's share of each step. Batches are built on the device, without synchronising."""
+    def epoch(self, seed: int, first_step: int = 0) -> Iterator[Batch]:
+        """Batches are built on the device, without synchronising."""
         device = self.items.device
         generator = torch.Generator(device).manual_seed(seed)
         order = torch.randperm(len(self.users), generator=generator, device=device)
         ends = self.sizes[order].cumsum(0)
-        rows = torch.randperm(self.steps * self.workers * self.rows_per_worker, generator=generator, device=device)
+        rows = torch.randperm(self.steps * self.rows, generator=generator, device=device)
         columns = torch.arange(self.length, device=device)
         shift = torch.randint(self.length, (), generator=generator, device=device)
         items, kinds = self._with_baskets_shuffled(generator)
         for step in range(first_step, self.steps):
-            share = step * self.workers + worker
-            step_rows = rows.view(-1, self.rows_per_worker)[share]
+            step_rows = rows.view(-1, self.rows)[step]
             places = (step_rows[:, None] * self.length + columns + shift) % self.targets
             slots = torch.searchsorted(ends, places, right=True)
             owners, remaining = order[slots], ends[slots] - places
@@ -89,7 +87,7 @@ class PackedBatches:
             positions = self.starts[owners] + within
             # Seeded for each step, so that a run can resume in the middle of an epoch.
             draws = torch.rand(
-                *places.shape, len(self.nearest), generator=generator.manual_seed(seed + 1 + share), device=device
+                *places.shape, len(self.nearest), generator=generator.manual_seed(seed + 1 + step), device=device
             )
             choices = torch.minimum(self.farthest, remaining[..., None]) - self.nearest + 1
             ahead = torch.where(choices > 0, self.nearest + (draws * choices).long(), 1)

@@ -26,8 +26,8 @@ class Checkpoints:
         digest = hashlib.sha256()
         for array in data:
             digest.update(np.ascontiguousarray(array).ravel().view(np.uint8).data)
-        self.path, self.resume, self.workers = path, resume, Workers.current()
-        self.identity = {**asdict(config), "data": digest.hexdigest(), "workers": self.workers.size}
+        self.path, self.resume = path, resume
+        self.identity = {**asdict(config), "data": digest.hexdigest(), "workers": Workers.current().size}
         self.saved_at = time.monotonic()
 
     @property
@@ -35,7 +35,7 @@ class Checkpoints:
         return time.monotonic() - self.saved_at > SECONDS_BETWEEN
 
     def save(self, state: dict[str, Any]) -> None:
-        if self.workers.rank == 0:
+        if Workers.current().rank == 0:
             try:
                 save_checkpoint({**state, "identity": self.identity}, self.path)
             except OSError as error:
@@ -45,7 +45,7 @@ class Checkpoints:
     def load(self) -> dict[str, Any] | None:
         """The state to continue from, if any."""
         found: dict[str, Any] | SetupError | None = None
-        if self.workers.rank == 0:
+        if Workers.current().rank == 0:
             try:
                 require_writable(self.path.parent)
                 if self.path.is_dir():
@@ -53,7 +53,7 @@ class Checkpoints:
                 found = load_checkpoint(self.path) if self.resume and self.path.exists() else None
             except SetupError as error:
                 found = error
-        found = self.workers.from_leader(found)
+        found = Workers.current().from_leader(found)
         if isinstance(found, SetupError):
             with setup_errors_as(ModelError):
                 raise found

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from mindrec.config import Schedule, Settings
@@ -21,13 +22,13 @@ from mindrec.nn.network import Network
 from mindrec.ranking.weights import Ranking
 from mindrec.training.budget import Budget
 from mindrec.training.checkpoints import Checkpoints
+from mindrec.training.course import Course
 from mindrec.training.loop import Trainer
 from mindrec.training.placement import settle
 from mindrec.training.rehearsal import Rehearsal
 from mindrec.training.stepper import Stepper
 from mindrec.training.stopping import OnEpoch, Progress, Stopping
 from mindrec.training.validation import prepare_validation
-from mindrec.training.workers import Workers
 from mindrec.warning import warn
 
 log = logging.getLogger(__name__)
@@ -74,13 +75,13 @@ class Fit:
         histories, validation = prepare_validation(ledger, valid, schedule.seed)
         if validation is None:
             log.info("too few users to validate on: training without early stopping")
-        stepper = self._stepper(replace(ledger, histories=histories), schedule)
         checkpoints = None
         if checkpoint is not None:
             data = [histories.offsets, *(column for column in histories.columns if column is not None)]
-            data += [ledger.kind_codes(self.target_events), *(each.cpu().numpy() for each in stepper.network.buffers())]
+            data += [ledger.kind_codes(self.target_events), *self.item_features.encoded, *self.user_features.encoded]
             data += [] if validation is None else [validation.histories.items, validation.targets.items]
             checkpoints = Checkpoints(checkpoint, self.settings.as_config(), data, resume=resume)
+        stepper = self._stepper(replace(ledger, histories=histories), schedule, checkpoints)
         # What a time budget must still cover after the last step: the index, users' interests and the ranking.
         reserve = ledger.catalogue * 4e-5 + min(len(histories), 65_536) * 3e-4 * architecture.encoder_layers
         if rehearses and math.isfinite(schedule.time_budget):
@@ -91,7 +92,8 @@ class Fit:
         progress = Trainer(stepper, budget, Stopping(schedule.patience, on_epoch), validation, checkpoints).run()
         if progress.outcome == "diverged" and not progress.best_epoch:
             raise diverged(schedule, "no epoch had finished")
-        return stepper.network, progress, round(progress.step * stepper.batches.targets / stepper.batches.steps)
+        targets = np.maximum(histories.lengths - 1, 0).sum()
+        return stepper.network, progress, round(progress.step * targets / stepper.batches.steps)
 
     def _ranking(self, rehearsal: Rehearsal | None, progress: Progress) -> Ranking:
         ranking = Ranking.of(self.ledger, self.ledger.span or 1.0)
@@ -106,8 +108,7 @@ class Fit:
             return ranking
         fitted = rehearsal.fitted_ranking(engine, self.settings.schedule.seed)
         log.info("ranking: fitted on the newest tenth of the events, with %d returning users", len(rehearsal.returning))
-        weights, cold_weights = Workers.current().from_leader((fitted.weights, fitted.cold_weights))
-        return replace(ranking, weights=weights, cold_weights=cold_weights)
+        return ranking.weighted_like(fitted)
 
     def rehearsed(self, rehearsal: Rehearsal, main_epochs: int) -> tuple[Engine, str]:
         """An engine that knows only the past, and how its training ended.
@@ -119,7 +120,7 @@ class Fit:
         epochs = max(1, int(min(REHEARSAL_SHARE * main_epochs, REHEARSAL_EVENTS / len(past.histories.items))))
         schedule = replace(schedule, epochs=epochs, time_budget=max(left * 0.8, 0.01))
         stepper, budget = self._stepper(past, schedule), Budget(schedule, time.monotonic())
-        outcome = Trainer(stepper, budget, Stopping(epochs), name="rehearsal for the ranking").run().outcome
+        outcome = Trainer(stepper, budget, Stopping(schedule.patience), name="rehearsal for the ranking").run().outcome
         trained = self._trained(stepper.network, {})
         del stepper  # and the optimiser's copies of the item table with it
         trained.network.users.centre_on(trained.network.items.table(), past.counts)
@@ -130,11 +131,18 @@ class Fit:
         """A rough guess at the tables and the regression."""
         return len(self.ledger.histories.items) * 1e-5 + min(len(self.ledger.users), 3000) * 1e-3
 
-    def _stepper(self, ledger: Ledger, schedule: Schedule) -> Stepper:
-        torch.default_generator.manual_seed(schedule.seed)
-        network = Network(self.settings.architecture, self.item_features, self.user_features, len(ledger.kinds))
-        target_kinds = ledger.kind_codes(self.target_events)
-        return Stepper(network.to(self.device), schedule, ledger.histories, ledger.counts, target_kinds)
+    def _stepper(self, ledger: Ledger, schedule: Schedule, checkpoints: Checkpoints | None = None) -> Stepper:
+        course = Course(
+            self.settings._replace(schedule=schedule),
+            self.item_features,
+            self.user_features,
+            len(ledger.kinds),
+            ledger.kind_codes(self.target_events),
+            ledger.histories,
+            ledger.counts,
+            checkpoints,
+        )
+        return course.shared_out().stepper(self.device)
 
     def _trained(self, network: Network, record: dict[str, object]) -> Trained:
         schedule = self.settings.schedule

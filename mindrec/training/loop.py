@@ -98,15 +98,16 @@ class Trainer:
             return "diverged"
         row = {"epoch": len(progress.epochs) + 1, "loss": progress.loss_sum / steps}
         optimizer.swap_average()
-        if self.validation is not None:
-            began = time.monotonic()
-            score = self.validation.score(self.stepper.network.eval()) if workers.rank == 0 else None
-            row["valid_ndcg"] = workers.from_leader(score)
+        score, began = None, time.monotonic()
+        if self.validation is not None and workers.rank == 0:
+            score = self.validation.score(self.stepper.network.eval())
             self.budget.validation_seconds = time.monotonic() - began
+        if (score := workers.from_leader(score)) is not None:
+            row["valid_ndcg"] = score
         optimizer.swap_average()
         progress.epochs.append({**row, "seconds": self.budget.seconds})
         progress.loss_sum = 0.0
-        validated = f", validation NDCG@{DEPTH} {row['valid_ndcg']:.4f}" if self.validation else ""
+        validated = f", validation NDCG@{DEPTH} {score:.4f}" if score is not None else ""
         label = "epoch" if self.name == "training" else f"{self.name}, epoch"
         log.info("%s %d: loss %.4f%s", label, row["epoch"], row["loss"], validated)
         return self.stopping.judge(progress, optimizer.average)

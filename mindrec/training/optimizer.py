@@ -18,10 +18,10 @@ AVERAGED_WEIGHTS_PER_STEP = 250_000
 class Optimizer:
     """Fused AdamW, with row-wise Adam for large embedding tables, and a moving average of all weights."""
 
-    def __init__(self, network: nn.Module, *, allow_sparse: bool) -> None:
+    def __init__(self, network: nn.Module) -> None:
         tables = [module for module in network.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
         for table in tables:
-            table.sparse = allow_sparse and table.num_embeddings >= SPARSE_FROM_ROWS
+            table.sparse = table.num_embeddings >= SPARSE_FROM_ROWS
         sparse = [table.weight for table in tables if table.sparse]
         self.parameters = list(network.parameters())
         dense = [weight for weight in self.parameters if not any(weight is other for other in sparse)]

@@ -24,26 +24,29 @@ class Stepper:
     def __init__(
         self, network: Network, schedule: Schedule, histories: Sequences, clicks: np.ndarray, target_kinds: np.ndarray
     ) -> None:
-        """`clicks` counts each item's clicks. `target_kinds` are the codes of the kinds to predict; none is all."""
+        """`histories` are this worker's share, and `clicks` counts each item's clicks in all.
+
+        `target_kinds` are the codes of the kinds to predict; none is all.
+        """
         self.network, self.seed, self.workers = network, schedule.seed, Workers.current()
         self.batches = PackedBatches(
             histories,
             length=row_length(network),
-            batch_size=schedule.batch_size,
+            batch_size=schedule.batch_size / self.workers.size,
             horizon=schedule.horizon,
             device=network.device,
-            workers=self.workers.size,
             shuffle_baskets=network.architecture.unordered_baskets,
             target_kinds=target_kinds,
         )
+        self.batches.steps = round(self.workers.largest([float(self.batches.steps)], network.device)[0])
         self.sampler = NegativeSampler(clicks, schedule.negatives, network.device)
-        self.optimizer = Optimizer(network, allow_sparse=self.workers.allows_sparse)
-        self.objective = self.workers.wrap(Objective(network, schedule))
+        self.workers.copy_leaders(list(network.parameters()))
+        self.optimizer, self.objective = Optimizer(network), Objective(network, schedule)
 
     def rest_of_epoch(self, step: int) -> Iterator[Batch]:
         epoch, first_step = divmod(step, self.batches.steps)
         self.network.train()
-        return self.batches.epoch(_seed(self.seed, epoch), self.workers.rank, first_step)
+        return self.batches.epoch(_seed(self.seed, epoch), first_step)
 
     def step(self, batch: Batch, number: int, rate: float) -> Tensor:
         device = self.network.device
@@ -52,6 +55,7 @@ class Stepper:
         with mixed_precision(device):
             loss = self.objective(batch, *self.sampler.draw())
         loss.backward()
+        self.workers.average_gradients(list(self.optimizer.parameters))
         self.optimizer.step(rate)
         return loss.detach()
 

@@ -40,10 +40,9 @@ class Stopping:
         if scores[-1] >= max(scores):
             progress.best_epoch = len(scores)
             self.keep(weights)
-        if self.on_epoch is not None:
-            workers = Workers.current()
-            answer = self.on_epoch(dict(progress.epochs[-1])) if workers.rank == 0 else None
-            # Not any true value: a callback that only logs may pass on what `write` returned.
-            if workers.from_leader(answer is True or answer is np.True_):
-                return "stopped"
+        workers = Workers.current()
+        answer = self.on_epoch(dict(progress.epochs[-1])) if self.on_epoch is not None and workers.rank == 0 else None
+        # Not any true value: a callback that only logs may pass on what `write` returned.
+        if workers.from_leader(answer is True or answer is np.True_):
+            return "stopped"
         return "converged" if len(scores) - progress.best_epoch >= self.patience else ""

@@ -18,10 +18,11 @@ from mindrec.training.loop import Trainer
 from mindrec.training.placement import move_towards_company, reset_unclicked_ids, settle
 from mindrec.training.stepper import Stepper
 from mindrec.training.stopping import Stopping
+from mindrec.training.workers import Workers
 
-UPDATE_EPOCHS = 2
+UPDATE_EPOCHS = 1
 UPDATE_RATE = 0.5  # of the first training's
-REPLAYED = 0.5  # clicks of random users, for each click of those with new events
+REPLAYED = 1.0  # clicks of random users, for each click of those with new events
 
 
 def updated(old: Trained, ledger: Ledger, items: Features, users: Features, epochs: int | None) -> Trained:
@@ -42,6 +43,7 @@ def updated(old: Trained, ledger: Ledger, items: Features, users: Features, epoc
                 # Another night, other negatives.
                 seed=(old.schedule.seed + len(ledger.histories.items)) % 2**32,
             )
+            histories = Workers.current().share(histories)
             stepper = Stepper(network, schedule, histories, after.counts, ledger.kind_codes(old.target_events))
             outcome = Trainer(stepper, Budget(schedule, time.monotonic()), Stopping(schedule.epochs)).run().outcome
             if outcome == "interrupted":

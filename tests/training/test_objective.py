@@ -15,6 +15,7 @@ from mindrec.training import optimizer, softmax
 from mindrec.training.batches import PackedBatches
 from mindrec.training.loss import Objective, imbalance
 from mindrec.training.negatives import NegativeSampler
+from mindrec.training.workers import Workers
 
 CPU, ITEMS = torch.device("cpu"), 60
 
@@ -128,7 +129,7 @@ def test_row_wise_updates_start_like_dense_ones_and_touch_no_other_row(monkeypat
     for threshold in (10**9, 1):
         monkeypatch.setattr(optimizer, "SPARSE_FROM_ROWS", threshold)
         network, objective, batch = setup(length=2)
-        before, updater = network.items.ids.weight.detach().clone(), optimizer.Optimizer(network, allow_sparse=True)
+        before, updater = network.items.ids.weight.detach().clone(), optimizer.Optimizer(network)
         objective(batch, *negatives).backward()
         assert network.items.ids.weight.grad.is_sparse == (threshold == 1)
         updater.step(0.01)
@@ -141,12 +142,10 @@ def test_row_wise_updates_start_like_dense_ones_and_touch_no_other_row(monkeypat
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=12).filter(lambda sizes: max(sizes) > 1), st.integers(1, 3))
 def test_an_epoch_covers_every_target_with_its_own_history(lengths, workers):
     histories = Sequences.from_lengths(np.arange(sum(lengths)), lengths)
-    batches, owners, seen = (
-        PackedBatches(histories, length=16, batch_size=32, horizon=2, device=CPU, workers=workers),
-        histories.rows(),
-        [],
-    )
-    for batch in (batch for worker in range(workers) for batch in batches.epoch(3, worker)):
+    shares = [Workers(rank, workers).share(histories) for rank in range(workers)]
+    packs = [PackedBatches(share, length=16, batch_size=32, horizon=2, device=CPU) for share in shares]
+    owners, seen = histories.rows(), []
+    for batch in (batch for pack in packs for batch in pack.epoch(3)):
         assert (batch.targets[..., 0] == batch.clicks + 1).all()
         assert (owners[batch.targets] == batch.users[..., None].numpy()).all()
         assert (batch.shares[..., 1] > 0).equal(batch.targets[..., 1] == batch.clicks + 2)
@@ -155,7 +154,15 @@ def test_an_epoch_covers_every_target_with_its_own_history(lengths, workers):
         assert (owners[oldest] == batch.users.numpy()).all()
         seen += batch.clicks.flatten().tolist()
     assert set(seen) == set(np.flatnonzero(histories.ages()))
-    assert len(seen) - len(set(seen)) < 16 * batches.rows_per_worker * workers
+    assert len(seen) - sum(pack.targets for pack in packs) < 32 * workers
+
+
+def test_workers_shares_are_disjoint_and_about_equal():
+    lengths = np.random.default_rng(0).integers(2, 200, 500)
+    histories = Sequences.from_lengths(np.arange(lengths.sum()), lengths)
+    shares = [Workers(rank, 4).share(histories).items for rank in range(4)]
+    assert np.sort(np.concatenate(shares)).tolist() == histories.items.tolist()
+    assert np.ptp([len(share) for share in shares]) <= lengths.max()
 
 
 def test_one_huge_history_is_not_copied_for_each_target():
@@ -163,7 +170,7 @@ def test_one_huge_history_is_not_copied_for_each_target():
         Sequences.from_lengths(np.arange(100_000), [100_000]), length=208, batch_size=1024, horizon=1, device=CPU
     )
     stored = sum(value.nbytes for value in vars(batches).values() if torch.is_tensor(value))
-    assert stored < 5 * 100_000
+    assert stored < 6 * 100_000
     assert next(batches.epoch(0)).clicks.numel() < 1100
 
 

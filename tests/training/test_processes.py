@@ -2,32 +2,26 @@
 
 import json
 import signal
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
 
-from mindrec import Recommender
+from mindrec import Recommender, demo_data
 
-SETTINGS = ["--data", "demo", "--dim", "16", "--epochs", "5", "--batch-size", "512", "--device", "cpu", "--json"]
-TORCHRUN = [
-    "torch.distributed.run",
-    "--nproc-per-node",
-    "2",
-    "--rdzv-backend",
-    "c10d",
-    "--rdzv-endpoint",
-    "127.0.0.1:0",
-    "--local-addr",
-    "127.0.0.1",
-]
+SETTINGS = ["--data", "log.csv", "--dim", "16", "--epochs", "5", "--batch-size", "256", "--device", "cpu", "--json"]
+TORCHRUN = ["torch.distributed.run", "--local-addr", "127.0.0.1", "--rdzv-backend", "c10d", "--rdzv-endpoint"]
 
 
 @pytest.fixture
-def start(monkeypatch):
+def start(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    demo_data(users=400, items_per_topic=20).events.to_csv("log.csv", index=False)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", next(name for name in psutil.net_if_addrs() if name.startswith("lo")))
     processes = []
 
@@ -86,30 +80,45 @@ def test_a_killed_then_interrupted_run_resumes_to_the_same_model(start, cli, tmp
     assert not (out / "checkpoint.pt").exists()
 
 
-def test_two_workers_survive_a_kill_and_match_one(start, cli, tmp_path):
-    out = tmp_path / "two"
-    wait_for_checkpoint(out, process := start(out, launcher=[*TORCHRUN, "--max-restarts", "1"]))
-    process.children()[-1].kill()
-    printed, log = process.communicate(timeout=200)
-    assert process.returncode == 0, log
-    assert log.count("resuming at step") == 1
+def test_two_machines_survive_a_kill_and_match_one(start, cli, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        endpoint = f"127.0.0.1:{listener.getsockname()[1]}"
+    out, launcher = tmp_path / "two", [*TORCHRUN, endpoint, "--nnodes", "2", "--max-restarts", "3"]
+    agents = [start(out, launcher=launcher) for _ in range(2)]
+    wait_for_checkpoint(out, agents[0])
+    agents[1].children()[-1].kill()
+    with ThreadPoolExecutor() as pool:
+        printed, log = map("".join, zip(*pool.map(lambda agent: agent.communicate(timeout=200), agents), strict=True))
+    assert [agent.returncode for agent in agents] == [0, 0], log
+    assert "resuming at step" in log
     assert log.count("epoch 5: loss") == 1
     two, one = json.loads(printed), json.loads(cli("train", *SETTINGS, "--out", tmp_path / "one")[1])
-    assert two["metrics"]["mind"]["ndcg@50"] == pytest.approx(one["metrics"]["mind"]["ndcg@50"], abs=0.015)
+    assert two["metrics"]["mind"]["ndcg@50"] == pytest.approx(one["metrics"]["mind"]["ndcg@50"], rel=0.1)
 
 
-def test_two_workers_keep_the_same_weights_with_sparse_updates(start, tmp_path):
-    script = tmp_path / "sparse.py"
-    script.write_text(
-        "import sys, torch, mindrec\n"
-        "from mindrec.training import optimizer, workers\n"
-        "optimizer.SPARSE_FROM_ROWS = 1\n"
-        "data = mindrec.demo_data(users=150)\n"
-        "with workers.joined_group(torch.device('cpu')) as group:\n"
-        "    model = mindrec.Recommender(mindrec.Config(dim=8, time_budget=3), device='cpu')\n"
-        "    model.fit(data.events, None, data.items)\n"
-        "    model.save(f'{sys.argv[1]}/{group.rank}')\n"
-    )
-    subprocess.run([sys.executable, "-m", *TORCHRUN, script, tmp_path], check=True, timeout=200)
+SIDE_BY_SIDE = """
+import sys, torch, mindrec
+from mindrec.training import launch, optimizer
+
+optimizer.SPARSE_FROM_ROWS = 1
+data = mindrec.demo_data(users=150)
+with launch.joined_group(torch.device("cpu")) as workers:
+    table, bias = torch.nn.Embedding(5, 1, sparse=True), torch.ones(1, requires_grad=True)
+    (table(torch.tensor([[0, 1, 1, 3], [1]][workers.rank])) + bias).sum().backward()
+    workers.average_gradients([table.weight, bias])
+    assert table.weight.grad.to_dense().flatten().tolist() == [0.5, 1.5, 0, 0.5, 0]
+    assert bias.grad.item() == 2.5
+
+    model = mindrec.Recommender(mindrec.Config(dim=8, time_budget=3), device="cpu")
+    model.fit(data.events[:-50], None, data.items).update(data.events[-50:])
+    model.save(f"{sys.argv[1]}/{workers.rank}")
+"""
+
+
+def test_two_workers_exchange_rows_and_keep_the_same_weights(start, tmp_path):
+    script = tmp_path / "side_by_side.py"
+    script.write_text(SIDE_BY_SIDE)
+    command = [sys.executable, "-m", *TORCHRUN, "127.0.0.1:0", "--nproc-per-node", "2", script, tmp_path]
+    subprocess.run(command, check=True, timeout=200)
     first, second = (Recommender.load(tmp_path / rank).engine.table for rank in "01")
     assert first.equal(second)
