@@ -4,12 +4,14 @@ FAISS ?= $(if $(wildcard .venv/.ready-gpu),gpu,cpu)
 OTHER := $(filter-out $(FAISS),cpu gpu)
 BIN := .venv/bin
 READY := .venv/.ready-$(FAISS)
+# Development pins torch; the package itself accepts 2.6 or later. faiss-gpu needs CUDA 12, which torch left at 2.11.
+TORCH := $(if $(filter gpu,$(FAISS)),2.10.0,2.13.0)
 
 ifneq ($(words $(OTHER)),1)
 $(error FAISS must be cpu or gpu, not "$(FAISS)")
 endif
 
-.PHONY: train mnist test lint install
+.PHONY: train mnist test lint install gpu-check
 
 train: $(READY)
 	$(BIN)/python -m mindrec.train --data movielens
@@ -20,6 +22,9 @@ mnist: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest
 
+gpu-check: $(READY)
+	$(BIN)/python pipelines/gpu_check.py $(if $(TOY),--toy)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,7 +33,6 @@ lint: $(READY)
 
 install: $(READY)
 
-# Development pins torch; the package itself accepts 2.6 or later.
 # Both faiss wheels hold the same files, so removing one would break the other: when switching, both go first.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -36,6 +40,6 @@ $(READY): pyproject.toml
 		$(BIN)/python -m pip uninstall --quiet --yes faiss-cpu faiss-gpu; \
 	fi
 	rm -f .venv/.ready-$(OTHER)
-	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet torch==$(TORCH)
 	$(BIN)/python -m pip install --quiet --editable ".[$(FAISS),serve,onnx,dev]"
 	touch $@

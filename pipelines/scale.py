@@ -3,6 +3,8 @@
 import argparse
 import logging
 import tempfile
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +15,13 @@ import pyarrow.csv
 from common import hardware, isolated, peak_gib, print_table, timed
 
 import mindrec
+from mindrec.data.ledger import Ledger
 
 CLICKS_PER_USER, ITEMS_PER_TOPIC = 20, 500
 
 
 def generate(events: int, items: int) -> pd.DataFrame:
-    """Each user clicks in two topics, with a long tail inside each. Every item occurs."""
+    """Each user clicks in two topics over 90 days, with a long tail inside each. Every item occurs."""
     rng = np.random.default_rng(0)
     users = np.arange(events) // CLICKS_PER_USER
     topics = rng.integers(items // ITEMS_PER_TOPIC, size=(users[-1] + 1, 2))[users, rng.integers(2, size=events)]
@@ -31,34 +34,27 @@ def generate(events: int, items: int) -> pd.DataFrame:
     slot = turn // np.maximum(1, sizes // ITEMS_PER_TOPIC)
     chosen = spread & (slot < ITEMS_PER_TOPIC)
     clicks[order[chosen]] = topics[order[chosen]] * ITEMS_PER_TOPIC + slot[chosen]
-    return pd.DataFrame({"user_id": users, "item_id": clicks, "timestamp": 1_700_000_000 + np.arange(events)})
+    times = 1_700_000_000 + np.sort(rng.integers(90 * 86_400, size=(users[-1] + 1, CLICKS_PER_USER))).ravel()[:events]
+    return pd.DataFrame({"user_id": users, "item_id": clicks, "timestamp": times})
 
 
 def train(events: int, epochs: int) -> dict[str, Any]:
+    """The default settings but for the epochs. Calls are medians over 200 users, asked one by one."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    log = generate(events, events // 5)
-    train, test = mindrec.split(log)
-    model, test = mindrec.Recommender(mindrec.Config(epochs=epochs, dim=64)), test.sample(2000)
-    row: dict[str, Any] = {
-        "events": f"{events:,}",
-        "items": f"{log['item_id'].nunique():,}",
-        "fit s": timed(lambda: model.fit(train)),
-    }
-    row["of which index s"] = row["fit s"] - model.learning_curve["seconds"].max()
-    row["HR@50"] = mindrec.evaluate(model, test)["hit_rate@50"].mean()
-    row["baselines s"] = timed(
-        lambda: [mindrec.evaluate(each.fit(train), test) for each in (mindrec.Popular(), mindrec.ItemKNN())]
-    )
+    log, model = generate(events, events // 5), mindrec.Recommender(mindrec.Config(epochs=epochs))
+    items, users = log["item_id"].unique(), log["user_id"].unique()[-200:]
+    row: dict[str, Any] = {"events": f"{events:,}", "items": f"{len(items):,}", "fit s": timed(lambda: model.fit(log))}
     row["peak GiB"] = peak_gib()
-    users = range(200)
+    model.set_items(pd.DataFrame({"item_id": items, "percent": np.random.default_rng(0).random(len(items)) * 100}))
     with tempfile.TemporaryDirectory() as folder:
         model.save(folder)
         exact = mindrec.Recommender.load(folder, index="exact")
-    for name, each in ("ms a call", model), ("exact ms", exact):
-        row[name] = 1000 * np.median([timed(lambda: each.recommend([user])) for user in users])  # noqa: B023
-    row["recall@10 of exact"] = (
-        len(model.recommend(users).merge(exact.recommend(users), on=["user_id", "item_id"])) / 2000
-    )
+    for when, where in product(("later", "now"), (None, "percent<50", "percent<1")):
+        ask, label = partial(model.recommend, when=when, where=where), f"{when}, {where or 'all'}"
+        row[f"{label}, ms"] = 1000 * np.median([timed(partial(ask, [user])) for user in users])
+        lists = ask(users), exact.recommend(users, when=when, where=where)
+        row[f"{label}, recall@10"] = len(pd.merge(*lists, on=["user_id", "item_id"])) / len(lists[1])
+    row["exact search, ms"] = 1000 * np.median([timed(partial(exact.recommend, [user])) for user in users[:30]])
     return row
 
 
@@ -75,7 +71,7 @@ def prepare(path: Path) -> dict[str, Any]:
     """Read a CSV file, split it, and build the integer histories that every model starts from."""
     read: list[pd.DataFrame] = []
     seconds = timed(lambda: read.append(mindrec.read_interactions(path)))
-    preparing = timed(lambda: mindrec.Popular().fit(mindrec.split(read[0])[0]))
+    preparing = timed(lambda: Ledger.of(mindrec.split(read[0])[0]))
     return {"events": f"{len(read[0]):,}", "read s": seconds, "split and prepare s": preparing, "peak GiB": peak_gib()}
 
 
@@ -88,7 +84,7 @@ def main() -> None:
     print(hardware())
     if "train" in args.parts:
         rows = [isolated(train, events // args.shrink, args.epochs) for events in (500_000, 5_000_000)]
-        print_table(with_ratios(rows))
+        print_table([{"": key, "small": rows[0][key], "large": rows[1][key]} for key in rows[0]])
     if "prepare" in args.parts:
         rows = []
         with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,6 @@
-"""Training speed and memory against torch-rechub's MIND, each in a process of its own.
+"""Speed against torch-rechub's MIND and implicit's ALS, each in a process of its own.
 
-The peer is needed for this benchmark only: `pip install --no-deps torch-rechub==0.9.0`.
+The part `als` needs `pip install implicit==0.7.3`.
 """
 
 import argparse
@@ -8,13 +8,14 @@ import contextlib
 import io
 import time
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from common import hardware, isolated, load, peak_gib, print_table, timed
+from common import fitted, hardware, isolated, leave_one_out, load, peak_gib, print_table, timed
+from scipy import sparse
 
 import mindrec
 
@@ -128,9 +129,60 @@ def our_time_to_goal() -> dict[str, Any]:
     return {"model": "mindrec default", "epochs": epochs, "HR@10": hit_rate, "seconds": seconds}
 
 
+def call_times() -> list[dict[str, Any]]:
+    """One user with 50 clicks: the peer's user tower alone, and all of `recommend`. They take turns, to share noise."""
+    data = load("ml-100k")
+    train, valid, _ = leave_one_out(data.events)
+    model, peer = fitted(mindrec.Config(), train, valid, data.items, data.users), Peer(data.events.head(20_000))
+    peer.model.eval().mode = "user"
+    longest = int(np.argmax((peer.test["hist_item"] > 0).sum(axis=1)))
+    inputs = {name: torch.tensor(peer.test[name][longest], device=DEVICE)[None] for name in ("user", "hist_item")}
+    history = train["item_id"].unique()[:WINDOW].tolist()
+    calls = {
+        "torch-rechub's user tower": torch.no_grad()(partial(peer.model.user_tower, inputs)),
+        "mindrec's `recommend(history=)`": partial(model.recommend, history=history),
+    }
+    medians = 1000 * np.median([[timed(call) for call in calls.values()] for _ in range(1000)], axis=0)
+    return [{"call": name, "ms": ms, "ratio": ms / medians[0]} for name, ms in zip(calls, medians, strict=True)]
+
+
+def beside_als(name: str) -> list[dict[str, Any]]:
+    """Leave-one-out, in processor seconds. ALS is tuned on validation, and only its best setting's fit is timed."""
+    from implicit.cpu.als import AlternatingLeastSquares
+
+    data = load(name)
+    train, valid, test = leave_one_out(data.events)
+    users, items = (pd.Index(train[column].unique()) for column in ("user_id", "item_id"))
+
+    def matrix(events: pd.DataFrame) -> sparse.csr_matrix:
+        events = events[events["item_id"].isin(items)]
+        places = users.get_indexer(events["user_id"]), items.get_indexer(events["item_id"])
+        return sparse.csr_matrix((np.ones(len(events), np.float32), places), (len(users), len(items)))
+
+    def scores(als: Any, holdout: mindrec.Holdout) -> pd.Series:
+        found = als.recommend(np.arange(len(users)), matrix(holdout.history), N=10, recalculate_user=True)[0]
+        lists = pd.DataFrame({"user_id": users.repeat(10), "item_id": items[found.ravel()]})
+        return mindrec.evaluate(lists, holdout, k=10)[["hit_rate@10", "ndcg@10"]].mean()
+
+    trials = []
+    for factors, alpha, penalty in product((32, 128), (2, 20), (10, 100)):
+        als, started = AlternatingLeastSquares(factors, penalty, alpha, random_state=0), time.process_time()
+        als.fit(matrix(train), show_progress=False)
+        seconds = time.process_time() - started
+        trials.append((scores(als, valid)["ndcg@10"], seconds, als))
+    _, seconds, als = max(trials, key=lambda trial: trial[0])
+    model = fitted(mindrec.Config(), train, valid, data.items, data.users)
+    ours = mindrec.evaluate(model, test, k=10)[["hit_rate@10", "ndcg@10"]].mean()
+    return [
+        {"data": name, "model": "ALS", **scores(als, test), "fit s": seconds},
+        {"data": name, "model": "mindrec", **ours, "fit s": model.engine.notes["seconds"]},
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["throughput", "time-to-accuracy"])
+    parser.add_argument("parts", nargs="*", default=["throughput", "time-to-accuracy", "call", "als"])
+    parser.add_argument("--data", nargs="+", default=["ml-100k", "ml-1m", "beauty"], help="for the part als")
     parser.add_argument("--peer-steps", type=int, default=150)
     parser.add_argument("--peer-epochs", type=int, default=15)
     args = parser.parse_args()
@@ -150,6 +202,10 @@ def main() -> None:
     if "time-to-accuracy" in args.parts:
         rows = [isolated(peer_time_to_goal, args.peer_epochs), isolated(our_time_to_goal)]
         print_table([{**row, "speed ratio": rows[0]["seconds"] / row["seconds"]} for row in rows])
+    if "call" in args.parts:
+        print_table(call_times())
+    if "als" in args.parts:
+        print_table([row for name in args.data for row in beside_als(name)])
 
 
 if __name__ == "__main__":

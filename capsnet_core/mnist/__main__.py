@@ -30,6 +30,7 @@ def _parser() -> Parser:
     add("--test-images", type=between(1, 10_000), help="score only the first so many")
     add("--validate", action="store_true", help="score on a held-out sixth of the training digits, for tuning")
     add("--learning-rate", type=between(1e-8, 1.0))
+    add("--batch-size", type=between(1, 4096), help="by default 256 on the full schedule, and 16 on the short one")
     add("--seed", type=between(0, 2**32 - 1), default=0)
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--compile", action="store_true", help="torch.compile the step, with CUDA graphs; meant for a GPU")
@@ -57,7 +58,7 @@ def _run(args: argparse.Namespace) -> None:
         log.info("short schedule: %d images. --epochs or a GPU gives the full one", images)
     test = test.take(slice(args.test_images or (None if full else task.short_test_images)))
     batch_size, rate = (256, 2e-3) if full else (16, 1e-3)
-    rate = args.learning_rate or rate
+    batch_size, rate = args.batch_size or batch_size, args.learning_rate or rate
     run = Run(args.task, args.model, args.iterations, args.reconstruction, images, batch_size, rate, args.seed)
     result = run_experiment(run, train.to(device), test.to(device), out, resume=args.resume, compiled=args.compile)
     schedule, source = "full" if full else "short", "a 5,000-digit sample of MNIST" if is_sample else "MNIST"

@@ -1,0 +1,128 @@
+"""Everything that depends on a GPU, checked on this machine's, as one table. `--toy` rehearses it on a CPU."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from common import hardware, load, print_table, timed
+from training_speed import PEER_BATCH, Peer
+
+import mindrec
+from capsnet_core.mnist.data import Digits, load_mnist
+from capsnet_core.mnist.experiments import run_experiment
+from capsnet_core.mnist.training import Run
+from mindrec.data.sequences import Sequences
+from mindrec.retrieval.choice import build_index
+
+ROOT = Path(__file__).parents[1]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Row(NamedTuple):
+    check: str
+    result: str
+    passed: bool | None = None  # None for a figure that has no pass mark
+
+
+def cuda_tests(toy: bool) -> Iterator[Row]:
+    """On a CPU they are all skipped, so a toy run collects one file's."""
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", "0", "tests/retrieval" if toy else "tests"]
+    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        print(done.stdout, file=sys.stderr)
+    yield Row("CUDA tests", done.stdout.strip().rpartition("\n")[2], done.returncode == 0)
+
+
+def recommender(toy: bool) -> Iterator[Row]:
+    events = (mindrec.demo_data(users=100) if toy else load("ml-100k")).events
+    model = mindrec.Recommender(mindrec.Config(epochs=2), device=DEVICE).fit(events)
+    users = events["user_id"].unique()
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(folder)
+        oracle = mindrec.Recommender.load(folder, device="cpu", index="exact")
+    for when in ("now", "later"):
+        ours, theirs = (each.recommend(users, when=when)[["user_id", "item_id"]] for each in (model, oracle))
+        shared = len(ours.merge(theirs)) / len(theirs)
+        yield Row(f"top 10 for {when}, shared with exact search on the CPU", f"{shared:.2%}", shared >= 0.99)
+
+
+def training(toy: bool) -> Iterator[Row]:
+    """The peer's rate counts its steps alone, so a part of the log is enough for it. Ours counts all of `fit`."""
+    events = (mindrec.demo_data(users=100) if toy else load("ml-1m")).events
+    peer, steps, epochs = Peer(events.head(200_000)), 2 if toy else 150, 1 if toy else 3
+    peer.train(1)
+    theirs = steps * PEER_BATCH / peer.train(steps)
+    model = mindrec.Recommender(mindrec.Config(epochs=epochs), device=DEVICE)
+    ours = epochs * (len(events) - events["user_id"].nunique()) / timed(lambda: model.fit(events))
+    yield Row("training, targets a second", f"{ours:,.0f}, {ours / theirs:.1f} times torch-rechub's {theirs:,.0f}")
+
+
+def search(toy: bool) -> Iterator[Row]:
+    """Unit vectors around 1,000 centres, and 1,000 users with four interests each."""
+    torch.manual_seed(0)
+    items, users = (4000, 50) if toy else (1_000_000, 1000)
+    centres = torch.randn(items // 1000, 64, device=DEVICE)
+
+    def scattered(*shape: int) -> torch.Tensor:
+        noise = torch.randn(*shape, 64, device=DEVICE)
+        return torch.nn.functional.normalize(centres[torch.randint(len(centres), shape)] + noise, dim=-1)
+
+    vectors, interests, sample = scattered(items), scattered(users, 4), scattered(300, 4)
+    exact = None
+    for kind, floor in {"exact": None, "faiss": 0.99, "ivf": 0.9}.items():
+        index = build_index(kind, vectors, lambda: sample)
+        ask = partial(index.search, interests, 50, Sequences.empty(users))
+        found, seconds = ask()[0], timed(ask)
+        exact = found if exact is None else exact
+        recall = np.mean([np.isin(theirs, ours).mean() for ours, theirs in zip(found, exact, strict=True)])
+        result = f"{users / seconds:,.0f} users a second, recall@50 {recall:.3f}, by {type(index).__name__}"
+        is_faiss = type(index).__name__ == "FaissIndex"
+        yield Row(f"search of {items:,} items, `{kind}`", result, floor and bool(is_faiss and recall >= floor))
+
+
+def capsnet(toy: bool) -> Iterator[Row]:
+    """A toy run learns to tell a bar's row, since it must not download."""
+    if toy:
+        labels = torch.arange(40) % 2
+        bars = (torch.arange(28) // 7 == 1 + labels[:, None])[:, :, None].expand(-1, -1, 28)
+        train = test = Digits(255 * bars.to(torch.uint8), labels)
+    else:
+        train, test, _ = load_mnist()
+    images, batch_size = (96, 16) if toy else (10 * len(train.labels), 256)
+    run, device = Run("digits", "capsnet", 3, 0.003, images, batch_size, 2e-3, 0), torch.device(DEVICE)
+    with tempfile.TemporaryDirectory() as folder:
+        result = run_experiment(run, train.to(device), test.to(device), Path(folder))
+    error, speed = result["test_error"], images / result["train_seconds"]
+    yield Row(
+        f"CapsNet, {images:,} images", f"{error:.2%} error, {speed:,.0f} images a second", None if toy else error < 0.01
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--toy", action="store_true", help="tiny generated data, on whatever device there is")
+    toy = parser.parse_args().toy
+    if DEVICE == "cpu" and not toy:
+        parser.error("torch sees no CUDA GPU; --toy runs the same steps on a CPU")
+    rows: list[Row] = []
+    for step in (cuda_tests, recommender, training, search, capsnet):
+        print(f"{step.__name__} ...", file=sys.stderr)
+        try:
+            rows.extend(step(toy))
+        except Exception as error:  # the other steps still have something to tell
+            rows.append(Row(step.__name__, f"{type(error).__name__}: {error}".splitlines()[0], False))
+    print(f"{hardware()}, torch {torch.__version__}\n")
+    marks = {True: "ok", False: "FAILED", None: ""}
+    print_table([{"check": row.check, "result": row.result, "": marks[row.passed]} for row in rows])
+    return int(any(row.passed is False for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
