@@ -54,8 +54,8 @@ class Trained(NamedTuple):
 class Engine(Lister):
     """A change gives a new engine that shares what stayed the same, so a reader never sees half of one.
 
-    `ranking` is None for a model that was fitted without times. `stored_interests` has every user's, where an encoder
-    makes them slow to compute and they are few. `notes` is saved with the model, for the commands' own use.
+    `ranking` is None for a model that was fitted without times. `stored_interests` has every user's, if they are few,
+    which spares a call the network. `notes` is saved with the model, for the commands' own use.
     """
 
     trained: Trained
@@ -84,7 +84,7 @@ class Engine(Lister):
     def with_stored_interests(self, changed: np.ndarray | None = None) -> "Engine":
         architecture, old = self.trained.network.architecture, self.stored_interests
         shape = (len(self.ledger.users), architecture.interests, architecture.dim)
-        if not architecture.encoder_layers or 4 * math.prod(shape) > MAX_STORED_BYTES:
+        if 4 * math.prod(shape) > MAX_STORED_BYTES:
             return self if old is None else replace(self, stored_interests=None)
         stored = self.table.new_zeros(shape)
         if old is None or changed is None:
@@ -104,7 +104,9 @@ class Engine(Lister):
         if ranking is not None:
             before = self.ledger.histories.take(users[users < len(self.ledger.users)])
             ranking = replace(ranking, trend=ranking.trend.following(ledger, before, ledger.histories.take(users)))
-        engine = replace(self, ledger=ledger, ranking=ranking).with_stored_interests(users)
+        engine = replace(self, ledger=ledger, ranking=ranking)
+        if self.stored_interests is not None:
+            engine = engine.with_stored_interests(users)
         retyped = ledger.items.is_integer != self.ledger.items.is_integer
         return engine.with_attributes(self.rules.attributes) if retyped else engine
 

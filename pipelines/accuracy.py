@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import pandas as pd
-from common import amazon_titles, fitted, gain, leave_one_out, load, run_parts, with_margin
+from common import catalogue, fitted, gain, leave_one_out, load, run_parts, titled, with_margin
 
 import mindrec
 from mindrec import Config
@@ -55,7 +55,7 @@ def ablation(name: str) -> list[dict[str, Any]]:
     runs = [(label, Config(**SMALL, **change), data.items) for label, change in changes.items()]
     runs.append(("no attributes", Config(**SMALL), None))
     if name in ("beauty", "toys"):
-        runs.append(("with titles", Config(**SMALL), data.items.merge(amazon_titles(name), how="left")))
+        runs.append(("with titles", Config(**SMALL), catalogue(name).merge(titled(name), how="left")))
     runs += [
         (f"the `{preset}` preset", Config.preset(preset, **SMALL), data.items)
         for preset in ("paper", "comirec-dr", "comirec-sa")

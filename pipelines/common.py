@@ -50,7 +50,16 @@ def load(name: str) -> mindrec.Dataset:
     return mindrec.read_dataset(log, items=attributes if name.startswith(("beauty", "toys")) else None)
 
 
-def amazon_titles(name: str) -> pd.DataFrame:
+def catalogue(name: str) -> pd.DataFrame:
+    if (items := load(name).items) is None:
+        sys.exit(f"{name} has no item features")
+    return items
+
+
+def titled(name: str) -> pd.DataFrame:
+    """The items with their titles, which the Amazon sets keep in a file of their own."""
+    if name not in LOGS:
+        return catalogue(name)
     return mindrec.read_features(data_path(LOGS[name]).with_name("titles.csv.gz"))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from common import amazon_titles, fitted, gain, leave_one_out, load, run_parts, with_margin
+from common import catalogue, fitted, gain, leave_one_out, load, run_parts, titled, with_margin
 
 import mindrec
 from mindrec import Config
@@ -53,7 +53,7 @@ def new_items(name: str) -> list[dict[str, Any]]:
     """Items first taken after the cut are given by their titles alone."""
     data = load(name)
     train, test = mindrec.split(data.events, "time", fraction=0.2)
-    titles = data.items if name == "shop" else amazon_titles(name)
+    titles = titled(name)
     model, test = fitted(Config(), train, None, titles), test.sample(2000)
     new = titles[~titles["item_id"].isin(train["item_id"])]
     wanted = test.targets[test.targets["item_id"].isin(new["item_id"])]
@@ -74,7 +74,7 @@ def flooding(name: str) -> list[dict[str, Any]]:
     """The catalogue is made ten times as large, with never-clicked copies of the items' features."""
     data = load(name)
     train, valid, test = leave_one_out(data.events)
-    first_free = data.items["item_id"].max() + 1
+    first_free = catalogue(name)["item_id"].max() + 1
     copies = pd.concat([data.items] * (CATALOGUE_FACTOR - 1), ignore_index=True)
     copies["item_id"] = first_free + copies.index
     plain = fitted(Config(), train, valid, data.items, data.users)

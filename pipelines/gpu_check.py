@@ -20,6 +20,7 @@ from capsnet_core.mnist.experiments import run_experiment
 from capsnet_core.mnist.training import Run
 from mindrec.data.sequences import Sequences
 from mindrec.retrieval.choice import build_index
+from mindrec.retrieval.faiss_index import FaissIndex
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -83,8 +84,8 @@ def search(toy: bool) -> Iterator[Row]:
         exact = found if exact is None else exact
         recall = np.mean([np.isin(theirs, ours).mean() for ours, theirs in zip(found, exact, strict=True)])
         result = f"{users / seconds:,.0f} users a second, recall@50 {recall:.3f}, by {type(index).__name__}"
-        is_faiss = type(index).__name__ == "FaissIndex"
-        yield Row(f"search of {items:,} items, `{kind}`", result, floor and bool(is_faiss and recall >= floor))
+        passed = None if floor is None else bool(isinstance(index, FaissIndex) and recall >= floor)
+        yield Row(f"search of {items:,} items, `{kind}`", result, passed)
 
 
 def capsnet(toy: bool) -> Iterator[Row]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from common import amazon_titles, fitted, leave_one_out, load, run_parts, timed, with_margin
+from common import fitted, leave_one_out, load, run_parts, timed, titled, with_margin
 from sklearn.metrics import adjusted_rand_score
 
 import mindrec
@@ -35,9 +35,8 @@ def planted(name: str) -> list[dict[str, Any]]:
 def topics(name: str) -> list[dict[str, Any]]:
     """Separation, by labels that the model has not seen."""
     model, _ = trained(name, features=name != "ml-100k")
-    labels = amazon_titles(name) if name == "beauty" else load(name).items
     column = "genres" if name == "ml-100k" else "title"
-    return [{"labels": column, "separation": separation(model, labels[["item_id", column]]).value}]
+    return [{"labels": column, "separation": separation(model, titled(name)[["item_id", column]]).value}]
 
 
 def explanations(name: str) -> list[dict[str, Any]]:
@@ -75,7 +74,7 @@ def shelves(name: str) -> list[dict[str, Any]]:
     """Twenty users' shelves, to be read."""
     model, test = trained(name)
     if name != "ml-100k":
-        model.set_items(amazon_titles(name) if name == "beauty" else load(name).items)
+        model.set_items(titled(name))
     found = model.shelves(test.sample(20).users().ids, k=3, attributes="title")
     return [
         {"user": user, "shelf": rows["label"].iloc[0][:60], "items": "; ".join(rows["title"].str[:40].fillna(""))}

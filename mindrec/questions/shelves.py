@@ -52,7 +52,7 @@ def shelves_of(engine: Engine, query: Query, options: Options) -> list[Shelf]:
     shelves: list[Shelf] = []
     has_clicks = query.histories.lengths > 0
     if len(cold := np.flatnonzero(~has_clicks)):
-        for row, items, scores, _ in zip(cold, *engine.lists(query.take(cold), options), strict=True):
+        for row, items, scores, _ in zip(cold.tolist(), *engine.lists(query.take(cold), options), strict=True):
             shelves.append(Shelf(row, -1, -1, None, items[items >= 0], scores[items >= 0]))
     for rows in blocks(
         len(query), max(options.k * POOL, NEIGHBOURHOOD) * engine.trained.network.architecture.interests

@@ -83,7 +83,7 @@ class Fit:
             checkpoints = Checkpoints(checkpoint, self.settings.as_config(), data, resume=resume)
         stepper = self._stepper(replace(ledger, histories=histories), schedule, checkpoints)
         # What a time budget must still cover after the last step: the index, users' interests and the ranking.
-        reserve = ledger.catalogue * 4e-5 + min(len(histories), 65_536) * 3e-4 * architecture.encoder_layers
+        reserve = ledger.catalogue * 4e-5 + min(len(histories), 65_536) * (1e-4 + 3e-4 * architecture.encoder_layers)
         if rehearses and math.isfinite(schedule.time_budget):
             reserve += schedule.time_budget * REHEARSAL_SHARE / (1 + REHEARSAL_SHARE) + self._ranking_seconds
         budget = Budget(schedule, self.started, reserve)
