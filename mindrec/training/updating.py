@@ -20,7 +20,10 @@ from mindrec.training.stepper import Stepper
 from mindrec.training.stopping import Stopping
 from mindrec.training.workers import Workers
 
-UPDATE_EPOCHS = 1
+MAX_EPOCHS = 3
+# Of the log's size, in all of an update's epochs, unless one has more. Histories that came up every night would be
+# learned by heart.
+MAX_WORK = 0.3
 UPDATE_RATE = 0.5  # of the first training's
 REPLAYED = 1.0  # clicks of random users, for each click of those with new events
 
@@ -35,9 +38,10 @@ def updated(old: Trained, ledger: Ledger, items: Features, users: Features, epoc
         move_towards_company(network, ledger)
         histories = _lessons(ledger.histories, network.users.reach, old.schedule.seed)
         if histories.lengths.max(initial=0) > 1:
+            affordable = int(MAX_WORK * len(ledger.histories.items) / len(histories.items))
             schedule = replace(
                 old.schedule,
-                epochs=epochs or UPDATE_EPOCHS,
+                epochs=epochs or max(1, min(affordable, MAX_EPOCHS)),
                 time_budget=math.inf,
                 learning_rate=old.schedule.learning_rate * UPDATE_RATE,
                 # Another night, other negatives.
