@@ -14,7 +14,7 @@ from mindrec.engine import Engine
 from mindrec.training.fitting import Fit
 from mindrec.training.rehearsal import Rehearsal
 
-USERS = 2000
+USERS = 8000
 MODES = {"new items": True, "with repeats": False}
 TARGET_KINDS = {"taobao": "purchase", "deskdrop": "like"}
 CART = 3
