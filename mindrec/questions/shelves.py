@@ -21,6 +21,7 @@ from mindrec.retrieval.index import Lists
 CONTEXT_SHARE = 0.3  # in a shelf's search; in an interest the context dominates, and all shelves would look alike
 POOL = 2  # times k: how many of a topic's nearest items the ranking chooses among
 MIN_CATEGORY_SHARE = 0.4
+NUMBER_WEIGHT = 0.3  # as a label, a year or a code says less than a word
 NEIGHBOURHOOD = 30
 SAME_NEIGHBOURHOOD = 0.4  # the share of it from which two shelves would show much the same
 
@@ -93,7 +94,7 @@ def _shelves(engine: Engine, query: Query, options: Options) -> list[Shelf]:
         items, own_scores = pairs.items[own], scores[own]
         for number, places in enumerate(_share_out(nearness[own, : len(each.interests)], options.k)):
             listed = _best(engine, items[places], own_scores[places], options)
-            category = _marking_category(engine, each.clicks, each.membership, number)
+            category = _marking_category(engine, each, number)
             kept = listed.items[0] >= 0
             shelf = (
                 each.interests[number],
@@ -154,8 +155,12 @@ def _best(engine: Engine, items: np.ndarray, scores: np.ndarray, options: Option
     return diversified(pool, scores, np.zeros(len(items), np.int64), groups, options.k, options.diversity)
 
 
-def _marking_category(engine: Engine, clicks: np.ndarray, membership: np.ndarray, shelf: int) -> str | None:
-    """The value that much of this topic has, and little of the catalogue and of the user's other topics."""
+def _marking_category(engine: Engine, topics: _Topics, shelf: int) -> str | None:
+    """The value that much of this topic has, and little of the catalogue and of the user's other topics.
+
+    It stands beside the central click's title, so that click must have it too.
+    """
+    clicks, membership = topics.clicks, topics.membership
     inside = membership[shelf] / membership[shelf].sum()
     outside = membership.sum(axis=0) - membership[shelf]
     best: tuple[float, str | None] = (0.0, None)
@@ -167,9 +172,12 @@ def _marking_category(engine: Engine, clicks: np.ndarray, membership: np.ndarray
         elsewhere = np.bincount(places, outside[held.rows()], len(values)) / max(outside.sum(), 1e-6)
         usual = (groups.sizes[values] / engine.ledger.catalogue + elsewhere) / 2
         marks = share * np.log((share + 0.05) / (usual + 0.05)) * (share >= MIN_CATEGORY_SHARE)
-        if len(marks) and marks.max() > best[0]:
-            name = groups.names[values[marks.argmax()]]
-            best = marks.max(), name if any(map(str.isalpha, name)) else f"{column} {name}"
+        for place in np.flatnonzero(np.isin(values, groups.members[topics.centres[shelf]])):
+            name, mark = groups.names[values[place]], marks[place]
+            if not any(map(str.isalpha, name)):
+                name, mark = f"{column} {name}", mark * NUMBER_WEIGHT
+            if mark > best[0]:
+                best = mark, name
     return best[1]
 
 
