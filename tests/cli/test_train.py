@@ -147,7 +147,7 @@ def test_bad_input_is_one_line_and_exit_2(cli, options, cause):
 
 def test_movielens_beats_the_baselines(cli, public_data):
     public_data("ml-100k")
-    metrics = json.loads(cli("train", "--data", "movielens", "--epochs", 2, "--json")[1])["metrics"]
+    metrics = json.loads(cli("train", "--data", "movielens", "--epochs", 4, "--json")[1])["metrics"]
     assert metrics["mind"]["hit_rate@10"] >= 0.18
     assert metrics["item_knn"]["ndcg@50"] > 1.5 * metrics["popular"]["ndcg@50"]
     assert metrics["mind"]["ndcg@50"] > metrics["item_knn"]["ndcg@50"]

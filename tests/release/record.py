@@ -1,4 +1,4 @@
-"""Record what a release promises: `python tests/release/record.py surface|folders DESTINATION`.
+"""Record what a release promises: `python tests/release/record.py surface|folders|shop DESTINATION`.
 
 Run it on the commit that is being released, and never over an earlier record.
 """
@@ -7,6 +7,7 @@ import argparse
 import inspect
 import json
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -17,6 +18,7 @@ import capsnet_core
 import mindrec
 from capsnet_core.mnist.__main__ import main as mnist_main
 from mindrec.cli import main as mindrec_main
+from mindrec.storage.live_events import EventWriter, LiveEvent
 
 USERS = [1, 2, 3]
 HISTORY = [5, 17, 6]
@@ -99,8 +101,31 @@ def write_folders(folder):
     pd.concat(lists).to_csv(folder / "lists.csv", index=False, float_format="%.4f")
 
 
+def shop_lists(model):
+    asked = {"k": 5, "exclude_seen": False, "where": "stock>0", "attributes": ["title", "stock"]}
+    return pd.concat([model.recommend([*USERS, 77], when=when, **asked) for when in ("now", "later")])
+
+
+def write_shop(folder):
+    """What only the commands and the server store: dates, kinds, how the log was read, attributes and a live event."""
+    data, model = mindrec.demo_data(users=80, items_per_topic=8), folder / "model"
+    log = data.events.merge(data.items[["item_id", "title"]]).query("user_id != 77")
+    log["timestamp"] = pd.to_datetime(log["timestamp"], unit="s")
+    log["event"] = log["item_id"].add(log["user_id"]).mod(3).map({0: "view", 1: "purchase", 2: "purchase"})
+    log["quantity"] = (log.index % 50 > 0).astype(int)
+    with tempfile.TemporaryDirectory() as scratch:
+        log.to_csv(f"{scratch}/log.csv", index=False)
+        reading = ["--data", f"{scratch}/log.csv", "--where", "quantity>0", "--target-events", "purchase"]
+        mindrec_main(["train", *reading, "--dim", "4", "--epochs", "3", "--split", "none", "--out", str(model)])
+    (model / "report.html").unlink(missing_ok=True)
+    stock = data.items[["item_id"]].assign(stock=data.items["item_id"] % 4, available=data.items["item_id"] > 8)
+    mindrec.Recommender.load(model).set_items(stock).save(model)
+    EventWriter(model).append([[LiveEvent("77", "17", "2024-02-13T09:00:00", "purchase", True)]])
+    shop_lists(mindrec.Recommender.load(model)).to_csv(folder / "lists.csv", index=False, float_format="%.4f")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     destination = Path(sys.argv[2])
     destination.mkdir(parents=True, exist_ok=True)
-    {"surface": write_surface, "folders": write_folders}[sys.argv[1]](destination)
+    {"surface": write_surface, "folders": write_folders, "shop": write_shop}[sys.argv[1]](destination)

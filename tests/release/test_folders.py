@@ -1,5 +1,6 @@
 """What a release stored opens, whole, in every later one. Never regenerate these folders."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import pandas as pd
 import pytest
 
 from mindrec import Recommender
-from tests.release.record import HISTORY, USERS
+from tests.release.record import HISTORY, USERS, shop_lists
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FOLDERS = sorted(path.parent for path in FIXTURES.glob("format-*-variants/*/model.json"))
@@ -27,7 +28,7 @@ def assert_the_recorded_lists(model, folder):
 
 
 def test_the_folders_are_found():
-    assert len(FOLDERS) >= 9
+    assert len(FOLDERS) >= 18
 
 
 def test_it_lists_the_same_items_before_and_after_a_save(folder, tmp_path):
@@ -64,3 +65,19 @@ def test_profiles_and_stored_interests_of_format_1(tmp_path):
         np.testing.assert_allclose(listed["score"], expected["score"], atol=1e-3)
     model.update().save(tmp_path)
     assert "later" in set(Recommender.load(tmp_path).recommend([2], k=999)["item_id"])
+
+
+def test_the_ranking_attributes_and_live_event_of_format_2():
+    listed = shop_lists(Recommender.load(FIXTURES / "format-2-shop/model", device="cpu"))
+    expected = pd.read_csv(FIXTURES / "format-2-shop/lists.csv")
+    pd.testing.assert_frame_equal(listed.reset_index(drop=True), expected, check_dtype=False, atol=1e-3)
+
+
+def test_format_2_remembers_how_its_log_was_read(cli, tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-2-shop/model", tmp_path / "model")
+    rows = ["user_id,item_id,timestamp,event,quantity", "1,998,2024-02-14,view,1", "1,999,2024-02-14,view,0"]
+    (tmp_path / "day.csv").write_text("\n".join(rows) + "\n")
+    assert cli("update", "--model", folder, "--data", tmp_path / "day.csv")[0] == 0
+    model = Recommender.load(folder)
+    assert {998, 999} & set(model.item_vectors()["item_id"]) == {998}
+    assert model.interests([77])["item_id"].unique().tolist() == [17]
