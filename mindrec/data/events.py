@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from mindrec.data.ids import clean_ids, spelling
+from mindrec.data.sequences import stable_order
 from mindrec.errors import ConfigError, DataError, listing, suggestion
 from mindrec.warning import warn
 
@@ -125,7 +126,10 @@ def times_of(events: pd.DataFrame) -> np.ndarray | None:
 def history_order(events: pd.DataFrame, users: np.ndarray) -> np.ndarray:
     """Row numbers by user code, then by time. Row order decides among equal times."""
     times = times_of(events)
-    return np.argsort(users, kind="stable") if times is None else np.lexsort((times, users))
+    if times is None:
+        return stable_order(users)
+    by_time = np.argsort(times, kind="stable")
+    return by_time[stable_order(users[by_time])]
 
 
 def kinds_of(events: pd.DataFrame) -> tuple[np.ndarray, list[str]]:

@@ -59,7 +59,9 @@ class Ledger:
         if events.empty:
             return Delivery(self, np.zeros(0, np.int64))
         ledger = _prepared_for(self.with_ids(users=events["user_id"], items=events["item_id"]), events)
-        rows, users = pd.factorize(ledger.users.codes(events["user_id"]), sort=True)
+        codes = ledger.users.codes(events["user_id"])
+        is_active = np.bincount(codes) > 0
+        rows, users = (is_active.cumsum() - 1)[codes], np.flatnonzero(is_active)
         arrived = _encoded(ledger, events, rows, len(users), ledger.items.codes(events["item_id"]))
         checked = arrived.times is not None and not arrived.marked(UNTIMED).any()
         if arrived.times is not None and not checked:

@@ -31,7 +31,7 @@ class Sequences:
     @classmethod
     def from_pairs(cls, rows: np.ndarray, items: np.ndarray, count: int) -> "Sequences":
         """Group `items` into `count` rows, keeping their order within each."""
-        return cls.from_lengths(items[np.argsort(rows, kind="stable")], np.bincount(rows, minlength=count))
+        return cls.from_lengths(items[stable_order(rows)], np.bincount(rows, minlength=count))
 
     @classmethod
     def from_table(cls, table: np.ndarray) -> "Sequences":
@@ -141,3 +141,10 @@ def offsets_of(lengths: np.ndarray | list[int]) -> np.ndarray:
 def pair_keys(rows: np.ndarray, items: np.ndarray) -> np.ndarray:
     """Items from -1 (none) up give distinct keys."""
     return (rows.astype(np.int64) << 32) + items
+
+
+def stable_order(codes: np.ndarray) -> np.ndarray:
+    """A stable `argsort`. Sorting each code packed with its place reads memory in order, which `argsort` does not."""
+    keys = pair_keys(codes, np.arange(len(codes)))
+    keys.sort()
+    return keys & (2**32 - 1)

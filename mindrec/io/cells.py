@@ -110,6 +110,9 @@ def as_ids(column: pa.ChunkedArray, name: str, *, from_text: bool) -> pd.Series:
         raise DataError(f"the {name} column holds lists or records, not ids")
     if not is_text(column):
         return clean_ids(column.to_pandas().rename(name))
+    numbers = as_numbers(column) if from_text else None
+    if numbers is not None and numbers.type == pa.int64() and numbers.cast(pa.string()).equals(column):
+        return numbers.to_pandas()  # without a hash table of the ids, which slows down as it outgrows the cache
     encoded = column.dictionary_encode().combine_chunks()
     for pattern, doubt in _DOUBTFUL_IDS.items():
         if found := matching(encoded.dictionary, pattern):

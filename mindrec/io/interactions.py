@@ -54,8 +54,7 @@ def read_interactions(
         min_user_events, min_item_events: Drop rarer users and items, repeatedly, until both hold.
         encoding: That of the text files. By default Unicode, or else Western with a warning.
 
-    Returns:
-        The events. `attrs["reading"]` names the columns and encoding used, and counts the rows left out by reason.
+    The result's `attrs["reading"]` names the columns and encoding used, and counts the rows left out by reason.
     """
     reader = LogReader(user, item, time, day_first, where, event_types, min_user_events, min_item_events, encoding)
     return reader.read(source).events.drop(columns="event", errors="ignore")

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mindrec import DataError, MindrecWarning
-from mindrec.data.events import as_events
+from mindrec.data.events import as_events, history_order
 from mindrec.data.ids import Vocabulary
 from mindrec.data.ledger import MAX_KINDS, Ledger
 
@@ -196,3 +196,10 @@ def test_look_ups_accept_either_spelling_and_nothing_else():
 def test_impossible_times_are_refused(times, cause):
     with pytest.raises(DataError, match=cause):
         events(1, [1, 2], times)
+
+
+@given(st.lists(st.tuples(st.sampled_from([-1, 0, 1, 2**31 - 1]), st.integers(-2, 2)), min_size=1, max_size=30))
+def test_histories_are_ordered_by_user_then_time_then_row(rows):
+    users, times = np.array(rows).T
+    expected = sorted(range(len(rows)), key=rows.__getitem__)
+    assert history_order(pd.DataFrame({"timestamp": times}), users).tolist() == expected
