@@ -17,7 +17,7 @@ from common import hardware, isolated, peak_gib, print_table, timed
 import mindrec
 from mindrec.data.ledger import Ledger
 
-CLICKS_PER_USER, ITEMS_PER_TOPIC = 20, 500
+CLICKS_PER_USER, CLICKS_PER_ITEM, ITEMS_PER_TOPIC = 20, 5, 500
 
 
 def generate(events: int, items: int) -> pd.DataFrame:
@@ -41,7 +41,7 @@ def generate(events: int, items: int) -> pd.DataFrame:
 def train(events: int, epochs: int) -> dict[str, Any]:
     """The default settings but for the epochs. Calls are medians over 200 users, asked one by one."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    log, model = generate(events, events // 5), mindrec.Recommender(mindrec.Config(epochs=epochs))
+    log, model = generate(events, events // CLICKS_PER_ITEM), mindrec.Recommender(mindrec.Config(epochs=epochs))
     items, users = log["item_id"].unique(), log["user_id"].unique()[-200:]
     row: dict[str, Any] = {"events": f"{events:,}", "items": f"{len(items):,}", "fit s": timed(lambda: model.fit(log))}
     row["peak GiB"] = peak_gib()
@@ -78,13 +78,16 @@ def prepare(path: Path) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["train", "prepare"])
-    parser.add_argument("--epochs", type=int, default=1)
+    # After a single epoch most vectors are still noise, which no index can search quickly.
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--items", type=int, nargs="+", default=[100_000, 1_000_000], help="for the part train")
     parser.add_argument("--shrink", type=int, default=1, help="divide all sizes by this")
     args = parser.parse_args()
     print(hardware())
     if "train" in args.parts:
-        rows = [isolated(train, events // args.shrink, args.epochs) for events in (500_000, 5_000_000)]
-        print_table([{"": key, "small": rows[0][key], "large": rows[1][key]} for key in rows[0]])
+        for items in args.items:
+            row = isolated(train, items // args.shrink * CLICKS_PER_ITEM, args.epochs)
+            print_table([{"measure": key, "value": value} for key, value in row.items()])
     if "prepare" in args.parts:
         rows = []
         with tempfile.TemporaryDirectory() as folder:
