@@ -50,17 +50,18 @@ def library(folder: Path, events: pd.DataFrame, histories: pd.Series) -> None:
     print_table(rows)
 
 
-def server(folder: Path, histories: pd.Series, seconds: float) -> None:
+def server(folder: Path, histories: pd.Series, seconds: float, when: str) -> None:
     users, items = histories.index.tolist(), list({item for clicks in histories for item in clicks})
     by_user = Load("/recommend", [{"user": user} for user in users], 16)
     by_history = Load("/recommend", [{"history": clicks} for clicks in histories], 16)
     clicks = [{"events": [{"user": random.choice(users), "item": random.choice(items)}]} for _ in range(10_000)]
-    longest = {"history": random.choices(items[:200], k=10_000), "k": 1000, "diversity": 1, "when": "later"}
+    longest = {"history": random.choices(items[:200], k=10_000), "k": 1000, "diversity": 1, "when": when}
     longest["context"] = longest["history"]
+    most_ids = min(100_000, 750_000 * len(items) // len(json.dumps(items)))  # that fit in the server's largest body
     heavy = {
         "/explain": longest | {"clicks": 50, "reasons": True},
         "/shelves": longest,
-        "/recommend": longest | {"candidates": random.choices(items, k=100_000)},
+        "/recommend": longest | {"candidates": random.choices(items, k=most_ids)},
         "/recommend/batch": {"users": users[:1000], "k": 200},
         "/audience": {"item": items[0], "k": 10_000},
     }
@@ -139,12 +140,13 @@ def main() -> None:
     events, folder = load(args.data).events, args.model or Path("runs") / args.data
     if not folder.exists():
         mindrec.Recommender(mindrec.Config(epochs=1)).fit(events).save(folder)
+    events = events[events["item_id"].isin(mindrec.Recommender.load(folder).item_vectors()["item_id"])]
     histories = events.groupby("user_id")["item_id"].agg(pd.Series.tolist)
     print(hardware())
     if args.only != "server":
         library(folder, events, histories)
     if args.only != "library":
-        server(folder, histories, args.seconds)
+        server(folder, histories, args.seconds, "later" if "timestamp" in events else "now")
 
 
 if __name__ == "__main__":

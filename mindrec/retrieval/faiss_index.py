@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 TARGET_RECALL = 0.95
 RECALL_DEPTH = 50
 RESULTS_PER_SEARCH = 2**20
+MANY_EXCLUDED = 64
 
 
 def import_faiss() -> ModuleType:
@@ -127,8 +128,12 @@ class FaissIndex:
         needed = np.minimum(k + excluded.lengths, self.index.ntotal)
         # Users are grouped by depth, so that one long history doesn't deepen every search.
         groups = np.ceil(np.log2(needed))
-        for group in np.unique(groups):
-            members = np.flatnonzero(groups == group)
+        # faiss must return a batch's excluded items too. A flat index scores everything anyway, so masking is quicker.
+        is_masked = (excluded.lengths > MANY_EXCLUDED) & (not self.is_ivf and self.on_gpu is None)
+        if len(rows := np.flatnonzero(is_masked)):
+            items[rows], scores[rows] = self.exact.search(interests[rows], k, excluded.take(rows), eligible)
+        for group in np.unique(groups[~is_masked]):
+            members = np.flatnonzero((groups == group) & ~is_masked)
             depth = int(needed[members].max())
             step = max(1, RESULTS_PER_SEARCH // (depth * interests.shape[1]))
             for rows in np.split(members, range(step, len(members), step)):

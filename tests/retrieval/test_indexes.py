@@ -35,6 +35,7 @@ def device(request):
 @given(seed=st.integers(0, 999), items=st.integers(1, 40), k=st.integers(1, 50))
 def test_search_equals_brute_force(build, seed, items, k, monkeypatch):
     monkeypatch.setattr(index, "ITEMS_PER_BLOCK", 16)
+    monkeypatch.setattr(faiss_index, "MANY_EXCLUDED", 20)
     vectors, interests, rng = random(items, 4, seed=seed), random(20, 3, 4, seed=seed + 1), np.random.default_rng(seed)
     excluded = rows(*(rng.integers(items, size=rng.integers(30)) for _ in range(20)))
     found, scores = build(vectors).search(interests, k, excluded)
