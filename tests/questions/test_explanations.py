@@ -17,8 +17,7 @@ def test_removing_the_named_clicks_costs_more_than_removing_the_newest_or_any(pl
         item, score = named["item_id"].iloc[0], named["score"].iloc[0]
         drops.append([score - score_of(model, np.delete(history, -1 - ages), item) for ages in removals])
     of_named, of_random, of_newest = np.mean(drops, axis=0)
-    # The demo's users stay in a topic for a while, so their newest clicks are often the right ones to name.
-    assert of_named > 1.05 * max(of_newest, 0.05)
+    assert of_named > 1.2 * max(of_newest, 0.05)
     assert of_named > 2 * of_random
 
 
