@@ -36,6 +36,11 @@ def pytest_configure(config):
     torch.set_num_threads(1)
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Every test process must collect the same names, and the bytes of an archive hold the time of its making."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
