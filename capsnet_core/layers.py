@@ -26,19 +26,23 @@ class PrimaryCapsules(nn.Module):
 class DenseCapsules(nn.Module):
     """Every input votes for every output through a matrix of its own: `vote[o, i] = input[i] @ W[i, o]`.
 
-    Takes `[batch, inputs, in_dim]` and routes it to `[batch, outputs, out_dim]`.
+    Takes `[batch, inputs, in_dim]` and routes it to `[batch, outputs, out_dim]`. `detach` is `dynamic_routing`'s.
     """
 
-    def __init__(self, inputs: int, in_dim: int, outputs: int, out_dim: int, *, iterations: int = 3) -> None:
+    def __init__(
+        self, inputs: int, in_dim: int, outputs: int, out_dim: int, *, iterations: int = 3, detach: bool = False
+    ) -> None:
         super().__init__()
-        self.iterations = iterations
+        self.iterations, self.detach = iterations, detach
         # For inputs of unit length, the votes coupled at 1 / outputs then sum to about unit length too.
         spread = outputs / (inputs * out_dim) ** 0.5
         self.weight = nn.Parameter(torch.randn(inputs, in_dim, outputs, out_dim) * spread)
 
     def votes(self, capsules: Tensor) -> Tensor:
         """`[batch, outputs, inputs, out_dim]`, from one batched product."""
-        return torch.einsum("bic,icod->boid", capsules, self.weight).contiguous()
+        products = torch.bmm(capsules.transpose(0, 1), self.weight.flatten(2)).transpose(0, 1)
+        # With the batch first, the gradient is reordered one image at a time, within the cache; einsum's is not.
+        return products.unflatten(2, self.weight.shape[2:]).transpose(1, 2).contiguous()
 
     def forward(self, capsules: Tensor) -> Routed:
-        return dynamic_routing(self.votes(capsules), self.iterations)
+        return dynamic_routing(self.votes(capsules), self.iterations, detach=self.detach)

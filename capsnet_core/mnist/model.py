@@ -23,7 +23,8 @@ class CapsNet(nn.Module):
         self.conv = nn.Linear(9 * 9, 256)
         self.primary = PrimaryCapsules(256, 32, 8)
         grid = (size - 17) // 2 + 1
-        self.digits = DenseCapsules(32 * grid**2, 8, CLASSES, 16, iterations=iterations)
+        # Gradients through the agreement would double this layer's cost, and did not lower the validation error.
+        self.digits = DenseCapsules(32 * grid**2, 8, CLASSES, 16, iterations=iterations, detach=True)
         if reconstruction:
             self.decoder = nn.Sequential(
                 nn.Linear(CLASSES * 16, 512),

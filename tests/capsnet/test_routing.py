@@ -106,6 +106,16 @@ def test_votes_use_a_matrix_for_each_pair():
     torch.testing.assert_close(layer.votes(capsules)[1, 4, 2], capsules[1, 2] @ layer.weight[2, :, 4])
 
 
+def test_a_detached_layer_gives_the_same_capsules_and_learns_through_the_last_sum_alone():
+    layer, inputs = DenseCapsules(3, 4, 5, 6, detach=True), torch.randn(2, 3, 4)
+    votes = layer.votes(inputs)
+    exact = dynamic_routing(votes)
+    last_sum = squash((exact.coupling.detach()[..., None] * votes).sum(dim=2))
+    capsules = layer(inputs).capsules
+    torch.testing.assert_close(capsules, exact.capsules)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), layer.weight) for each in (capsules, last_sum)))
+
+
 def test_margin_loss_value():
     loss = margin_loss(torch.tensor([[0.5, 0.3, 0.05]]), torch.tensor([[1, 0, 0]]))
     assert loss.item() == pytest.approx(0.4**2 + 0.5 * 0.2**2)
