@@ -123,12 +123,15 @@ def times_of(events: pd.DataFrame) -> np.ndarray | None:
     return times.to_numpy(np.int64 if is_whole else np.float64)
 
 
-def history_order(events: pd.DataFrame, users: np.ndarray) -> np.ndarray:
-    """Row numbers by user code, then by time. Row order decides among equal times."""
+def time_order(events: pd.DataFrame) -> np.ndarray:
+    """Row numbers by time. Row order decides among equal times, and where there are none."""
     times = times_of(events)
-    if times is None:
-        return stable_order(users)
-    by_time = np.argsort(times, kind="stable")
+    return np.arange(len(events)) if times is None else np.argsort(times, kind="stable")
+
+
+def history_order(events: pd.DataFrame, users: np.ndarray) -> np.ndarray:
+    """Row numbers by user code, then by time."""
+    by_time = time_order(events)
     return by_time[stable_order(users[by_time])]
 
 

@@ -58,11 +58,14 @@ class Ledger:
         """Merge checked events by time. One that is held already, as often as it comes here, is not added."""
         if events.empty:
             return Delivery(self, np.zeros(0, np.int64))
-        ledger = _prepared_for(self.with_ids(users=events["user_id"], items=events["item_id"]), events)
-        codes = ledger.users.codes(events["user_id"])
-        is_active = np.bincount(codes) > 0
-        rows, users = (is_active.cumsum() - 1)[codes], np.flatnonzero(is_active)
-        arrived = _encoded(ledger, events, rows, len(users), ledger.items.codes(events["item_id"]))
+        (user_places, user_ids), (item_places, item_ids) = (
+            _factorized(events["user_id"]),
+            _factorized(events["item_id"]),
+        )
+        ledger = _prepared_for(self.with_ids(users=user_ids, items=item_ids), events)
+        users, rows = np.unique(ledger.users.codes(user_ids), return_inverse=True)
+        items = ledger.items.codes(item_ids).astype(np.int32)
+        arrived = _encoded(ledger, events, rows.astype(np.int32)[user_places], len(users), items[item_places])
         checked = arrived.times is not None and not arrived.marked(UNTIMED).any()
         if arrived.times is not None and not checked:
             warn(
@@ -152,6 +155,12 @@ class Ledger:
         return LogShape(int(users), int(items), len(histories.items), float(histories.tied().mean()))
 
 
+def _factorized(ids: pd.Series) -> tuple[np.ndarray, pd.Series]:
+    """Each event's place among the distinct ids, and those. Hashing is slow once they outgrow the cache."""
+    places, distinct = pd.factorize(ids)
+    return places, pd.Series(distinct, name=ids.name)
+
+
 def _prepared_for(ledger: Ledger, events: pd.DataFrame) -> Ledger:
     """With a clock, and columns of times and kinds, that can hold these events."""
     histories, count = ledger.histories, len(ledger.histories.items)
@@ -173,9 +182,10 @@ def _prepared_for(ledger: Ledger, events: pd.DataFrame) -> Ledger:
 
 
 def _encoded(ledger: Ledger, events: pd.DataFrame, rows: np.ndarray, count: int, items: np.ndarray) -> Sequences:
-    order = history_order(events, rows)
-    order = order[rows[order] >= 0]
-    encoded = ledger.as_newest(Sequences.from_lengths(items[order], np.bincount(rows[order], minlength=count)))
+    """`rows` has each event's row, or -1 to leave it out."""
+    lengths = np.bincount(rows + 1, minlength=count + 1)
+    order = history_order(events, rows)[lengths[0] :]
+    encoded = ledger.as_newest(Sequences.from_lengths(items[order], lengths[1:]))
     if (times := ledger.clock.read(events)) is not None:
         encoded = replace(encoded, times=times[order], marks=np.zeros(len(order), np.uint8))
     if ledger.kinds and "event" in events:

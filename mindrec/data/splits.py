@@ -9,7 +9,7 @@ from numbers import Real
 import numpy as np
 import pandas as pd
 
-from mindrec.data.events import as_events, chosen_kinds, history_order, kinds_of, times_of
+from mindrec.data.events import as_events, chosen_kinds, history_order, kinds_of, time_order, times_of
 from mindrec.data.ids import Vocabulary
 from mindrec.errors import ConfigError, DataError, MindrecWarning
 from mindrec.limits import require_choice, require_number
@@ -17,6 +17,7 @@ from mindrec.limits import require_choice, require_number
 SPLITS = ("last", "time", "user")
 HISTORY_SHARE = 0.8
 MAX_FOLDS = 100
+BASKET_SAMPLE = 20_000  # users, which gives a share to within a point
 
 Kinds = str | Iterable[str] | None
 Moment = str | float | date | np.datetime64
@@ -129,18 +130,14 @@ def divided(
     if by == "time":
         trained = _before_share(events, fraction) if at is None else _before_moment(events, at)
         is_later = ~trained
+    elif by == "last":
+        is_later = _from_last_wanted(events, users, wanted)
+        trained = ~is_later
     else:
         place = np.empty(len(users), np.int32)
         place[history_order(events, users)] = np.arange(len(users)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-        if by == "last":
-            last = np.zeros(len(lengths), np.int32)
-            np.maximum.at(last, users[wanted], place[wanted])
-            is_later = place >= np.where(last > 0, last, lengths)[users]
-            trained = ~is_later
-        else:
-            held = _held_users(lengths, fraction, seed)
-            is_later = held[users] & (place >= (lengths * HISTORY_SHARE).astype(int)[users])
-            trained = ~held[users]
+        trained = ~_held_users(lengths, fraction, seed)[users]
+        is_later = ~trained & (place >= (lengths * HISTORY_SHARE).astype(int)[users])
     is_target = is_later & wanted
     if not is_target.any():
         raise DataError("no held-out event is of the kinds in target_events: hold out more, or name other kinds")
@@ -165,7 +162,21 @@ def share_in_last_basket(test: Holdout) -> float:
     if "timestamp" not in test.history or "timestamp" not in test.targets:
         return 0.0
     firsts = test.targets.groupby("user_id")["timestamp"].min()
-    return float((test.history.groupby("user_id")["timestamp"].max().reindex(firsts.index) == firsts).mean())
+    firsts = firsts.sample(min(len(firsts), BASKET_SAMPLE), random_state=0)
+    history = test.history[test.history["user_id"].isin(firsts.index)]
+    return float((history.groupby("user_id")["timestamp"].max().reindex(firsts.index) == firsts).mean())
+
+
+def _from_last_wanted(events: pd.DataFrame, users: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Each user's events from their last wanted one on, if any event comes before it."""
+    count = len(events)
+    turns = np.empty(count, np.int32)
+    turns[time_order(events)] = np.arange(count, dtype=np.int32)
+    first = np.full(users.max() + 1, count, np.int32)
+    last = np.zeros_like(first)
+    np.minimum.at(first, users, turns)
+    np.maximum.at(last, users, turns * wanted)
+    return turns >= np.where(last > first, last, count)[users]
 
 
 def _require_times(events: pd.DataFrame) -> np.ndarray:
