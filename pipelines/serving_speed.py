@@ -140,13 +140,14 @@ def main() -> None:
     events, folder = load(args.data).events, args.model or Path("runs") / args.data
     if not folder.exists():
         mindrec.Recommender(mindrec.Config(epochs=1)).fit(events).save(folder)
-    events = events[events["item_id"].isin(mindrec.Recommender.load(folder).item_vectors()["item_id"])]
+    model = mindrec.Recommender.load(folder)
+    events = events[events["item_id"].isin(model.item_vectors()["item_id"])]
     histories = events.groupby("user_id")["item_id"].agg(pd.Series.tolist)
     print(hardware())
     if args.only != "server":
         library(folder, events, histories)
     if args.only != "library":
-        server(folder, histories, args.seconds, "later" if "timestamp" in events else "now")
+        server(folder, histories, args.seconds, "later" if model.engine.answers_later else "now")
 
 
 if __name__ == "__main__":

@@ -62,9 +62,9 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Train a model, score it beside the baselines, and save it with a report."""
     settings = {field.name: value for field in fields(Config) if (value := getattr(args, field.name)) is not None}
-    config, device = Config.preset(args.preset, **settings), str(choose_device(args.device))
+    config, device = Config.preset(args.preset, **settings), choose_device(args.device)
     if launched().rank:
-        return assist(choose_device(device))
+        return assist(device)
     name = re.sub(r"[^\w-]+", "", Path(args.data).name.split(".")[0]) or "model"
     out = args.out or Path("runs") / name
     lists, data = load_lists(args.lists), load_dataset(args)
@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
         lists=lists,
         refit=args.refit,
         resume=args.resume,
-        device=device,
+        device=str(device),
         index=args.index or "auto",
         name=name,
     )
