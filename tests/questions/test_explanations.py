@@ -8,10 +8,11 @@ def score_of(model, history, item, **options):
 
 
 def test_removing_the_named_clicks_costs_more_than_removing_the_newest_or_any(planted):
+    """Planted users stay in a topic, so their newest clicks are often the cause. Shuffled, those are a fair control."""
     _, test, model = planted
     rng, drops = np.random.default_rng(0), []
-    for _, events in list(test.history.groupby("user_id"))[:40]:
-        history = events["item_id"].to_numpy()
+    for _, events in list(test.history.groupby("user_id"))[:160]:
+        history = rng.permutation(events["item_id"].to_numpy())
         named = model.explain(history=history, k=10).query("rank == 10")
         removals = named["age"].to_numpy(int), rng.choice(len(history), 3, replace=False), np.arange(3)
         item, score = named["item_id"].iloc[0], named["score"].iloc[0]
