@@ -1,5 +1,7 @@
 """The squash non-linearity and routing by agreement."""
 
+from __future__ import annotations  # torch 2.6 can't compile a nested function whose annotations are evaluated
+
 from typing import NamedTuple
 
 import torch

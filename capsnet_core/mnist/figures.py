@@ -47,15 +47,15 @@ def rotation_curve(accuracy: dict[int, float]) -> Figure:
 @torch.no_grad()
 def reconstructions(model: CapsNet, scenes: Scenes) -> Figure:
     """The inputs, and under each one the digits that the model sees in it, drawn one at a time."""
-    capsules = model.capsules(scenes.images)
+    capsules = model.capsules(scenes.images())
     drawn = model.decode(capsules, capsules.norm(dim=-1).topk(scenes.labels.shape[1]).indices)
     names = ["input", *(f"capsule {place + 1}" for place in range(drawn.shape[1]))]
-    return _sheet(torch.cat([scenes.images, drawn], dim=1).transpose(0, 1), names, "Reconstructions")
+    return _sheet(torch.cat([scenes.images(), drawn], dim=1).transpose(0, 1), names, "Reconstructions")
 
 
 @torch.no_grad()
 def dimensions(model: CapsNet, scenes: Scenes) -> Figure:
-    capsules = model.capsules(scenes.images[:1])
+    capsules = model.capsules(scenes.images()[:1])
     dim, nudges = capsules.shape[-1], torch.linspace(-0.25, 0.25, 11, device=capsules.device)
     offsets = torch.eye(dim, device=capsules.device)[:, None] * nudges[:, None]
     drawn = model.decode(capsules + offsets.view(-1, 1, dim), scenes.labels[:1, :1].expand(dim * len(nudges), 1))
@@ -65,7 +65,7 @@ def dimensions(model: CapsNet, scenes: Scenes) -> Figure:
 
 @torch.no_grad()
 def coupling(model: CapsNet, scenes: Scenes) -> Figure:
-    votes = model.digits.votes(model.primary_capsules(scenes.images))
+    votes = model.digits.votes(model.primary_capsules(scenes.images()))
     figure = Figure((6.5, 3.6), layout="constrained")
     axes = figure.subplots()
     for iterations in range(1, 6):

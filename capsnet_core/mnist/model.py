@@ -53,7 +53,7 @@ class CapsNet(nn.Module):
 
     def loss(self, scenes: Scenes) -> tuple[Tensor, Tensor]:
         """The loss, and the class scores that it came from."""
-        capsules = self.capsules(scenes.images)
+        capsules = self.capsules(scenes.images())
         lengths = capsules.norm(dim=-1)
         loss = margin_loss(lengths, _one_hot(scenes.labels).sum(dim=1))
         if self.reconstruction:
@@ -87,7 +87,7 @@ class PoolingCnn(nn.Module):
         return self.layers(images).float()
 
     def loss(self, scenes: Scenes) -> tuple[Tensor, Tensor]:
-        scores = self(scenes.images)
+        scores = self(scenes.images())
         return functional.cross_entropy(scores, _one_hot(scenes.labels).mean(dim=1)), scores.detach()
 
 

@@ -17,7 +17,7 @@ class Scenes(NamedTuple):
     parts: Tensor
     labels: Tensor
 
-    @property
+    # No property: torch 2.6 can't compile one on a named tuple.
     def images(self) -> Tensor:
         return self.parts.sum(dim=1, keepdim=True).clamp_max(1)
 

@@ -56,7 +56,7 @@ def found(scores: Tensor, labels: Tensor) -> Tensor:
 
 @torch.no_grad()
 def predict(model: Classifier, scenes: Scenes) -> Tensor:
-    return torch.cat([model(images) for images in scenes.images.split(500 if scenes.parts.is_cuda else 50)])
+    return torch.cat([model(images) for images in scenes.images().split(500 if scenes.parts.is_cuda else 50)])
 
 
 def train(

@@ -57,8 +57,8 @@ def test_shifts_reach_two_pixels_each_way_and_no_further():
 
 def test_overlaps_pair_every_class_with_every_other(digits):
     scenes = TASKS["overlap"].scenes(digits, torch.arange(2000) % 40, torch.Generator())
-    assert scenes.images.shape == (2000, 1, 36, 36)
-    assert scenes.images.max() == 1
+    assert scenes.images().shape == (2000, 1, 36, 36)
+    assert scenes.images().max() == 1
     assert {tuple(pair) for pair in scenes.labels.tolist()} == {(a, b) for a in range(10) for b in range(10) if a != b}
 
 
