@@ -22,6 +22,8 @@ from mindrec.storage.live_events import EventWriter, LiveEvent
 
 USERS = [1, 2, 3]
 HISTORY = [5, 17, 6]
+# The reference says that these serve mindrec's own modules.
+INTERNAL = {"engine", "note", "fit_coded", "limitation", "settings"}
 VARIANTS = {
     "default": {},
     "encoder": {"encoder_layers": 1},
@@ -48,7 +50,8 @@ def python_surface():
             is_error = inspect.isclass(value) and issubclass(value, Exception)
             found[path] = None if is_error else parameters(value)
             ours = [base for base in getattr(value, "__mro__", []) if base.__module__.startswith(package.__name__)]
-            for member in sorted({member for base in ours for member in vars(base) if not member.startswith("_")}):
+            members = {member for base in ours for member in vars(base) if not member.startswith("_")}
+            for member in sorted(members - INTERNAL):
                 attribute = getattr(value, member)
                 found[f"{path}.{member}"] = parameters(attribute) if inspect.isroutine(attribute) else None
     return found

@@ -9,7 +9,8 @@ import pytest
 import mindrec
 from tests.release import record
 
-RELEASED = json.loads((Path(__file__).parent / "first/surface.json").read_text())
+RELEASES = {path.parent.name: json.loads(path.read_text()) for path in Path(__file__).parent.glob("*/surface.json")}
+CALLS = [(release, name) for release, names in RELEASES.items() for name in names if isinstance(names[name], list)]
 # Defaults that only choose how a new model is trained.
 FREE_DEFAULTS = {("mindrec.Config", "extractor"), ("mindrec.Config", "balance")}
 
@@ -19,14 +20,15 @@ def current():
     return record.python_surface() | record.flags()
 
 
-def test_no_name_or_flag_is_gone(current):
-    assert set(RELEASED) - set(current) == set()
+@pytest.mark.parametrize("release", sorted(RELEASES))
+def test_no_name_or_flag_is_gone(release, current):
+    assert set(RELEASES[release]) - set(current) == set()
 
 
-@pytest.mark.parametrize("name", [name for name, value in RELEASED.items() if isinstance(value, list)])
-def test_a_released_call_still_binds(name, current):
+@pytest.mark.parametrize(("release", "name"), sorted(CALLS))
+def test_a_released_call_still_binds(release, name, current):
     now = {parameter: (place, kind, default) for place, (parameter, kind, default) in enumerate(current[name])}
-    for place, (parameter, kind, default) in enumerate(RELEASED[name]):
+    for place, (parameter, kind, default) in enumerate(RELEASES[release][name]):
         place_now, kind_now, default_now = now.pop(parameter)
         assert kind_now == kind
         assert place_now == place or kind in ("KEYWORD_ONLY", "VAR_KEYWORD")
@@ -34,8 +36,9 @@ def test_a_released_call_still_binds(name, current):
     assert [parameter for parameter, (_, _, default) in now.items() if default is None] == []
 
 
-def test_released_flags_take_what_they_took(current):
-    for name, then in RELEASED.items():
+@pytest.mark.parametrize("release", sorted(RELEASES))
+def test_released_flags_take_what_they_took(release, current):
+    for name, then in RELEASES[release].items():
         if isinstance(then, dict):
             now = current[name]
             assert (now["nargs"], now["default"]) == (then["nargs"], then["default"]), name
