@@ -23,7 +23,7 @@ from mindrec.storage.live_events import EventWriter, LiveEvent
 USERS = [1, 2, 3]
 HISTORY = [5, 17, 6]
 # The reference says that these serve mindrec's own modules.
-INTERNAL = {"engine", "note", "fit_coded", "limitation", "settings"}
+INTERNAL = {"engine", "note", "fit_coded", "limitation"}
 VARIANTS = {
     "default": {},
     "encoder": {"encoder_layers": 1},
