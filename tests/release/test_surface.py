@@ -9,7 +9,9 @@ import pytest
 import mindrec
 from tests.release import record
 
-RELEASES = {path.parent.name: json.loads(path.read_text()) for path in Path(__file__).parent.glob("*/surface.json")}
+RELEASES = {
+    name: json.loads((Path(__file__).parent / name / "surface.json").read_text()) for name in ("first", "second")
+}
 CALLS = [(release, name) for release, names in RELEASES.items() for name in names if isinstance(names[name], list)]
 # Defaults that only choose how a new model is trained.
 FREE_DEFAULTS = {("mindrec.Config", "extractor"), ("mindrec.Config", "balance")}
@@ -20,12 +22,12 @@ def current():
     return record.python_surface() | record.flags()
 
 
-@pytest.mark.parametrize("release", sorted(RELEASES))
+@pytest.mark.parametrize("release", RELEASES)
 def test_no_name_or_flag_is_gone(release, current):
     assert set(RELEASES[release]) - set(current) == set()
 
 
-@pytest.mark.parametrize(("release", "name"), sorted(CALLS))
+@pytest.mark.parametrize(("release", "name"), CALLS)
 def test_a_released_call_still_binds(release, name, current):
     now = {parameter: (place, kind, default) for place, (parameter, kind, default) in enumerate(current[name])}
     for place, (parameter, kind, default) in enumerate(RELEASES[release][name]):
@@ -36,7 +38,7 @@ def test_a_released_call_still_binds(release, name, current):
     assert [parameter for parameter, (_, _, default) in now.items() if default is None] == []
 
 
-@pytest.mark.parametrize("release", sorted(RELEASES))
+@pytest.mark.parametrize("release", RELEASES)
 def test_released_flags_take_what_they_took(release, current):
     for name, then in RELEASES[release].items():
         if isinstance(then, dict):
