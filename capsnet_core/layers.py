@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from capsnet_core.convolution import convolve
 from capsnet_core.routing import Routed, dynamic_routing, squash
 
+CPU_BATCH = 24  # a CPU routes so many images at a time, whose votes stay in its cache
+
 
 class PrimaryCapsules(nn.Module):
     """A convolution whose output channels are read as capsules, and squashed.
@@ -98,4 +100,10 @@ class DenseCapsules(nn.Module):
         Returns:
             The `[batch, outputs, out_dim]` capsules, with the coupling that made them.
         """
-        return dynamic_routing(self.votes(capsules), self.iterations, detach=self.detach)
+        is_plain_cpu = capsules.device.type == "cpu" and not torch.compiler.is_compiling()
+        batches = capsules.split(CPU_BATCH) if is_plain_cpu else [capsules]
+        parts = [
+            dynamic_routing(self.votes(batch), self.iterations, detach=self.detach)
+            for batch in batches
+        ]
+        return Routed(*map(torch.cat, zip(*parts, strict=True)))

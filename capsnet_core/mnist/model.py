@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from capsnet_core.convolution import convolve
 from capsnet_core.layers import DenseCapsules, PrimaryCapsules
 from capsnet_core.losses import margin_loss
 from capsnet_core.mnist.tasks import Scenes
@@ -75,6 +76,17 @@ class CapsNet(nn.Module):
         return loss, lengths.detach()
 
 
+class WinogradConv2d(nn.Conv2d):
+    """A convolution that keeps its input's size, and is computed by `convolve`."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        assert self.bias is not None
+        padded = functional.pad(features, [self.kernel_size[0] // 2] * 4)
+        weight = self.weight.permute(2, 3, 1, 0).contiguous()
+        maps = convolve(padded, weight, self.bias, stride=1)
+        return maps.contiguous(memory_format=torch.channels_last)
+
+
 class PoolingCnn(nn.Module):
     """A CNN with max pooling, and as many parameters as a CapsNet without its decoder."""
 
@@ -84,11 +96,11 @@ class PoolingCnn(nn.Module):
             budget = count_parameters(CapsNet(size, reconstruction=0))
         convolutions = nn.Sequential(
             nn.Conv2d(1, 64, 5, padding=2),
-            nn.ReLU(),
             nn.MaxPool2d(2),
-            nn.Conv2d(64, 128, 5, padding=2),
             nn.ReLU(),
+            WinogradConv2d(64, 128, 5),
             nn.MaxPool2d(2),
+            nn.ReLU(),
             nn.Flatten(),
         )
         features = 128 * (size // 4) ** 2

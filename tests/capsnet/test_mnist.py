@@ -8,7 +8,7 @@ import torch
 
 from capsnet_core.mnist import __main__ as command
 from capsnet_core.mnist import data, training
-from capsnet_core.mnist.model import CapsNet, PoolingCnn, count_parameters
+from capsnet_core.mnist.model import CapsNet, PoolingCnn, WinogradConv2d, count_parameters
 from capsnet_core.mnist.tasks import TASKS, place, rotate
 from capsnet_core.runtime import SetupError
 
@@ -26,6 +26,13 @@ def test_the_network_has_the_papers_size():
     assert count_parameters(CapsNet()) == 8_215_568
     assert count_parameters(CapsNet(reconstruction=0)) == 6_804_224
     assert count_parameters(PoolingCnn()) == pytest.approx(6_804_224, rel=0.01)
+
+
+def test_the_cnns_convolution_equals_a_padded_conv2d():
+    layer = WinogradConv2d(3, 4, 5)
+    features = torch.randn(2, 3, 14, 14)
+    expected = torch.nn.functional.conv2d(features, layer.weight, layer.bias, padding=2)
+    torch.testing.assert_close(layer(features), expected, atol=1e-4, rtol=0)
 
 
 def test_fresh_capsules_are_alive_and_the_loss_falls(digits):

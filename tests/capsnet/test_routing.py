@@ -121,6 +121,12 @@ def test_votes_use_a_matrix_for_each_pair():
     )
 
 
+def test_a_large_batch_is_routed_as_a_whole_would_be():
+    layer = DenseCapsules(3, 4, 5, 6)
+    inputs = torch.randn(101, 3, 4)
+    torch.testing.assert_close(layer(inputs), dynamic_routing(layer.votes(inputs)))
+
+
 def test_a_detached_layer_gives_the_same_capsules_and_learns_through_the_last_sum_alone():
     layer = DenseCapsules(3, 4, 5, 6, detach=True)
     inputs = torch.randn(2, 3, 4)
