@@ -46,7 +46,7 @@ class Schedule:
     patience: int
     time_budget: float
     seed: int
-    warm_start: bool = True  # folders of formats 1 and 2 don't hold it
+    warm_start: bool
 
 
 class Settings(NamedTuple):

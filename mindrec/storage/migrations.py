@@ -82,8 +82,9 @@ def _from_format_1(manifest: Manifest, read: Callable[[str], bytes]) -> dict[str
 
 
 def _from_format_2(manifest: Manifest, any_file: Path) -> None:
-    """Makes the folder's one model its version 1."""
+    """Makes the folder's one model its version 1, which was trained without a warm start."""
     identity = digest_of(manifest)[:16]
+    manifest["config"]["warm_start"] = False
     manifest |= {
         "version": 1,
         "parent": None,

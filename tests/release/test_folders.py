@@ -38,6 +38,7 @@ def test_it_lists_the_same_items_before_and_after_a_save(folder, tmp_path):
     again = Recommender.load(tmp_path, device="cpu")
     assert_the_recorded_lists(again, folder)
     assert again.config == model.config
+    assert not again.config.warm_start
     assert again.learning_curve.equals(model.learning_curve)
 
 
