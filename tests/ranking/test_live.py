@@ -102,6 +102,23 @@ def test_a_recently_published_item_outscores_an_old_one(own_grocer):
     assert recent > old + 1
 
 
+def test_an_item_gains_for_users_whose_last_finished_visit_was_before_it_appeared(own_grocer):
+    """Item 900 appears two hours ago. User 3's visit of a minute ago is still going on."""
+    minutes_ago = {1: [180], 2: [60], 3: [180, 1], 1000: [1]}
+    events = [
+        events_of([user], 7, NOW - pd.Timedelta(minutes=minutes))
+        for user, visits in minutes_ago.items()
+        for minutes in visits
+    ]
+    events += [events_of([4], 900, NOW - pd.Timedelta(hours=2)), events_of([5], 7)]
+    engine = own_grocer.remember(pd.concat(events)).engine
+    live = engine.ranking.weights["live"]._replace(personal={"trend.since_visit": 2.0})
+    ranking = replace(engine.ranking, weights=engine.ranking.weights | {"live": live})
+    own_grocer._engine = replace(engine, ranking=ranking)
+    scored = own_grocer.score(pairs_of(list(minutes_ago), [900]), when="live")
+    assert scored["trend"].tolist() == [2, 0, 2, 0]
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("flags", [[True, False], [1, -1], ["TRUE", "FALSE"]])
 def test_a_published_flag_is_no_time(own_grocer, flags):

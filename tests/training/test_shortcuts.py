@@ -76,6 +76,22 @@ def test_one_network_fits_the_ranking_before_it_learns_the_newest_events(
     assert (similar["item_id"] <= 20).mean() >= 0.8
 
 
+def test_a_short_time_budget_fits_the_ranking_on_fewer_examples(grocer, monkeypatch):
+    counts = []
+    fit_question = ranking_fit.fit_question
+
+    def watched(when, unseen, *arguments):
+        if when == "live":
+            counts.append(len(unseen.pairs))
+        return fit_question(when, unseen, *arguments)
+
+    monkeypatch.setattr(ranking_fit, "fit_question", watched)
+    for time_budget in (None, 0.5):
+        Recommender(replace(CONFIG, epochs=1, time_budget=time_budget)).fit(grocer.events)
+    unhurried, hurried = counts
+    assert 0 < hurried < unhurried / 2
+
+
 def test_ctrl_c_in_the_last_stage_keeps_a_model_that_resumes_to_the_same(
     small, tmp_path, monkeypatch
 ):
