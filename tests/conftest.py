@@ -212,7 +212,7 @@ def run_page(cli, tmp_path, monkeypatch):
 
     def run(path):
         page = path.read_text().replace("8000", free_port())
-        names = {}
+        names = {"__name__": path.stem}
         blocks = re.findall(r"```(sh|python)\n(.*?)```", page, re.S)
         assert len(blocks) == page.count("```") // 2 - page.count("```text")
         with ExitStack() as running:

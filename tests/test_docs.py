@@ -12,28 +12,36 @@ import mindrec
 from mindrec.cli import COMMANDS
 from mindrec.models.request import OPTIONS
 from tests.models.test_options import flag_of
-from tests.release.pages import shorten_training, write_shop_files
+from tests.release.pages import (
+    DOCS,
+    SHARING_A_MODEL,
+    folders_to_run,
+    shorten_training,
+    write_shop_files,
+)
 
 ROOT = Path(__file__).parents[1]
-DOCS = ROOT / "docs"
 
 
 @pytest.fixture
-def run_docs(run_page, monkeypatch):
+def run_docs(run_page, folder, monkeypatch):
     """Run the examples of a page, with short training. Returns how many ran."""
     shorten_training(monkeypatch)
-    return lambda name: run_page(DOCS / f"{name}.md")
+    return lambda name: run_page(folder / f"{name}.md")
 
 
+@pytest.mark.parametrize("folder", folders_to_run(*SHARING_A_MODEL))
 def test_the_examples_that_share_the_demo_model(run_docs):
-    for name in ("asking", "serving", "updating", "exporting", "ab-tests", "model-folder"):
+    for name in SHARING_A_MODEL:
         assert run_docs(name) > 0, name
 
 
+@pytest.mark.parametrize("folder", folders_to_run("events"))
 def test_the_examples_of_events_and_time(run_docs):
     assert run_docs("events") > 0
 
 
+@pytest.mark.parametrize("folder", folders_to_run("running-a-shop"))
 def test_the_examples_of_running_a_shop(run_docs, grocer, tmp_path):
     stock = write_shop_files(grocer, tmp_path)
     assert run_docs("running-a-shop") == 10
@@ -72,6 +80,7 @@ def write_feed_files(folder):
     reads[is_today].to_csv(folder / "today.csv", index=False)
 
 
+@pytest.mark.parametrize("folder", folders_to_run("running-a-feed"))
 def test_the_examples_of_running_a_feed(run_docs, tmp_path):
     write_feed_files(tmp_path)
     assert run_docs("running-a-feed") > 0

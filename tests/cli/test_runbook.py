@@ -13,9 +13,8 @@ from mindrec import Recommender
 from mindrec.evaluation import report
 from mindrec.storage.facts import describe_store, open_store
 from mindrec.storage.records import LiveEvent
+from tests.release.pages import folders_to_run
 
-PAGE = (Path(__file__).parents[2] / "docs/runbook.md").read_text()
-SECTIONS = dict(re.findall(r"## (.*?)\n(.*?)(?=\n## |\Z)", PAGE, re.S))
 SHOP = "runs/shop"
 CRAWLER = 666666
 WITHDRAWN = 140
@@ -38,13 +37,15 @@ def shop(grocer, own_grocer, tmp_path, monkeypatch):
     Path("stock.csv").write_text(f"item_id,available\n{WITHDRAWN},false\n")
 
 
-@pytest.fixture
-def follow(cli, monkeypatch):
+@pytest.fixture(params=folders_to_run("runbook"))
+def follow(request, cli, monkeypatch):
     """Run a section's commands, and return all that they printed."""
+    page = (request.param / "runbook.md").read_text()
+    sections = dict(re.findall(r"## (.*?)\n(.*?)(?=\n## |\Z)", page, re.S))
 
     def run(title, replacements=None):
         printed = ""
-        for line in "".join(re.findall(r"```sh\n(.*?)```", SECTIONS[title], re.S)).splitlines():
+        for line in "".join(re.findall(r"```sh\n(.*?)```", sections[title], re.S)).splitlines():
             for old, new in (replacements or {}).items():
                 line = line.replace(old, new)
             program, *arguments = shlex.split(line, comments=True)

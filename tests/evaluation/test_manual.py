@@ -1,5 +1,8 @@
-from pathlib import Path
+import pytest
+
+from tests.release.pages import folders_to_run
 
 
-def test_the_examples_run(run_page):
-    assert run_page(Path(__file__).parents[2] / "docs/evaluating.md") == 7
+@pytest.mark.parametrize("folder", folders_to_run("evaluating"))
+def test_the_examples_of_the_page_on_evaluating_run(run_page, folder):
+    assert run_page(folder / "evaluating.md") == 7

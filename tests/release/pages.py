@@ -1,8 +1,35 @@
 """What is needed to run the examples of a page, be it today's or a release's."""
 
+import re
+from pathlib import Path
+
 import pandas as pd
 
 import mindrec
+
+DOCS = Path(__file__).parents[2] / "docs"
+# The releases that recorded the examples of each page in RUNNABLE, under the page's name.
+RECORDS = [Path(__file__).parent / "third"]
+SHARING_A_MODEL = ["asking", "serving", "updating", "exporting", "ab-tests", "model-folder"]
+RUNNABLE = [*SHARING_A_MODEL, "events", "evaluating", "running-a-shop", "running-a-feed", "runbook"]
+
+
+def examples_of(page):
+    """Return a page's shell and Python blocks as Markdown, with the headings of their sections."""
+    parts = []
+    for section in re.split(r"^(?=## )", page.read_text(), flags=re.M):
+        if blocks := re.findall(r"```(?:sh|python)\n.*?```\n", section, re.S):
+            parts += re.findall(r"\A## .*\n", section) + blocks
+    return "\n".join(parts)
+
+
+def folders_to_run(*names):
+    """Return today's docs, and each release in which these pages had other examples."""
+    distinct = {}
+    for folder in [DOCS, *RECORDS]:
+        examples = tuple(examples_of(folder / f"{name}.md") for name in names)
+        distinct.setdefault(examples, folder)
+    return list(distinct.values())
 
 
 def shorten_training(monkeypatch):

@@ -1,7 +1,7 @@
-"""Record what a release promises: `python tests/release/record.py WHAT DESTINATION`.
+"""Record what a release promises: `python -m tests.release.record WHAT DESTINATION`.
 
-WHAT is surface, routes, folders, shop or versions. Run it on the commit that is being released,
-and never over an earlier record.
+WHAT is surface, routes, examples, folders, shop or versions. Run it on the commit that is being
+released, and never over an earlier record.
 """
 
 import argparse
@@ -24,8 +24,9 @@ from capsnet_core.mnist.__main__ import main as mnist_main
 from mindrec.cli import main as mindrec_main
 from mindrec.serving.app import create_app
 from mindrec.serving.live_model import LiveModel
+from tests.release.pages import DOCS, RUNNABLE, examples_of
 
-SHOP = Path(__file__).parents[1] / "fixtures/format-2-shop/model"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 USERS = [1, 2, 3]
 HISTORY = [5, 17, 6]
 # The reference says that these serve mindrec's own modules.
@@ -126,30 +127,41 @@ def route_calls():
     rules = {"k": 2, "where": ["stock>0"], "attributes": ["title"], **boost}
     choice = {"candidates": [*range(10, 60), "unheard of"], "exclude": [57]}
     options = {"when": "later", "exclude_seen": False, "diversity": 0.5, "diversify_by": "interest"}
-    options |= rules | lenient
+    options |= {"max_shown": 2, "value": "stock"} | rules | lenient
+    live = {"when": "live", "exclude_seen": "14d", "where": "stock>0", "string_ids": True}
+    page = {"k": 3, "offset": 2, "max_per": {"topic": 2}, "explore": 0.4, "seed": 1}
     subject = {"history": [15, "17"], "context": [83], "user_features": None, **lenient}
     event = {"user": 500, "item": 17, "timestamp": "2024-02-13T10:00:00", "event": "view"}
+    outcome = {"list_id": "a list", "value": 9.5}
+    shown = {"user": 2, "items": [17, 18], "timestamp": "2024-02-13T09:59:00", "list_id": "a list"}
     return [
         ("/recommend", {"user": 1}),
         ("/recommend", {"user": "nobody", "k": 2, "where": "stock>0"}),
         ("/recommend", subject | options | choice),
+        ("/recommend", {"user": 1} | live | page),
         ("/recommend", {"user": "nobody", "on_unknown": "raise"}),
         ("/recommend/batch", {"users": [1, 2], "k": 2, "exclude": {"1": [57]}}),
         ("/recommend/batch", {"users": [1, "nobody"], "context": [83]} | options | choice),
+        ("/recommend/batch", {"users": [1, 2]} | live | page),
         ("/explain", {"user": 1, "k": 1}),
+        ("/explain", {"user": 1, "clicks": 1} | live | page),
         ("/explain", subject | options | choice | {"clicks": 2, "reasons": True}),
         ("/shelves", {"user": 1, "k": 2}),
         ("/shelves", subject | options | choice),
+        ("/shelves", {"user": 1, "k": 2} | live),
         ("/similar", {"item": 17}),
         ("/similar", {"item": 17, "candidates": [*range(10, 60)], "exclude": [36]} | rules),
         ("/score", {"user": 1, "items": [17, "unheard of"]}),
         ("/score", subject | boost | {"items": [18], "when": "now"}),
+        ("/score", {"user": 1, "items": [17], "when": "shown", "value": "stock"}),
         ("/audience", {"item": 17, "k": 2}),
+        ("/audience", {"item": 19, "when": "live"}),
         ("/audience", {"item": 17, "k": 2, "when": "now", "exclude_seen": False}),
         ("/vectors/items", {"items": [17, "unheard of"]} | lenient),
         ("/vectors/user", {"user": 1}),
         ("/vectors/user", subject),
         ("/events", {"events": [event, event | {"item": 9001}]}),
+        ("/events", {"events": [event | outcome | {"user": 2}], "impressions": [shown]}),
         ("/recommend", {"user": 500, "k": 2, "when": "now"}),
         ("/items", {"items": [{"item_id": 18, "stock": 70}]}),
         ("/recommend", {"user": 1, "when": "now", "where": "stock>9", "attributes": ["stock"]}),
@@ -160,13 +172,19 @@ def write_routes(folder):
     """Record each call in order, with what a server of the stored shop answers."""
     lines = []
     with tempfile.TemporaryDirectory() as scratch:
-        model = shutil.copytree(SHOP, Path(scratch, "model"))
+        model = shutil.copytree(FIXTURES / "format-3-shop/model", Path(scratch, "model"))
         with serving(model) as client:
             for route, body in route_calls():
                 response = client.post(route, json=body)
                 call = {"route": route, "body": body, "status": response.status_code}
                 lines.append(json.dumps(call | {"answer": response.json()}))
     (folder / "routes.json").write_text("[\n" + ",\n".join(lines) + "\n]\n")
+
+
+def write_examples(folder):
+    """Record the pages that run as they stand. The others' examples need a page made by hand."""
+    for name in RUNNABLE:
+        (folder / f"{name}.md").write_text(examples_of(DOCS / f"{name}.md"))
 
 
 def write_folders(folder):
@@ -270,12 +288,15 @@ def write_versions(folder):
         timestamp=pd.to_datetime(log["timestamp"], unit="s"),
         event=["dislike" if row % 40 == 0 else "view" for row in range(len(log))],
     )
-    shown = log.assign(item_id=log["item_id"] % 96 + 1).drop(columns="event")
+    # Each event follows a list of its own item and another.
+    shown = pd.concat([log, log.assign(item_id=log["item_id"] % 96 + 1)]).drop(columns="event")
+    shown["timestamp"] -= pd.Timedelta(seconds=5)
+    shown = shown.sort_values("timestamp", kind="stable")
     model = mindrec.Recommender(mindrec.Config(dim=4, epochs=3), device="cpu")
-    model.fit(log[:-100], None, data.items, impressions=shown[:-100], negative_events="dislike")
+    model.fit(log[:-100], None, data.items, impressions=shown[:-200], negative_events="dislike")
     stock = data.items[["item_id"]].assign(stock=data.items["item_id"] % 4)
     model.set_items(stock).save(path)
-    mindrec.Recommender.load(path).update(log[-100:], impressions=shown[-100:]).save(path)
+    mindrec.Recommender.load(path).update(log[-100:], impressions=shown[-200:]).save(path)
     mindrec.Recommender.load(path).forget([5]).save(path)
     moment = {"timestamp": "2024-02-13T09:00:00"}
     events = [{"user": 77, "item": item, "event": "view"} | moment for item in (17, 9001)]
@@ -296,6 +317,7 @@ if __name__ == "__main__":
     writers = {
         "surface": write_surface,
         "routes": write_routes,
+        "examples": write_examples,
         "folders": write_folders,
         "shop": write_shop,
         "versions": write_versions,

@@ -1,4 +1,7 @@
-"""The examples in each release's docs keep running. Never edit the recorded pages."""
+"""The examples in each release's docs keep running. Never edit the recorded pages.
+
+From the third release on, most are run by the tests of today's pages: see `folders_to_run`.
+"""
 
 from pathlib import Path
 
@@ -6,6 +9,7 @@ import pandas as pd
 import pytest
 
 import mindrec
+from tests.nn.test_own_extractor import unregister_all
 from tests.release.pages import shorten_training, write_shop_files
 
 HERE = Path(__file__).parent
@@ -23,6 +27,7 @@ def click_files(tmp_path):
     data = mindrec.demo_data(users=200, items_per_topic=20)
     events = data.events.groupby("user_id").head(8)
     events.to_csv(tmp_path / "clicks.csv", index=False)
+    events.assign(is_click=events.index % 3 > 0).to_csv(tmp_path / "feed.csv", index=False)
     data.items.to_csv(tmp_path / "catalogue.csv", index=False)
     orders = events.set_axis(["CustomerID", "StockCode", "InvoiceDate"], axis=1)
     orders = orders.assign(CustomerID=orders["CustomerID"] + 17_800, Quantity=1)
@@ -51,3 +56,10 @@ def test_the_second_releases_shop(run_page, grocer, tmp_path):
     write_shop_files(grocer, tmp_path)
     assert run_page(HERE / "second/running-a-shop.md") == 10
     assert len(pd.read_parquet(tmp_path / "next.parquet")) == 60 * 6
+
+
+def test_the_third_releases_first_steps(run_page, click_files):
+    try:
+        assert run_page(HERE / "third/getting-started.md") == 5
+    finally:
+        unregister_all()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.release.record import SHOP, serving
+from tests.release.record import FIXTURES, serving
 
 OPTIONS = {
     "k": 2,
@@ -18,8 +18,8 @@ OPTIONS = {
     "on_unknown": "warn",
 }
 LISTED = ["item_id", "score", "rank", "interest"]
-# Their wording may change.
-MESSAGES = {"detail", "label", "reason"}
+# The wording of messages may change, and each list has an id of its own.
+VARYING = {"detail", "label", "reason", "list_id"}
 METRICS = [
     "mindrec_requests_total",
     "mindrec_request_seconds",
@@ -62,7 +62,7 @@ def assert_holds(answer, recorded, place):
     """Assert that an answer has all that was recorded. It may have gained fields."""
     if isinstance(recorded, dict):
         assert recorded.keys() <= answer.keys(), place
-        for key in recorded.keys() - MESSAGES:
+        for key in recorded.keys() - VARYING:
             assert_holds(answer[key], recorded[key], f"{place}.{key}")
     elif isinstance(recorded, list):
         assert len(answer) == len(recorded), place
@@ -74,10 +74,13 @@ def assert_holds(answer, recorded, place):
         assert answer == recorded, place
 
 
-def test_the_second_releases_calls_get_the_recorded_answers(tmp_path):
-    calls = json.loads((Path(__file__).parent / "second/routes.json").read_text())
+@pytest.mark.parametrize(
+    ("release", "shop"), [("second", "format-2-shop"), ("third", "format-3-shop")]
+)
+def test_a_releases_calls_get_the_recorded_answers(release, shop, tmp_path):
+    calls = json.loads((Path(__file__).parent / release / "routes.json").read_text())
     assert len({call["route"] for call in calls}) == 11
-    with serving(shutil.copytree(SHOP, tmp_path / "model")) as client:
+    with serving(shutil.copytree(FIXTURES / shop / "model", tmp_path / "model")) as client:
         for call in calls:
             response = client.post(call["route"], json=call["body"])
             place = f"{call['route']} {call['body']}"

@@ -11,7 +11,7 @@ from tests.release import record
 
 RELEASES = {
     name: json.loads((Path(__file__).parent / name / "surface.json").read_text())
-    for name in ("first", "second")
+    for name in ("first", "second", "third")
 }
 CALLS = [
     (release, name)
