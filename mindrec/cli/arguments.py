@@ -41,15 +41,20 @@ def add_keep_versions_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_folder_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that name a model folder and its store."""
+def add_folder_argument(parser: argparse.ArgumentParser) -> None:
+    """Add the flag that names a model folder."""
     parser.add_argument("--model", type=Path, required=True, metavar="DIR", help="a saved model")
+
+
+def add_folder_and_store_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that name a model folder and its store."""
+    add_folder_argument(parser)
     add_store_argument(parser)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags that `load_model` reads."""
-    add_folder_arguments(parser)
+    add_folder_and_store_arguments(parser)
     add_runtime_arguments(parser)
 
 

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from mindrec.cli.arguments import add_folder_arguments, comma_list
+from mindrec.cli.arguments import add_folder_and_store_arguments, add_folder_argument, comma_list
 from mindrec.cli.output import require_usable_output, write_file
 from mindrec.cli.printing import print_lines, print_table
 from mindrec.cli.requests import IDS
@@ -25,7 +25,7 @@ _COUNTS = {
 
 
 def add_versions_arguments(parser: argparse.ArgumentParser) -> None:
-    add_folder_arguments(parser)
+    add_folder_argument(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -42,7 +42,7 @@ def run_versions(args: argparse.Namespace) -> None:
 
 
 def add_rollback_arguments(parser: argparse.ArgumentParser) -> None:
-    add_folder_arguments(parser)
+    add_folder_argument(parser)
     parser.add_argument(
         "--to", metavar="VERSION", help="a number from `mindrec versions` (default: the one before)"
     )
@@ -54,7 +54,7 @@ def run_rollback(args: argparse.Namespace) -> None:
 
 
 def add_store_arguments(parser: argparse.ArgumentParser) -> None:
-    add_folder_arguments(parser)
+    add_folder_and_store_arguments(parser)
     action = parser.add_mutually_exclusive_group().add_argument
     action("--json", action="store_true", help="print the counts as one JSON object")
     action(

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from mindrec.cli.arguments import add_folder_arguments, comma_list
+from mindrec.cli.arguments import add_folder_and_store_arguments, comma_list
 from mindrec.cli.printing import print_lines, print_table
 from mindrec.errors import ConfigError
 from mindrec.evaluation.outcomes import (
@@ -20,7 +20,7 @@ from mindrec.system import replacing, require_writable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_folder_arguments(parser)
+    add_folder_and_store_arguments(parser)
     add = parser.add_argument
     add(
         "--by",
