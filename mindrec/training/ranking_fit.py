@@ -93,6 +93,7 @@ class RankingSplit(NamedTuple):
         sample_share: float = 1.0,
         *,
         fixed: dict[str, dict[str, float]] | None = None,
+        fits_later: bool = True,
     ) -> Ranking:
         """Return the engine's ranking with weights fitted on the period, starting from its own.
 
@@ -101,11 +102,12 @@ class RankingSplit(NamedTuple):
             seed: For the samples of users and items.
             sample_share: The share of the usual number of examples to fit on.
             fixed: By question, weights that are given and not fitted.
+            fits_later: If false, the weights for "later" stay as they are.
         """
         assert engine.ranking is not None
         replay = Replay(self.log, self.is_target, engine, seed, sample_share)
         drawn = {
-            "later": replay.coming_days(),
+            "later": replay.coming_days() if fits_later else None,
             "live": replay.visits(),
             "shown": replay.shown_lists(),
         }
@@ -197,13 +199,12 @@ def reweighted(engine: Engine, interactions: Interactions) -> Ranking | None:
     if not len(split.returning):
         return ranking
     past = engine.with_interactions(split.past)
+    # A few hours would teach "later" the next minutes instead of the coming days.
+    fits_later = float(interactions.newest) - float(split.past.newest) >= ranking.day / 2
     weights = {}
-    for when, newer in split.fitted_ranking(past, seed).weights.items():
+    for when, newer in split.fitted_ranking(past, seed, fits_later=fits_later).weights.items():
         older = ranking.weights.get(when, newer)
         weights[when] = older if newer is older else older.averaged_with(newer)
-    # A few hours would teach "later" the next minutes instead of the coming days.
-    if float(interactions.newest) - float(split.past.newest) < ranking.day / 2:
-        weights["later"] = ranking.weights["later"]
     return replace(ranking, weights=weights)
 
 
