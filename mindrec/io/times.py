@@ -12,6 +12,14 @@ from mindrec.errors import ConfigError, DataError, quote_values, warn
 from mindrec.io.cells import all_match, as_numbers, blanked, is_text, matching, tidy, to_mask
 
 _NUMERIC_DATE = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)(?:,?( )|(T)|\b)"
+_MONTH = (
+    "(?i:jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(tember)?"
+    "|oct(ober)?|nov(ember)?|dec(ember)?)"
+)
+# 31 Jan 2024, January 31, 2024 or 31-Jan-24, followed by nothing or by a time of day.
+_NAMED_DATE = (
+    rf"^(\d\d?[ -]{_MONTH}[ -]\d{{4}}|{_MONTH} \d\d?,? \d{{4}}|\d\d?-{_MONTH}-\d\d)($|,? \d\d?:)"
+)
 # Only text that matches this is parsed. Given anything else, pandas would swap an impossible month
 # with the day, or add today's date to a time of day.
 _DATE = r"\d{4}[-/.](0?[1-9]|1[0-2])[-/.]\d|\d{8}T|[A-Za-z]{3}.*\d{4}|\d-[A-Za-z]{3}-\d\d"
@@ -31,7 +39,7 @@ def looks_like_time(column: pa.ChunkedArray) -> bool:
     head = head.cast(pa.string()) if pa.types.is_integer(head.type) else head
     unix = r"^([6-9]\d{8}|1\d{9}|2[01]\d{8})(\d{3}){0,3}(\.\d+)?$"
     return pa.types.is_temporal(head.type) or all_match(
-        head, rf"{unix}|{_NUMERIC_DATE}|^\d{{4}}[-/]\d\d[-/]\d\d"
+        head, rf"{unix}|{_NUMERIC_DATE}|{_NAMED_DATE}|^\d{{4}}[-/]\d\d[-/]\d\d"
     )
 
 

@@ -1,5 +1,7 @@
 """Product exports of shop systems, and filters on what they hold."""
 
+import datetime
+
 import pyarrow as pa
 import pytest
 
@@ -102,3 +104,16 @@ def test_a_number_that_may_be_misread_gets_a_warning(read, row, message):
     with pytest.warns(MindrecWarning, match=message):
         read(f"id;stock;price\n1;{row}\n", read_attributes)
     assert read("id;weight;price\n1;1.200;9.50\n", read_attributes)["weight"][0] == 1.2
+
+
+@pytest.mark.parametrize(
+    "date", ["13 Mar 2024", "13 MARCH 2024", "March 13, 2024", "13-Mar-24", "13 Mar 2024 00:00"]
+)
+def test_an_attributes_date_may_name_its_month(read, date):
+    items = read(f"id;published\n1;{date}\n", read_attributes)
+    assert items["published"].tolist() == [datetime.date(2024, 3, 13)]
+
+
+@pytest.mark.parametrize("text", ["13 May 2024 edition", "12 Marbles 2024", "May 2024"])
+def test_text_that_only_resembles_a_date_stays_text(read, text):
+    assert read(f"id;note\n1;{text}\n", read_attributes)["note"].tolist() == [text]
