@@ -7,7 +7,9 @@ import pytest
 
 import capsnet_core
 import mindrec
-from tests.release.record import INTERNAL
+
+# The reference says that these serve mindrec's own modules.
+INTERNAL = {"engine", "note", "fit_coded", "limitation"}
 
 
 def public_objects():

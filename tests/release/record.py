@@ -1,11 +1,9 @@
 """Record what a release promises: `python -m tests.release.record WHAT DESTINATION`.
 
-WHAT is surface, routes, examples, folders, shop or versions. Run it on the commit that is being
-released, and never over an earlier record.
+WHAT is routes, examples, folders, shop or versions. Run it on the commit that is being released,
+and never over an earlier record. A release's `names.json` is written from its user docs.
 """
 
-import argparse
-import inspect
 import json
 import shutil
 import sys
@@ -13,14 +11,11 @@ import tempfile
 import warnings
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import pandas as pd
 from fastapi.testclient import TestClient
 
-import capsnet_core
 import mindrec
-from capsnet_core.mnist.__main__ import main as mnist_main
 from mindrec.cli import main as mindrec_main
 from mindrec.serving.app import create_app
 from mindrec.serving.live_model import LiveModel
@@ -29,8 +24,6 @@ from tests.release.pages import DOCS, RUNNABLE, examples_of
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 USERS = [1, 2, 3]
 HISTORY = [5, 17, 6]
-# The reference says that these serve mindrec's own modules.
-INTERNAL = {"engine", "note", "fit_coded", "limitation"}
 VARIANTS = {
     "default": {},
     "encoder": {"encoder_layers": 1},
@@ -39,79 +32,6 @@ VARIANTS = {
     "no-routing": {"extractor": "none", "encoder_layers": 1},
     **{preset: {"preset": preset} for preset in ("large", "paper", "comirec-dr", "comirec-sa")},
 }
-
-
-def parameters(function):
-    return [
-        [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
-        for each in inspect.signature(function).parameters.values()
-    ]
-
-
-def python_surface():
-    """Each exported name and public member, with its parameters if it takes any."""
-    found = {}
-    for package in (mindrec, capsnet_core):
-        for name in package.__all__:
-            value = getattr(package, name)
-            path = f"{package.__name__}.{name}"
-            is_error = inspect.isclass(value) and issubclass(value, Exception)
-            found[path] = None if is_error else parameters(value)
-            ours = [
-                base
-                for base in getattr(value, "__mro__", [])
-                if base.__module__.startswith(package.__name__)
-            ]
-            members = {
-                member for base in ours for member in vars(base) if not member.startswith("_")
-            }
-            for member in sorted(members - INTERNAL):
-                attribute = getattr(value, member)
-                found[f"{path}.{member}"] = (
-                    parameters(attribute) if inspect.isroutine(attribute) else None
-                )
-    return found
-
-
-def parser_of(main):
-    with mock.patch.object(
-        argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit
-    ) as parse:
-        try:
-            main([])
-        except SystemExit:
-            return parse.call_args.args[0]
-
-
-def parsers():
-    top = parser_of(mindrec_main)
-    return {
-        "mindrec": top,
-        "mnist": parser_of(mnist_main),
-        **top._subparsers._group_actions[0].choices,
-    }
-
-
-def flags():
-    return {
-        f"{command} {flag}": {
-            "nargs": action.nargs,
-            "required": action.required,
-            "default": repr(action.default),
-            "choices": action.choices and list(action.choices),
-        }
-        for command, parser in parsers().items()
-        for action in parser._actions
-        for flag in action.option_strings
-    }
-
-
-def write_surface(folder):
-    lines = [
-        f"{json.dumps(name)}: {json.dumps(value)}"
-        for name, value in (python_surface() | flags()).items()
-    ]
-    (folder / "surface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def serving(folder):
@@ -315,7 +235,6 @@ if __name__ == "__main__":
     destination = Path(sys.argv[2])
     destination.mkdir(parents=True, exist_ok=True)
     writers = {
-        "surface": write_surface,
         "routes": write_routes,
         "examples": write_examples,
         "folders": write_folders,

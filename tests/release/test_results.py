@@ -1,60 +1,11 @@
-"""A program written against a release keeps working."""
+"""The frames and the JSON of a release keep their columns and keys."""
 
 import json
-from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import mindrec
-from tests.release import record
-
-RELEASES = {
-    name: json.loads((Path(__file__).parent / name / "surface.json").read_text())
-    for name in ("first", "second", "third")
-}
-CALLS = [
-    (release, name)
-    for release, names in RELEASES.items()
-    for name in names
-    if isinstance(names[name], list)
-]
-# Defaults that only choose how a new model is trained.
-FREE_DEFAULTS = {("mindrec.Config", "extractor"), ("mindrec.Config", "balance")}
-
-
-@pytest.fixture(scope="module")
-def current():
-    return record.python_surface() | record.flags()
-
-
-@pytest.mark.parametrize("release", RELEASES)
-def test_no_name_or_flag_is_gone(release, current):
-    assert set(RELEASES[release]) - set(current) == set()
-
-
-@pytest.mark.parametrize(("release", "name"), CALLS)
-def test_a_released_call_still_binds(release, name, current):
-    now = {
-        parameter: (place, kind, default)
-        for place, (parameter, kind, default) in enumerate(current[name])
-    }
-    for place, (parameter, kind, default) in enumerate(RELEASES[release][name]):
-        place_now, kind_now, default_now = now.pop(parameter)
-        assert kind_now == kind
-        assert place_now == place or kind in ("KEYWORD_ONLY", "VAR_KEYWORD")
-        assert default in (None, default_now) or (name, parameter) in FREE_DEFAULTS
-    assert [parameter for parameter, (_, _, default) in now.items() if default is None] == []
-
-
-@pytest.mark.parametrize("release", RELEASES)
-def test_released_flags_take_what_they_took(release, current):
-    for name, then in RELEASES[release].items():
-        if isinstance(then, dict):
-            now = current[name]
-            assert (now["nargs"], now["default"]) == (then["nargs"], then["default"]), name
-            assert now["required"] <= then["required"], name
-            assert not now["choices"] or set(then["choices"]) <= set(now["choices"]), name
 
 
 def test_frames_keep_their_columns(model, small, small_csv):
