@@ -39,6 +39,7 @@ from mindrec.models.baselines import (
 from mindrec.models.recommender import Recommender
 from mindrec.nn.extractors import register_extractor
 from mindrec.storage.versions import rollback, versions
+from mindrec.version import __version__ as __version__
 
 __all__ = [
     "EASE",

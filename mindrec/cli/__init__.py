@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from mindrec.cli import changes, deploy, evaluate, operations, outcomes, questions, recommend, train
 from mindrec.errors import MindrecError, UpdateRefusedError
-from mindrec.storage.folder import library_version
 from mindrec.system import Parser, run_command
 from mindrec.training.distributed import launched
+from mindrec.version import __version__
 
 # Bad input exits with 2. A nightly job has to tell that from an update that failed its check.
 REFUSED = 3
@@ -38,7 +38,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     parser = Parser(prog="mindrec", description="Multi-interest recommendation by capsule routing.")
-    parser.add_argument("--version", action="version", version=library_version())
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (add_arguments, run) in COMMANDS.items():
         summary = (run.__doc__ or "").partition("\n")[0]

@@ -24,7 +24,7 @@ from mindrec.serving.gate import (
 from mindrec.serving.live_model import LiveModel
 from mindrec.serving.scheduling import Unavailable
 from mindrec.serving.service import Route, Service
-from mindrec.storage.folder import library_version
+from mindrec.version import __version__
 
 _list_route = partial(Route, serves_lists=True)
 QUESTIONS = {
@@ -33,16 +33,16 @@ QUESTIONS = {
         _list_route(
             "/recommend", schemas.RecommendRequest, schemas.Recommendations, answering.recommend
         ),
-        _list_route("/recommend/batch", schemas.BatchRequest, schemas.Batch, answering.batch),
+        _list_route("/recommend/batch", schemas.BatchRequest, schemas.UserLists, answering.batch),
         _list_route("/explain", schemas.ExplainRequest, schemas.Explanations, answering.explain),
         _list_route("/shelves", schemas.ShelvesRequest, schemas.Shelves, answering.shelves),
         _list_route("/similar", schemas.SimilarRequest, schemas.Similar, answering.similar),
-        Route("/score", schemas.ScoreRequest, schemas.Scores, answering.score),
+        Route("/score", schemas.ScoreRequest, schemas.ScoredItems, answering.score),
         Route("/audience", schemas.AudienceRequest, schemas.Audience, answering.audience),
         Route(
             "/vectors/items",
             schemas.ItemVectorsRequest,
-            schemas.ItemVectors,
+            schemas.ItemVectorList,
             answering.item_vectors,
         ),
         Route(
@@ -111,9 +111,7 @@ def create_app(
         defaults=defaults or Defaults(),
         challenger=challenger,
     )
-    app = FastAPI(
-        title="mindrec", version=library_version(), lifespan=service.lifespan, redoc_url=None
-    )
+    app = FastAPI(title="mindrec", version=__version__, lifespan=service.lifespan, redoc_url=None)
     app.router.route_class = _DirectRoute
     app.state.service = service
     for path, route in QUESTIONS.items():

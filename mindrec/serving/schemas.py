@@ -281,7 +281,7 @@ class UserList(Served):
     items: list[Recommended]
 
 
-class Batch(Answer):
+class UserLists(Answer):
     lists: list[UserList]
 
 
@@ -300,7 +300,7 @@ class Explanations(Answer, Served):
     items: list[Explained]
 
 
-class Shelf(BaseModel):
+class LabelledShelf(BaseModel):
     label: str
     label_item_id: Id | None
     category: str | None
@@ -308,7 +308,7 @@ class Shelf(BaseModel):
 
 
 class Shelves(Answer, Served):
-    shelves: list[Shelf]
+    shelves: list[LabelledShelf]
 
 
 class Similar(Served):
@@ -328,7 +328,7 @@ class Terms(BaseModel):
     value: float | None = Field(None, description="Present if it was asked for")
 
 
-class Scores(Answer):
+class ScoredItems(Answer):
     items: list[Terms]
 
 
@@ -348,7 +348,7 @@ class ItemVector(BaseModel):
     vector: list[float]
 
 
-class ItemVectors(Answer):
+class ItemVectorList(Answer):
     items: list[ItemVector]
 
 
@@ -376,7 +376,8 @@ class Health(BaseModel):
         description="Degraded if the store failed or the model is behind. Lists are still served"
     )
     model: str = Field(description="Changes with every save, rollback and erasure")
-    version: int
+    version: int = Field(description="The model's version, as `mindrec versions` lists it")
+    library_version: str = Field(description="The version of mindrec")
     reload_failed: bool = Field(description="A new model, or the store's facts, can't be loaded")
     store_failed: bool = Field(description="The store could not be read at the last attempt")
     behind: bool = Field(

@@ -22,6 +22,7 @@ from mindrec.serving.scheduling import Batcher, WorkQueue
 from mindrec.serving.served import ListRecorder, ServedLists
 from mindrec.serving.workload import Workload, max_batched_clicks, shared_options, workload_of
 from mindrec.storage import facts
+from mindrec.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -230,6 +231,7 @@ class Service:
             "status": "degraded" if store_failed or is_behind else "ok",
             "model": self.live.manifest_hash,
             "version": version_of(self.live.engine),
+            "library_version": __version__,
             "reload_failed": store_failed or any(live.reload_error for live in models),
             "store_failed": store_failed,
             "behind": is_behind,

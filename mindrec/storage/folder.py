@@ -13,7 +13,6 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from importlib import metadata
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,6 +29,7 @@ from mindrec.system import (
     setup_errors_as,
     sha256,
 )
+from mindrec.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -119,14 +119,6 @@ def remove_training_files(folder: Path) -> None:
             log.info("deleted %s, which may show a forgotten user's clicks", folder / name)
 
 
-def library_version() -> str:
-    """Returns the installed version of mindrec."""
-    try:
-        return metadata.version("mindrec")
-    except metadata.PackageNotFoundError:  # run from a checkout that was never installed
-        return "unknown"
-
-
 # Writing.
 
 
@@ -155,7 +147,7 @@ class FolderChange:
         manifest = {
             "format": "mindrec",
             "format_version": FORMAT_VERSION,
-            "library_version": library_version(),
+            "library_version": __version__,
             **fields,
         }
         raw = json.dumps(manifest | {"sha256": digest_of(manifest)}, indent=2).encode()

@@ -18,7 +18,7 @@ OTHER_KINDS_WEIGHT = 0.3  # the weight of a target whose kind is not among `targ
 POPULARITY_POWER = 0.75  # negatives are drawn in proportion to their clicks to this power
 
 
-class Batch(NamedTuple):
+class Minibatch(NamedTuple):
     """Rows of clicks, in which every position is a training example."""
 
     clicks: Tensor  # [rows, length]
@@ -80,7 +80,7 @@ class PackedBatches:
         self.rows = max(1, round(batch_size / length))
         self.steps = math.ceil(self.targets / (length * self.rows))
 
-    def epoch(self, seed: int, first_step: int = 0) -> Iterator[Batch]:
+    def epoch(self, seed: int, first_step: int = 0) -> Iterator[Minibatch]:
         """Yield an epoch's batches. They are built on the device, so the host never waits."""
         device = self.items.device
         generator = torch.Generator(device).manual_seed(seed)
@@ -113,7 +113,7 @@ class PackedBatches:
                 draws = torch.rand(places.shape, generator=generator, device=device) / CART_SHARE
                 cart_sizes = torch.minimum(counts, 1 + (draws * MAX_CART).long())
                 counts = torch.where(self.tied[positions + 1] & (draws < 1), cart_sizes, counts)
-            yield Batch(
+            yield Minibatch(
                 items[positions].long(),
                 self.users[owners],
                 counts,

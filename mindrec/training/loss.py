@@ -10,7 +10,7 @@ from mindrec.nn.extractors import Interests
 from mindrec.nn.layers import attended_score, attention_weights
 from mindrec.nn.network import Network
 from mindrec.nn.tower import Clicks
-from mindrec.training.batches import Batch
+from mindrec.training.batches import Minibatch
 from mindrec.training.softmax import SoftmaxInputs, label_scores, softmax_loss
 
 # The share of positions whose profile is hidden, so that the model serves users without one.
@@ -28,7 +28,7 @@ class Objective(nn.Module):
         self.schedule = schedule
         self.softmax_loss = softmax_loss
 
-    def forward(self, batch: Batch, negatives: Tensor, corrections: Tensor) -> Tensor:
+    def forward(self, batch: Minibatch, negatives: Tensor, corrections: Tensor) -> Tensor:
         """Return the mean loss over the positions. `corrections` are the negatives' logQ terms."""
         schedule = self.schedule
         targets = batch.targets.flatten(0, 1)
@@ -65,7 +65,7 @@ class Objective(nn.Module):
                 loss = loss + schedule.balance * imbalance(scores[..., 0], inputs.power)
             return loss
 
-    def _interests(self, batch: Batch, clicks: Tensor) -> Interests:
+    def _interests(self, batch: Minibatch, clicks: Tensor) -> Interests:
         """Return the interests at every position, with some profiles and some histories hidden."""
         network = self.network
         profiles = network.profiles(batch.users.flatten())
@@ -84,7 +84,7 @@ class Objective(nn.Module):
         distinct, places = items.unique(return_inverse=True)
         return self.network.items(distinct).index_select(0, places)
 
-    def _masked_columns(self, batch: Batch, negatives: Tensor) -> Tensor:
+    def _masked_columns(self, batch: Minibatch, negatives: Tensor) -> Tensor:
         """Return, for each position, the indices of the negatives that must not count for it.
 
         Those are its own targets and, with `mask_seen`, its earlier clicks. An entry that masks

@@ -11,7 +11,7 @@ from mindrec.config import Schedule
 from mindrec.data.sequences import Sequences
 from mindrec.nn.network import Network
 from mindrec.system import mixed_precision
-from mindrec.training.batches import Batch, NegativeSampler, PackedBatches
+from mindrec.training.batches import Minibatch, NegativeSampler, PackedBatches
 from mindrec.training.distributed import Workers
 from mindrec.training.loss import Objective
 from mindrec.training.optimizer import Optimizer
@@ -58,13 +58,13 @@ class TrainingStep:
         self.optimizer = Optimizer(network)
         self.objective = Objective(network, schedule)
 
-    def rest_of_epoch(self, step: int) -> Iterator[Batch]:
+    def rest_of_epoch(self, step: int) -> Iterator[Minibatch]:
         """Yield the batches from the run's step number `step` to the end of its epoch."""
         epoch, first_step = divmod(step, self.batches.steps)
         self.network.train()
         return self.batches.epoch(_seed(self.seed, epoch), first_step)
 
-    def step(self, batch: Batch, number: int, rate: float) -> Tensor:
+    def step(self, batch: Minibatch, number: int, rate: float) -> Tensor:
         """Update the weights at the learning rate `rate`, and return the loss."""
         device = self.network.device
         if device.type == "cuda":

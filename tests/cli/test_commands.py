@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+import mindrec
 from mindrec.cli import requests
 
 
@@ -203,3 +204,7 @@ def test_bad_input_is_one_line_and_exit_2(cli, saved, command, cause):
     assert status == 2
     assert err.splitlines()[-1].startswith("error: ")
     assert cause in err
+
+
+def test_the_version_is_shown(cli):
+    assert cli("--version")[:2] == (0, f"{mindrec.__version__}\n")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import mindrec
 from tests.release.record import FIXTURES, serving
 
 OPTIONS = {
@@ -86,3 +87,8 @@ def test_a_releases_calls_get_the_recorded_answers(release, shop, tmp_path):
             place = f"{call['route']} {call['body']}"
             assert response.status_code == call["status"], (place, response.text)
             assert_holds(response.json(), call["answer"], place)
+
+
+def test_health_tells_the_librarys_version_from_the_models(client):
+    health = client.get("/health").json()
+    assert (health["library_version"], health["version"]) == (mindrec.__version__, 1)

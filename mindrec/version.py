@@ -1,0 +1,3 @@
+"""The library's version. The build reads it from here."""
+
+__version__ = "0.4.0"
