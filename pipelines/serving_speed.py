@@ -2,7 +2,7 @@
 
 `library` times calls in Python. `server` puts each route under load over loopback, alone and beside
 heavy requests. `workers` counts lists a second beside live events, for one and two workers on each
-store, and for an older checkout in the same run. `recording` times lists with `--record-lists`.
+store. `recording` times lists with `--record-lists`.
 """
 
 import argparse
@@ -141,12 +141,6 @@ def workers(args: argparse.Namespace, folder: Path, histories: pd.Series, whens:
             }
         )
 
-    if args.baseline:
-        with (
-            copy_of(args.baseline_model or folder) as copy,
-            serving(copy, checkout=args.baseline) as server,
-        ):
-            add_row("baseline", server, whens[0])
     stores = {"SQLite": None} | ({"PostgreSQL": args.postgres} if args.postgres else {})
     for store, url in stores.items():
         with copy_of(folder) as copy:
@@ -225,13 +219,9 @@ def copy_of(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def serving(
-    folder: Path,
-    *flags: str,
-    workers: int = 1,
-    store: str | None = None,
-    checkout: Path | None = None,
+    folder: Path, *flags: str, workers: int = 1, store: str | None = None
 ) -> Iterator[Server]:
-    """Runs `mindrec serve --events`, from another `checkout` if one is given."""
+    """Runs `mindrec serve --events` on a free port."""
     command = [sys.executable, "-m", "mindrec", "serve", "--model", str(folder.resolve())]
     command += ["--port", "0", "--events", *flags]
     if workers > 1:
@@ -239,10 +229,7 @@ def serving(
     environment = {name: value for name, value in os.environ.items() if "MINDREC_" not in name}
     if store:
         environment["MINDREC_STORE"] = store
-    # `python -m` imports from the working directory first.
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, env=environment, cwd=checkout
-    ) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
             port = int(wait_for(process, r"//127\.0\.0\.1:(\d+)")[1])
             if workers > 1:
@@ -313,8 +300,6 @@ def main() -> None:
     add("--seconds", type=float, default=10, help="of each load")
     add("--only", choices=PARTS)
     add("--postgres", metavar="URL", help="an empty database, which the benchmark writes to")
-    add("--baseline", type=Path, metavar="DIR", help="a checkout of an older release")
-    add("--baseline-model", type=Path, metavar="DIR", help="a model that it can open")
     args = parser.parse_args()
     random.seed(0)
     events = load(args.data).events
