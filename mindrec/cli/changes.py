@@ -7,7 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from mindrec.cli.arguments import add_keep_versions_argument, add_model_arguments, load_model
+from mindrec.cli.arguments import (
+    add_folder_and_store_arguments,
+    add_keep_versions_argument,
+    add_model_arguments,
+    load_model,
+)
 from mindrec.cli.data import (
     add_data_arguments,
     describe_data,
@@ -168,7 +173,7 @@ def _titles_in(data: Dataset | None) -> pd.DataFrame | None:
 
 
 def add_forget_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
+    add_folder_and_store_arguments(parser)
     parser.add_argument("--user", **IDS, required=True, help="separated by spaces or commas")
 
 
@@ -187,7 +192,7 @@ def run_forget(args: argparse.Namespace) -> None:
 
 
 def add_set_items_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
+    add_folder_and_store_arguments(parser)
     add = parser.add_argument
     add(
         "--items",

@@ -17,9 +17,7 @@ from mindrec.io.movielens import SHA256, load_movielens
 
 log = logging.getLogger(__name__)
 
-MOVIELENS = {"movielens": "100k"} | {
-    f"{prefix}-{size}": size for prefix in ("ml", "movielens") for size in SHA256
-}
+MOVIELENS = {"movielens": "100k"} | {f"ml-{size}": size for size in SHA256}
 
 
 def add_data_arguments(

@@ -4,7 +4,6 @@ import argparse
 import json
 import logging
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -67,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     """Score a saved model beside the baselines, on a split of its log or on a later file."""
     if args.items is None and args.items_id_col is not None:
         raise ConfigError("--items-id-col describes the file given as --items")
-    if args.replay and (args.lists or args.items or (args.split_given and args.split != "time")):
+    if args.replay and (args.lists or args.items or args.split not in (None, "time")):
         raise ConfigError("--replay goes by time, and takes no --lists, --items or other --split")
     if args.impressions and not args.replay:
         raise ConfigError("only a replay hears impressions: add --replay")
@@ -75,12 +74,12 @@ def run(args: argparse.Namespace) -> None:
     lists = load_lists(args.lists)
     data, impressions = load_log(args, model.engine.notes.get("reading"))
     events = data.events
-    is_later = _follows_training(events, model) and not args.split_given and args.at is None
+    is_later = _follows_training(events, model) and args.split is None and args.at is None
     kinds = model.engine.trained.target_events if args.target_events is None else args.target_events
     kinds_in_file = kinds_of(events)[1]
     negative = model.engine.interactions.negative_kinds
     protocol = Protocol(
-        by="time" if is_later else kind_of_split(args.split, args.at),
+        by="time" if is_later else kind_of_split(args.split or "last", args.at),
         fraction=args.test_fraction,
         at=args.at,
         seed=model.config.seed if args.seed is None else args.seed,
@@ -123,22 +122,13 @@ def _follows_training(events: pd.DataFrame, model: Recommender) -> bool:
     return times is not None and bool(times.min() > newest_trained(model))
 
 
-class _StoreSplit(argparse.Action):
-    """Stores --split, and notes that it was given, since its default depends on the file."""
-
-    def __call__(self, _: Any, namespace: argparse.Namespace, value: Any, flag: Any = None) -> None:
-        namespace.split = value
-        namespace.split_given = True
-
-
 def add_test_arguments(
     parser: argparse.ArgumentParser, splits: tuple[str, ...]
 ) -> argparse._ArgumentGroup:
     """Add the flags that say how a model is tested, and return their group."""
     group = parser.add_argument_group("evaluation")
     add = group.add_argument
-    add("--split", choices=splits, default="last", action=_StoreSplit, help=SPLIT_HELP)
-    parser.set_defaults(split_given=False)
+    add("--split", choices=splits, help=SPLIT_HELP)
     add(
         "--test-fraction",
         type=float,

@@ -144,7 +144,7 @@ def run(args: argparse.Namespace) -> None:
         data,
         config,
         out=out,
-        by=None if args.split == "none" else args.split,
+        by=None if args.split == "none" else args.split or "last",
         fraction=args.test_fraction,
         at=args.at,
         folds=args.folds,

@@ -77,8 +77,7 @@ class Checkpoints:
             if self.resume:
                 log.info("no checkpoint at %s: starting from the beginning", self.path)
             return None
-        # Earlier releases didn't record `warm_start`.
-        saved = {"warm_start": self.identity["warm_start"]} | found.get("identity", {})
+        saved = found.get("identity", {})
         changed = [name for name, value in self.identity.items() if saved.get(name) != value]
         if changed:
             raise ConfigError(
