@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from numbers import Integral, Real
 from pathlib import Path
 
 import psutil
 
-from mindrec.errors import ConfigError, MindrecError, suggestion
+from mindrec.errors import ConfigError, MindrecError
+from mindrec.kinds import Choice, Number
 
 
 def usable_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -34,16 +34,12 @@ def require_number(
     name: str, value: object, low: float, high: float, *, whole: bool = False
 ) -> None:
     """Raises a `ConfigError` unless the option `name` is a number from `low` to `high`."""
-    is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
-    if not is_number or not low <= value <= high:  # type: ignore[operator]
-        noun = "a whole number" if whole else "a number"
-        raise ConfigError(f"{name} must be {noun} from {low:,} to {high:,}, not {value!r}")
+    Number(low if whole else float(low), high).check(name, value)
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     """Raises a `ConfigError` unless the option `name` is one of `choices`."""
-    if not isinstance(value, str) or value not in choices:
-        raise ConfigError(f"unknown {name} {value!r}: {suggestion(value, choices)}")
+    Choice(choices).check(name, value)
 
 
 def require_memory(

@@ -44,6 +44,7 @@ def test_help_imports_nothing_heavy(python):
         "import sys, contextlib, mindrec.cli, capsnet_core.mnist.__main__\n"
         "with contextlib.suppress(SystemExit): mindrec.cli.main(['train', '--help'])\n"
         "heavy = {'faiss', 'matplotlib', 'fastapi', 'starlette', 'uvicorn', 'onnx'}\n"
+        "heavy |= {'pydantic', 'pooch'}\n"
         "print(heavy & set(sys.modules))"
     )
     assert python(code).endswith("set()\n")

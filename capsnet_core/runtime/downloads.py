@@ -1,6 +1,5 @@
 """The data cache, and verified downloads into it."""
 
-import hashlib
 import logging
 import os
 import subprocess
@@ -11,8 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
-
-import pooch
 
 from capsnet_core.runtime import SetupError
 
@@ -25,17 +22,23 @@ class DownloadError(SetupError):
 
 def cache_folder(name: str) -> Path:
     """Return a data set's folder, under `MINDREC_DATA` or else the user's cache."""
+    import pooch  # slow to import, and only data sets need it
+
     return Path(os.environ.get("MINDREC_DATA") or pooch.os_cache("mindrec")).expanduser() / name
 
 
 def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    """Return a file's SHA-256, in hexadecimal."""
+    import pooch
+
+    return pooch.file_hash(path)
 
 
 @contextmanager
 def download(url: str, digest: str | None) -> Iterator[Path]:
     """Yield a temporary copy of `url`. `MINDREC_MIRROR` replaces its scheme and host."""
+    import pooch
+
     if mirror := os.environ.get("MINDREC_MIRROR"):
         url = mirror.rstrip("/") + urlsplit(url).path
     log.info("downloading %s", url)

@@ -17,8 +17,17 @@ from mindrec.io import cells, read_features
 from mindrec.io.columns import usual_column
 from mindrec.io.interactions import LogReader
 from mindrec.io.tables import read_tables
-from mindrec.models import options as kinds
-from mindrec.models.options import Option
+from mindrec.kinds import Choice, Kind, Number, Switch
+from mindrec.models.options import (
+    Conditions,
+    Data,
+    ItemIds,
+    Name,
+    Names,
+    NumberMap,
+    Option,
+    SwitchOrDuration,
+)
 from mindrec.models.request import OPTIONS, Request, options_of
 from mindrec.system import between
 
@@ -57,16 +66,16 @@ def _add_flag(group: Any, option: Option) -> None:
     kind = option.kind
     flag = "-k" if option.name == "k" else "--" + option.name.replace("_", "-")
     help = option.help.replace("%", "%%")
-    if option.default is not None and not isinstance(kind, kinds.Switch):
+    if option.default is not None and not isinstance(kind, Switch):
         help += f" The default is {option.default}."
     if option.name == "exclude_seen":
         # It is on by default, so it needs a flag that turns it off.
         either = group.add_mutually_exclusive_group()
         either.add_argument("--repeats", action="store_true", help="Don't leave out what was seen.")
-        if isinstance(kind, kinds.SwitchOrDuration):
+        if isinstance(kind, SwitchOrDuration):
             help = "Leave out only what the user saw in this time, such as 14d."
             either.add_argument(flag, metavar="DURATION", help=help)
-    elif isinstance(kind, kinds.ItemIds):
+    elif isinstance(kind, ItemIds):
         either = group.add_mutually_exclusive_group()
         either.add_argument(flag, **IDS, help=help)
         either.add_argument(
@@ -78,30 +87,30 @@ def _add_flag(group: Any, option: Option) -> None:
         group.add_argument(flag, **{"default": option.default, "help": help} | _parsing(kind, help))
 
 
-def _parsing(kind: kinds.Kind, help: str) -> dict[str, Any]:
+def _parsing(kind: Kind, help: str) -> dict[str, Any]:
     """Return the arguments of `add_argument` that read a value of this kind."""
     match kind:
-        case kinds.Switch():
+        case Switch():
             return {"action": "store_true"}
-        case kinds.Number():
+        case Number():
             metavar = "N" if kind.is_whole else "F"
             return {"type": between(kind.low, kind.high), "metavar": metavar}
-        case kinds.Choice():
+        case Choice():
             return {"choices": kind.values}
-        case kinds.Name():
+        case Name():
             return {"metavar": "NAME"}
-        case kinds.Names():
+        case Names():
             return {"nargs": "+", "action": "extend", "metavar": "NAME"}
-        case kinds.Conditions():
+        case Conditions():
             return {"action": "append", "metavar": "CONDITION", "help": f"{help} Repeatable."}
-        case kinds.NumberMap():
+        case NumberMap():
             return _map_parsing(kind, help)
-        case kinds.Data():
+        case Data():
             return {"metavar": "PATH"}
     raise NotImplementedError(f"no flag reads a {type(kind).__name__}")
 
 
-def _map_parsing(kind: kinds.NumberMap, help: str) -> dict[str, Any]:
+def _map_parsing(kind: NumberMap, help: str) -> dict[str, Any]:
     form = f"{kind.key}:{kind.value}".upper()
     example = "'{}:{}'".format(*kind.example)
 
@@ -141,11 +150,11 @@ def _value_of(option: Option, flags: dict[str, Any], engine: Engine) -> Any:
         return None
     if name == "user_features":
         return read_features(value, "user")
-    if name == "history" or isinstance(option.kind, kinds.ItemIds):
+    if name == "history" or isinstance(option.kind, ItemIds):
         return ids_in(value, engine.interactions.items)
-    if isinstance(option.kind, kinds.Names):
+    if isinstance(option.kind, Names):
         return [part for word in value for part in comma_list(word)]
-    if isinstance(option.kind, kinds.NumberMap):
+    if isinstance(option.kind, NumberMap):
         return dict(value)
     return value
 

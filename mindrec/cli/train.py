@@ -23,6 +23,7 @@ from mindrec.data.splits import MAX_FOLDS, SPLITS
 from mindrec.evaluation.assessment import scored_options
 from mindrec.evaluation.examples import example_users, top_with_reasons
 from mindrec.experiment import run_experiment, summarize_events
+from mindrec.kinds import Choice, Number, Switch
 from mindrec.models.recommender import Recommender
 from mindrec.storage.folder import REPORT, model_folder
 from mindrec.system import between, choose_device
@@ -96,22 +97,25 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for setting in fields(Config):
         flag = "--" + setting.name.replace("_", "-")
-        metadata = setting.metadata
         text = _help_of(setting)
-        if "choices" in metadata:
-            add(flag, choices=metadata["choices"], help=text)
-        elif "range" in metadata:
-            metavar = "SECONDS" if setting.name == "time_budget" else "N"
-            add(flag, type=type(metadata["range"][0]), metavar=metavar, help=text)
-        else:
-            add(flag, action=argparse.BooleanOptionalAction, help=text)
+        match kind := setting.metadata["kind"]:
+            case Choice():
+                add(flag, choices=kind.values, help=text)
+            case Number():
+                metavar = "N" if kind.is_whole else "F"
+                if setting.name == "time_budget":
+                    metavar = "SECONDS"
+                add(flag, type=type(kind.low), metavar=metavar, help=text)
+            case Switch():
+                add(flag, action=argparse.BooleanOptionalAction, help=text)
 
 
 def _help_of(setting: Field[Any]) -> str:
     """Return a setting's help, followed by its range and its default."""
     facts = []
-    if "range" in setting.metadata:
-        facts.append("{:,.10g} to {:,.10g}".format(*setting.metadata["range"]))
+    kind = setting.metadata["kind"]
+    if isinstance(kind, Number):
+        facts.append(f"{kind.low:,.10g} to {kind.high:,.10g}")
     if setting.default is not None:
         facts.append(f"default: {setting.default}")
     text = setting.metadata["help"].replace("%", "%%")

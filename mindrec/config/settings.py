@@ -5,24 +5,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from mindrec.errors import ConfigError
-from mindrec.limits import require_choice, require_number
+from mindrec.kinds import Choice, Kind, Number, Switch
+from mindrec.limits import require_choice
 
 # `register_extractor` appends to this list.
 EXTRACTOR_NAMES = ["topics", "b2i", "comirec-dr", "comirec-sa", "none"]
 
 
+def _setting(kind: Kind, default: Any, help: str) -> Any:
+    return field(default=default, metadata={"kind": kind, "help": help})
+
+
 def _number(default: float | None, low: float, high: float, help: str) -> Any:
-    """Declare a numeric setting. If the bounds are ints, the value must be a whole number."""
-    return field(default=default, metadata={"range": (low, high), "help": help})
+    return _setting(Number(low, high), default, help)
 
 
 def _choice(choices: Sequence[str], help: str) -> Any:
-    return field(default=choices[0], metadata={"choices": choices, "help": help})
+    return _setting(Choice(choices), choices[0], help)
 
 
 def _switch(default: bool | None, help: str) -> Any:
-    return field(default=default, metadata={"help": help})
+    return _setting(Switch(), default, help)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +33,7 @@ class Config:
     """Says how a `Recommender` is built and trained.
 
     `fit` chooses each setting that is left at None from the size and density of the log, and
-    `Recommender.config` then shows its choice. The `metadata` of each field holds its `help`, and
-    its `range` or `choices`.
+    `Recommender.config` then shows its choice.
 
     Args:
         interests: How many interest vectors each user gets (K in the MIND paper).
@@ -115,19 +117,11 @@ class Config:
 
     def __post_init__(self) -> None:
         for setting in fields(self):
-            name = setting.name
-            value = getattr(self, name)
-            if value is None and setting.default is None:
-                continue
-            if "choices" in setting.metadata:
-                require_choice(name, value, setting.metadata["choices"])
-            elif "range" in setting.metadata:
-                low, high = setting.metadata["range"]
-                require_number(name, value, low, high, whole=isinstance(low, int))
+            value = getattr(self, setting.name)
+            if value is not setting.default:
                 # The config is saved as JSON, which can't hold NumPy's numbers.
-                object.__setattr__(self, name, type(low)(value))
-            elif not isinstance(value, bool):
-                raise ConfigError(f"{name} must be True or False, not {value!r}")
+                plain = setting.metadata["kind"].check(setting.name, value)
+                object.__setattr__(self, setting.name, plain)
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> "Config":

@@ -20,9 +20,9 @@ from mindrec.evaluation.comparison import Comparison
 from mindrec.evaluation.intervals import Estimate
 from mindrec.evaluation.past import just_before, newest_trained
 from mindrec.evaluation.scoring import as_of, checked_depths, own_target_events, score_lists
+from mindrec.kinds import Switch
 from mindrec.limits import require_number
 from mindrec.models.base import Model
-from mindrec.models.options import Switch
 from mindrec.models.recommender import Recommender
 from mindrec.models.request import Request
 

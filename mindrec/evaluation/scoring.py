@@ -15,10 +15,10 @@ from mindrec.engine import Engine
 from mindrec.errors import ConfigError, DataError, warn
 from mindrec.evaluation.diagnostics import diagnose
 from mindrec.evaluation.lists import as_table, encode_lists
+from mindrec.kinds import Switch
 from mindrec.limits import MAX_K, require_choice, require_number
 from mindrec.metrics import confidence_interval, find_hits, ranking_metrics
 from mindrec.models.base import Model
-from mindrec.models.options import Switch
 from mindrec.models.request import IdLookup, Request
 from mindrec.ranking.listing import Ranker
 from mindrec.ranking.rules import WHENS

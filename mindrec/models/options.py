@@ -1,25 +1,25 @@
-"""How an option of a question is declared, and what is derived from the declaration.
+"""How an option of a question is declared, and the kinds of value that only options take.
 
-The options themselves are the fields of `Request`. Each has a *kind* from this module, which checks
-its values, and from which the commands build a flag and the server builds a field.
+The options themselves are the fields of `Request`. An option's *kind* checks its values, is the
+type of its field in the server, and tells the commands which flag to build.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import field
+from typing import Annotated, Any, NamedTuple
 
-import numpy as np
+from annotated_types import MaxLen
 
 from mindrec.data.clock import parse_duration
 from mindrec.errors import ConfigError
-from mindrec.limits import MAX_RULES, require_choice, require_number
+from mindrec.kinds import Kind, Number
+from mindrec.limits import MAX_RULES
 
+MAX_SERVED_RULES = 8
+MAX_SERVED_NAMES = 32
 
-class Kind:
-    """The values that an option takes."""
-
-    def check(self, name: str, value: Any) -> None:
-        """Raise `ConfigError` unless the option of this name can take the value."""
+# A string in a request to the server.
+Text = Annotated[str, MaxLen(1000)]
 
 
 class Data(Kind):
@@ -30,90 +30,62 @@ class ItemIds(Kind):
     """A list of items for all users alike, or a frame that gives each user their own."""
 
 
-@dataclass(frozen=True)
-class Number(Kind):
-    """A number from `low` to `high`, and a whole number if `low` is one.
-
-    `served_high` is the server's own upper limit, where that is lower.
-    """
-
-    low: float
-    high: float
-    served_high: float | None = None
-
-    @property
-    def is_whole(self) -> bool:
-        return isinstance(self.low, int)
-
-    def check(self, name: str, value: Any) -> None:
-        require_number(name, value, self.low, self.high, whole=self.is_whole)
-
-
-@dataclass(frozen=True)
-class Choice(Kind):
-    """One of a few words."""
-
-    values: tuple[str, ...]
-
-    def check(self, name: str, value: Any) -> None:
-        require_choice(name, value, self.values)
-
-
-class Switch(Kind):
-    """True or False."""
-
-    def check(self, name: str, value: Any) -> None:
-        if not isinstance(value, bool | np.bool_):
-            raise ConfigError(f"{name} must be True or False, not {value!r}")
-
-
 class SwitchOrDuration(Kind):
     """True, False, or a duration such as "14d"."""
 
-    def check(self, name: str, value: Any) -> None:
+    annotation = bool | str
+    requirement = "must be True or False, or a duration"
+    served = bool | Text
+
+    def check(self, name: str, value: Any) -> Any:
         if isinstance(value, str):
             parse_duration(value, name)
-        elif not isinstance(value, bool | np.bool_):
-            raise ConfigError(f"{name} must be True or False, or a duration, not {value!r}")
+        return super().check(name, value)
 
 
 class Name(Kind):
     """The name of an attribute."""
 
-    def check(self, name: str, value: Any) -> None:
-        if not isinstance(value, str):
-            raise ConfigError(f"{name} takes the name of an attribute, not {value!r}")
+    annotation = str
+    requirement = "takes the name of an attribute"
+    served = Text
 
 
 class Names(Kind):
     """The name of an attribute, or a list of them. `as_texts` checks it."""
 
+    served = Annotated[list[Text], MaxLen(MAX_SERVED_NAMES)]
+
 
 class Conditions(Kind):
     """A condition on an attribute, or a list of them. `as_texts` checks it."""
 
+    served = Text | Annotated[list[Text], MaxLen(MAX_SERVED_RULES)]
 
-@dataclass(frozen=True)
+
 class NumberMap(Kind):
     """A mapping from texts to numbers, such as `example`.
 
     `key` and `value` say in one word what the texts and the numbers are.
     """
 
-    key: str
-    value: str
-    numbers: Number
-    example: tuple[str, float]
+    annotation = dict[str, Any]
 
-    def check(self, name: str, value: Any) -> None:
-        if not isinstance(value, Mapping):
-            text, number = self.example
-            raise ConfigError(
-                f'{name} must map {self.key}s to {self.value}s, as in {{"{text}": {number}}}, '
-                f"not {value!r}"
-            )
-        for key in as_texts(list(value), name):
-            self.numbers.check(f"the {name} of {key!r}", value[key])
+    def __init__(self, key: str, value: str, numbers: Number, example: tuple[str, float]) -> None:
+        self.key = key
+        self.value = value
+        self.numbers = numbers
+        self.example = example
+        self.requirement = f'must map {key}s to {value}s, as in {{"{example[0]}": {example[1]}}}'
+
+    @property
+    def served(self) -> Any:
+        return Annotated[dict[Text, self.numbers.served], MaxLen(MAX_SERVED_RULES)]  # type: ignore[name-defined]
+
+    def check(self, name: str, value: Any) -> Any:
+        entries = super().check(name, dict(value) if isinstance(value, Mapping) else value)
+        keys = as_texts(entries, name)
+        return {key: self.numbers.check(f"the {name} of {key!r}", entries[key]) for key in keys}
 
 
 class Option(NamedTuple):

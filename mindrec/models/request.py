@@ -18,20 +18,18 @@ from mindrec.data.ids import as_id_list
 from mindrec.data.queries import Query
 from mindrec.engine import Engine
 from mindrec.errors import ConfigError
+from mindrec.kinds import Choice, Number, Switch
 from mindrec.limits import MAX_HISTORY, MAX_K
 from mindrec.models import lookup as look_up
 from mindrec.models.lookup import ON_UNKNOWN, IdLookup
 from mindrec.models.options import (
-    Choice,
     Conditions,
     Data,
     ItemIds,
     Name,
     Names,
-    Number,
     NumberMap,
     Option,
-    Switch,
     SwitchOrDuration,
     as_texts,
     option,

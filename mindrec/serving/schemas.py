@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
-from mindrec.models import options as kinds
+from mindrec.models.options import ItemIds, Text
 from mindrec.models.recommender import Recommender
 from mindrec.models.request import OPTIONS, options_of
 
@@ -18,19 +18,15 @@ MAX_HISTORY = 10_000
 MAX_ITEM_LIST = 100_000
 MAX_BATCH = 1000  # users, events or items in one request
 MAX_IMPRESSIONS = 10_000
-MAX_RULES = 8
-MAX_ATTRIBUTES = 32
 MAX_COLUMNS = 100
 
-Text = Annotated[str, Field(max_length=1000)]
 Id = int | Text
 Whole = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Value = bool | Whole | float | Text | list[Text] | None
 Clicks = Annotated[list[Id], Field(max_length=MAX_HISTORY)]
 Items = Annotated[list[Id], Field(max_length=MAX_ITEM_LIST)]
-Rules = Annotated[list[Text], Field(max_length=MAX_RULES)]
 
-ITEM_LISTS = [name for name, option in OPTIONS.items() if isinstance(option.kind, kinds.ItemIds)]
+ITEM_LISTS = [name for name, option in OPTIONS.items() if isinstance(option.kind, ItemIds)]
 # In Python these options say whom a question is about. `OneUser` has the server's form of them.
 _ABOUT_THE_USER = ("users", "history", "user_features")
 
@@ -77,38 +73,15 @@ def options_body(
     for name, option in options_of(question).items():
         if name in _ABOUT_THE_USER or name in without:
             continue
-        json_type = _json_type(option)
-        if per_user and isinstance(option.kind, kinds.ItemIds):
-            json_type |= dict[Text, json_type]  # type: ignore[valid-type]
+        json_type = option.kind.served
+        if name in ITEM_LISTS:
+            json_type = Clicks if name == "context" else Items
+            if per_user:
+                json_type |= dict[Text, json_type]  # type: ignore[valid-type]
         if option.default is None:
             json_type |= None
         fields[name] = (json_type, Field(option.default, description=option.help))
     return create_model(question.__name__, __base__=Question, **fields)
-
-
-def _json_type(option: kinds.Option) -> Any:
-    match kind := option.kind:
-        case kinds.Switch():
-            return bool
-        case kinds.SwitchOrDuration():
-            return bool | Text
-        case kinds.Number():
-            high = kind.high if kind.served_high is None else kind.served_high
-            return Annotated[int if kind.is_whole else float, Field(ge=kind.low, le=high)]
-        case kinds.Choice():
-            return Literal[kind.values]
-        case kinds.Name():
-            return Text
-        case kinds.Names():
-            return Annotated[list[Text], Field(max_length=MAX_ATTRIBUTES)]
-        case kinds.Conditions():
-            return Text | Rules
-        case kinds.NumberMap():
-            number = int if kind.numbers.is_whole else float
-            return Annotated[dict[Text, number], Field(max_length=MAX_RULES)]  # type: ignore[valid-type]
-        case kinds.ItemIds():
-            return Clicks if option.name == "context" else Items
-    raise NotImplementedError(f"no field holds a {type(kind).__name__}")
 
 
 def describe_faults(errors: Iterable[Any], skipped: int = 0) -> str:

@@ -10,9 +10,11 @@ import pytest
 from mindrec import Config, ConfigError
 from mindrec.config import PRESETS, LogShape, resolve
 from mindrec.data.interactions import Interactions
+from mindrec.kinds import Number
 
 SHAPE = LogShape(1000, 500, 40_000)
-RANGES = {each.name: each.metadata["range"] for each in fields(Config) if "range" in each.metadata}
+KINDS = {each.name: each.metadata["kind"] for each in fields(Config)}
+RANGES = {name: (kind.low, kind.high) for name, kind in KINDS.items() if isinstance(kind, Number)}
 # From 1,000 events to 100 million, 2% at a time.
 SIZES = np.geomspace(1e3, 1e8, 580).astype(int).tolist()
 GROWING_LOGS = {
