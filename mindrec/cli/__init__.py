@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from mindrec.cli import changes, deploy, evaluate, operations, outcomes, questions, recommend, train
+from mindrec.cli.help import ESSENTIALS, add_help_flags
 from mindrec.errors import MindrecError, UpdateRefusedError
 from mindrec.system import Parser, run_command
 from mindrec.training.distributed import launched
@@ -42,7 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (add_arguments, run) in COMMANDS.items():
         summary = (run.__doc__ or "").partition("\n")[0]
-        add_arguments(commands.add_parser(name, help=summary, description=run.__doc__))
+        subparser = commands.add_parser(name, help=summary, description=run.__doc__, add_help=False)
+        add_help_flags(subparser, ESSENTIALS.get(name))
+        add_arguments(subparser)
     args = parser.parse_args(argv)
     _, run = COMMANDS[args.command]
     was_refused = False

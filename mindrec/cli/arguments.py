@@ -9,19 +9,24 @@ from mindrec.storage.saving import MAX_KEPT_VERSIONS
 from mindrec.storage.versions import KEPT_VERSIONS
 from mindrec.system import between
 
+# A parser, or a group of its flags. argparse has no public name for this.
+Flags = argparse._ActionsContainer  # noqa: SLF001
+
 
 def comma_list(text: str) -> list[str]:
     """Split a flag's value at its commas."""
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
-def add_runtime_arguments(parser: argparse.ArgumentParser) -> None:
+def add_runtime_arguments(parser: Flags) -> None:
     """Add the flags that say where a model runs."""
-    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument(
+        "--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)"
+    )
     parser.add_argument("--index", choices=INDEXES, help="how items are searched")
 
 
-def add_store_argument(parser: argparse.ArgumentParser) -> None:
+def add_store_argument(parser: Flags) -> None:
     """Add the flag that names a folder's store."""
     parser.add_argument(
         "--store",
@@ -31,7 +36,7 @@ def add_store_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_keep_versions_argument(parser: argparse.ArgumentParser) -> None:
+def add_keep_versions_argument(parser: Flags) -> None:
     """Add the flag of the commands that save a new version."""
     parser.add_argument(
         "--keep-versions",

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from mindrec.cli.arguments import comma_list
+from mindrec.cli.arguments import Flags, comma_list
 from mindrec.data.events import Dataset
 from mindrec.errors import ConfigError, DataError
 from mindrec.io.dataset import features_for, recbole_features, with_features
@@ -26,21 +26,24 @@ def add_data_arguments(
     required: bool = True,
     features: bool = True,
     impressions: bool = False,
-) -> None:
-    """Add --data and the flags that say how to read it.
+) -> Flags:
+    """Add --data and the flags that say how to read it, and return their group.
 
     `features` adds --items and --users, and `impressions` adds --impressions.
     """
-    add = parser.add_argument_group("data").add_argument
+    group = parser.add_argument_group("data")
+    add = group.add_argument
     add(
         "--data",
         required=required,
         metavar="NAME|PATH",
-        help="demo, movielens, ml-1m and so on, or a file, folder or glob",
+        help="the log of events: a file, a folder or a glob; or demo, movielens, ml-1m and so on",
     )
     for role in ("user", "item", "time"):
-        extra = "; none for row order" if role == "time" else ""
-        add(f"--{role}-col", metavar="COLUMN", help=f"a name, or a position from 0{extra}")
+        text = f"the {role} column's name or position from 0 (default: detected)"
+        if role == "time":
+            text += "; none takes the order of the rows"
+        add(f"--{role}-col", metavar="COLUMN", help=text)
     add(
         "--click-col",
         metavar="COLUMN",
@@ -78,7 +81,7 @@ def add_data_arguments(
     for side in ("user", "item"):
         add(f"--min-{side}-events", type=int, default=1, metavar="N", help=f"drop rarer {side}s")
     for side in ("items", "users") if features else ():
-        add(f"--{side}", metavar="PATH", help=f"features of the {side}")
+        add(f"--{side}", metavar="PATH", help=f"a file of the {side}' ids and features")
         add(f"--{side}-id-col", metavar="COLUMN", help="that file's id column")
         add(
             f"--{side}-numeric",
@@ -87,6 +90,7 @@ def add_data_arguments(
             metavar="A,B",
             help="its whole numbers that are amounts",
         )
+    return group
 
 
 def add_features(args: argparse.Namespace, data: Dataset) -> Dataset:

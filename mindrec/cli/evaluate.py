@@ -29,9 +29,13 @@ from mindrec.system import between
 log = logging.getLogger(__name__)
 
 SPLIT_HELP = (
-    'what to hold out: each user\'s last click (the default; scores when="now"), the newest events '
-    "(scores \"later\"), or the last fifth of some users' clicks. The last is ComiRec's protocol, "
-    "but NDCG here is the standard one, and can't be compared with figures from ComiRec's code"
+    "what to hold out for the test: each user's last click (last, the default), the newest events "
+    "(time), or the last fifth of some users' clicks (user)"
+)
+TEST_HELP = (
+    'A split by last click scores when="now", and one by time "later". The split by user is '
+    "ComiRec's, but NDCG here is the standard one, and can't be compared with figures from "
+    "ComiRec's code."
 )
 
 
@@ -126,9 +130,10 @@ def add_test_arguments(
     parser: argparse.ArgumentParser, splits: tuple[str, ...]
 ) -> argparse._ArgumentGroup:
     """Add the flags that say how a model is tested, and return their group."""
-    group = parser.add_argument_group("evaluation")
+    group = parser.add_argument_group("evaluation", TEST_HELP)
     add = group.add_argument
-    add("--split", choices=splits, help=SPLIT_HELP)
+    untested = "; none skips the test" if "none" in splits else ""
+    add("--split", choices=splits, help=SPLIT_HELP + untested)
     add(
         "--test-fraction",
         type=float,
@@ -148,7 +153,11 @@ def add_test_arguments(
         default=[10, 50],
         help="list lengths (default: 10 50)",
     )
-    add("--repeats", action="store_true", help="let seen items be listed and be targets")
+    add(
+        "--repeats",
+        action="store_true",
+        help="let items that a user has had be listed, and count as hits",
+    )
     add(
         "--target-events",
         type=comma_list,

@@ -38,35 +38,20 @@ REASONS = 3
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags of `train`."""
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="the model folder (default: runs/NAME)"
-    )
-    parser.add_argument(
-        "--refit", action="store_true", help="save a model trained again on all events"
-    )
-    parser.add_argument(
-        "--resume", action="store_true", help="continue from the checkpoint in --out"
-    )
-    parser.add_argument(
-        "--start-afresh",
-        action="store_true",
-        help="drop the item attributes and live events that --out has from earlier models",
-    )
-    add_keep_versions_argument(parser)
-    add_store_argument(parser)
-    add_runtime_arguments(parser)
-    add_data_arguments(parser, impressions=True)
-    parser.add_argument(
+    data = add_data_arguments(parser, impressions=True)
+    data.add_argument(
         "--time-unit",
         choices=TIME_UNITS,
         help="what numeric timestamps count, if they are not Unix times (m is minutes)",
     )
-    parser.add_argument(
+    data.add_argument(
         "--negative-events",
         type=comma_list,
         metavar="A,B",
         help="the kinds of event that show no interest, such as dislike or return",
     )
+    _add_saving_arguments(parser)
+    add_runtime_arguments(parser.add_argument_group("hardware"))
     evaluation = add_test_arguments(parser, (*SPLITS, "none"))
     evaluation.add_argument(
         "--folds",
@@ -82,6 +67,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "split is by time (default: where items go stale fast)",
     )
     _add_model_arguments(parser)
+
+
+def _add_saving_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("saving")
+    add = group.add_argument
+    add("--out", type=Path, metavar="DIR", help="where to save the model (default: runs/NAME)")
+    add("--refit", action="store_true", help="after the test, train again on all events")
+    add("--resume", action="store_true", help="continue from the checkpoint in --out")
+    add(
+        "--start-afresh",
+        action="store_true",
+        help="drop the item attributes and live events that --out has from earlier models",
+    )
+    add_keep_versions_argument(group)
+    add_store_argument(group)
 
 
 def _add_model_arguments(parser: argparse.ArgumentParser) -> None:

@@ -112,7 +112,7 @@ class Config:
     patience: int = _number(
         4, 1, 100_000, "stop after so many epochs without a better validation score"
     )
-    time_budget: float | None = _number(None, 0.001, 1e8, "finish within so many seconds")
+    time_budget: float | None = _number(None, 0.001, 1e8, "finish training within so many seconds")
     seed: int = _number(0, 0, 2**32 - 1, "makes a run repeatable")
 
     def __post_init__(self) -> None:

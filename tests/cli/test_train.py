@@ -130,7 +130,7 @@ def test_titles_stay_text_in_the_terminal_and_the_report(cli, small):
 
 
 def test_every_setting_has_its_help_and_range(cli):
-    shown = " ".join(cli("train", "--help")[1].split())
+    shown = " ".join(cli("train", "--help-all")[1].split())
     assert [each.name for each in fields(Config) if each.metadata["help"][:25] not in shown] == []
     assert "(1 to 64; default: 4)" in shown
 

@@ -45,7 +45,7 @@ def test_commands_take_their_documented_flags(release, cli):
         if command == "mnist":
             _, text, _ = cli("--help", entry=mnist_main)
         else:
-            _, text, _ = cli(command, "--help")
+            _, text, _ = cli(command, "--help-all")
         usage = text.partition("\n\n")[0]
         taken = re.findall(r"--?[\w-]+", usage)
         gone += [f"{command} {flag}" for flag in flags if flag not in taken]
