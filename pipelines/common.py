@@ -38,7 +38,7 @@ MODELS = Path("runs/models")
 def data_path(name: str) -> Path:
     path = Path(os.environ.get("MINDREC_DATA", "data")) / name
     if not path.exists():
-        sys.exit(f"{path} is missing: docs/accuracy.md says what MINDREC_DATA has to hold")
+        sys.exit(f"{path} is missing: docs/measurements.md says what MINDREC_DATA has to hold")
     return path
 
 

@@ -1,4 +1,4 @@
-"""The shop's last days, replayed through the commands of docs/running-a-shop.md."""
+"""The shop's last days, replayed through the commands of docs/examples.md."""
 
 import argparse
 import io
@@ -16,7 +16,7 @@ from common import data_path, hardware, print_table
 
 from mindrec import cli
 
-PAGE = Path(__file__).parents[1] / "docs/running-a-shop.md"
+PAGE = Path(__file__).parents[1] / "docs/examples.md"
 COMMANDS = [shlex.split(line) for line in re.findall(r"^mindrec (.*)", PAGE.read_text(), re.M)]
 CUT = pd.Timestamp("2011-11-01")  # of the page's test, at which its current lists were made
 

@@ -15,6 +15,8 @@ from tests.models.test_options import flag_of
 from tests.release.pages import (
     DOCS,
     SHARING_A_MODEL,
+    blocks_of,
+    examples_of,
     folders_to_run,
     shorten_training,
     write_shop_files,
@@ -24,16 +26,42 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture
-def run_docs(run_page, folder, monkeypatch):
-    """Run the examples of a page, with short training. Returns how many ran."""
+def run_text(run_page, tmp_path, monkeypatch):
+    """Run the examples in Markdown text, with short training. Returns how many ran."""
     shorten_training(monkeypatch)
-    return lambda name: run_page(folder / f"{name}.md")
+
+    def run(text):
+        (tmp_path / "page.md").write_text(text)
+        return run_page(tmp_path / "page.md")
+
+    return run
+
+
+@pytest.fixture
+def run_docs(run_text, folder):
+    """Run the examples of one name in RUNNABLE. Returns how many ran."""
+    return lambda name: run_text(examples_of(folder, name))
 
 
 @pytest.mark.parametrize("folder", folders_to_run(*SHARING_A_MODEL))
-def test_the_examples_that_share_the_demo_model(run_docs):
+def test_the_examples_that_share_the_demo_model(run_docs, run_text, folder):
     for name in SHARING_A_MODEL:
         assert run_docs(name) > 0, name
+    if folder == DOCS:
+        _install, train, serve, _python = blocks_of((ROOT / "README.md").read_text())
+        assert train in examples_of(DOCS, "asking")  # so its model is the one trained above
+        assert run_text(serve) == 1
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/your-own-data.md"])
+def test_the_first_steps_in_python_are_those_that_a_release_runs(name):
+    """tests/release runs them, on files that it writes."""
+    pages = (ROOT / "tests/release").glob("*/getting-started.md")
+    recorded = [block for page in pages for block in blocks_of(page.read_text())]
+    blocks = blocks_of((ROOT / name).read_text())
+    python = [block for block in blocks if block.startswith("```python")]
+    assert python
+    assert [block for block in python if block not in recorded] == []
 
 
 @pytest.mark.parametrize("folder", folders_to_run("events"))
@@ -90,9 +118,9 @@ def test_the_examples_of_running_a_feed(run_docs, tmp_path):
     assert len(model.recommend([12], when="later", candidates=[9001])) == 1
 
 
-def test_the_page_on_extractors_shows_the_tested_example():
+def test_the_section_on_extractors_shows_the_tested_example():
     example = (ROOT / "tests/nn/own_extractor.py").read_text()
-    assert f"```python\n{example}```" in (DOCS / "extractors.md").read_text()
+    assert f"```python\n{example}```" in (DOCS / "model.md").read_text()
 
 
 def test_each_option_has_a_row_with_its_flag():
@@ -115,7 +143,7 @@ def anchors_of(page):
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *DOCS.glob("*.md")]:
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS.glob("*.md")]:
         for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), (page.name, name)
@@ -125,3 +153,16 @@ def test_links_lead_somewhere():
 def test_the_readme_links_to_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in DOCS.glob("*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_pages_that_the_code_names_exist():
+    folders = ["mindrec", "capsnet_core", "pipelines", "tests"]
+    sources = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    named = {name for path in sources for name in re.findall(r"docs/[\w-]+\.\w+", path.read_text())}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_changelog_starts_with_this_release():
+    releases = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert releases[0] == mindrec.__version__

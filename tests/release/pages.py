@@ -12,13 +12,29 @@ DOCS = Path(__file__).parents[2] / "docs"
 RECORDS = [Path(__file__).parent / "third"]
 SHARING_A_MODEL = ["asking", "serving", "updating", "exporting", "ab-tests", "model-folder"]
 RUNNABLE = [*SHARING_A_MODEL, "events", "evaluating", "running-a-shop", "running-a-feed", "runbook"]
+# Those that are a section of another page in today's docs: the page, and the section's title.
+SECTIONS = {
+    "exporting": ("serving", "Exporting to ONNX"),
+    "ab-tests": ("serving", "A/B tests and outcomes"),
+    "model-folder": ("updating", "Versions"),
+    "running-a-shop": ("examples", "A shop"),
+    "running-a-feed": ("examples", "A feed"),
+}
 
 
-def examples_of(page):
-    """Return a page's shell and Python blocks as Markdown, with the headings of their sections."""
+def blocks_of(text):
+    """Return the shell and Python blocks in Markdown text, with their fences."""
+    return re.findall(r"```(?:sh|python)\n.*?```\n", text, re.S)
+
+
+def examples_of(folder, name):
+    """Return the blocks of one name in RUNNABLE as Markdown, with their sections' headings."""
+    owners = {place: owner for owner, place in SECTIONS.items()} if folder == DOCS else {}
+    page = next((page for (page, _), owner in owners.items() if owner == name), name)
     parts = []
-    for section in re.split(r"^(?=## )", page.read_text(), flags=re.M):
-        if blocks := re.findall(r"```(?:sh|python)\n.*?```\n", section, re.S):
+    for section in re.split(r"^(?=## )", (folder / f"{page}.md").read_text(), flags=re.M):
+        title = section.partition("\n")[0].removeprefix("## ")
+        if owners.get((page, title), page) == name and (blocks := blocks_of(section)):
             parts += re.findall(r"\A## .*\n", section) + blocks
     return "\n".join(parts)
 
@@ -27,7 +43,7 @@ def folders_to_run(*names):
     """Return today's docs, and each release in which these pages had other examples."""
     distinct = {}
     for folder in [DOCS, *RECORDS]:
-        examples = tuple(examples_of(folder / f"{name}.md") for name in names)
+        examples = tuple(tuple(blocks_of(examples_of(folder, name))) for name in names)
         distinct.setdefault(examples, folder)
     return list(distinct.values())
 

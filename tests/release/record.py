@@ -104,7 +104,7 @@ def write_routes(folder):
 def write_examples(folder):
     """Record the pages that run as they stand. The others' examples need a page made by hand."""
     for name in RUNNABLE:
-        (folder / f"{name}.md").write_text(examples_of(DOCS / f"{name}.md"))
+        (folder / f"{name}.md").write_text(examples_of(DOCS, name))
 
 
 def write_folders(folder):
