@@ -19,6 +19,7 @@ import pandas as pd
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
 
 import mindrec
 
@@ -39,7 +40,9 @@ ROOT = Path(__file__).parents[1]
 def pytest_configure(config):
     """The test processes share the cores, and small models gain nothing from threads."""
     os.environ["OMP_NUM_THREADS"] = "1"
+    # The variable comes too late for the libraries that this process has already loaded.
     torch.set_num_threads(1)
+    threadpool_limits(1)
 
 
 def pytest_make_parametrize_id(val, argname):
