@@ -21,6 +21,7 @@ from mindrec.errors import ConfigError
 from mindrec.limits import require_choice
 from mindrec.nn.extractors import Interests
 from mindrec.nn.network import Network, infer_interests
+from mindrec.notes import Notes
 from mindrec.ranking.activity import LazyActivity
 from mindrec.ranking.catalogue import ItemVectors, LiveCatalogue, LiveIndex
 from mindrec.ranking.diversity import diversified
@@ -70,7 +71,7 @@ class Engine:
         activity: The running counts that the ranking reads. None without a ranking.
         stored_interests: Every user's interests, `[users, K, dim]`, which spare a request the
             network. None if they would take more than `MAX_STORED_BYTES`.
-        notes: JSON values that are saved with the model, for the commands' own use.
+        notes: How it was made, and how far it has followed its store.
         question: Whose weights it ranks by. Any but "later" marks another engine's `view`.
     """
 
@@ -83,7 +84,7 @@ class Engine:
     ranking: Ranking | None = None
     activity: LazyActivity | None = None
     stored_interests: RowTable | None = None
-    notes: dict[str, Any] = field(default_factory=dict)
+    notes: Notes = field(default_factory=Notes)
     question: str = "later"
 
     @classmethod
@@ -173,12 +174,7 @@ class Engine:
         if histories.times is not None:
             is_known |= histories.times <= time
         if is_known.any() and not is_known.all():
-            known = histories.keep(is_known)
-            newest = interactions.newest if known.times is None else known.times.max().item()
-            if known.times is not None and interactions.negatives is not None:
-                # A negative event moves the clock too.
-                newest = np.asarray(interactions.negatives.times).max(initial=newest).item()
-            interactions = replace(interactions, histories=known, newest=newest)
+            interactions = interactions.keeping(is_known, time)
         interactions = impressions_until(interactions, max(time, interactions.newest))
         if interactions is self.interactions:
             return self

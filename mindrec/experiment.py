@@ -12,8 +12,7 @@ import pandas as pd
 
 from mindrec.config import Config
 from mindrec.data.clock import Clock
-from mindrec.data.events import Dataset, as_events, chosen_kinds, kinds_of
-from mindrec.data.impressions import as_impressions
+from mindrec.data.events import Dataset, as_events, as_impressions, chosen_kinds, kinds_of
 from mindrec.data.interactions import Interactions
 from mindrec.data.splits import MAX_FOLDS, Kinds, Moment, kind_of_split
 from mindrec.errors import ConfigError, ModelError, TrainingError

@@ -22,7 +22,7 @@ def cells(
         name: with_margin(scores[column]) for name, column in metrics.items()
     }
     if model is not None:
-        row["fit"] = f"{len(model.learning_curve)} epochs, {model.engine.notes['seconds']:.0f} s"
+        row["fit"] = f"{len(model.learning_curve)} epochs, {model.engine.notes.seconds:.0f} s"
     return row
 
 

@@ -41,7 +41,7 @@ def night(model: mindrec.Recommender, events: pd.DataFrame) -> dict[str, Any]:
     """Update the model unless the check objects. Return the result, with the processor times."""
     seconds = {}
 
-    def timed_check(*arguments: Any) -> dict[str, Any]:
+    def timed_check(*arguments: Any) -> Any:
         seconds["check"] = -time.process_time()
         try:
             return checked_update(*arguments)
@@ -51,7 +51,9 @@ def night(model: mindrec.Recommender, events: pd.DataFrame) -> dict[str, Any]:
     started = time.process_time()
     with mock.patch.object(recommender, "checked_update", timed_check):
         try:
-            check = model.update(events, on_worse="raise").engine.notes["check"]
+            check: dict[str, Any] = {
+                **(model.update(events, on_worse="raise").engine.notes.check or {})
+            }
         except mindrec.UpdateRefusedError as error:
             check = error.check
     seconds["rest"] = time.process_time() - started - seconds["check"]

@@ -11,6 +11,7 @@ from scipy import sparse
 
 import mindrec
 from mindrec import Config
+from mindrec.data.batch import Events
 from mindrec.data.sequences import LEARNED
 from mindrec.ranking.weights import FALLBACK, Weights
 from mindrec.training.ranking_examples import Replay
@@ -49,7 +50,7 @@ def headline(name: str) -> list[dict[str, Any]]:
             row |= {label: f"{values.mean():.4f}" for label, values in theirs.items()}
             row["mindrec"] = with_margin(ours[metric], 4)
             row["over the best"] = gain(ours[metric], max(theirs.values(), key=pd.Series.mean))
-            row["fit s"] = round(model.engine.notes["seconds"])
+            row["fit s"] = round(model.engine.notes.seconds)
             rows.append(row)
     return rows
 
@@ -70,7 +71,7 @@ def ablation(name: str) -> list[dict[str, Any]]:
     unit = TIME_UNITS.get(name)
     model = fitted(Config(), train, time_unit=unit)
     older = fitted(Config(), mindrec.split(train, "time")[0], time_unit=unit).engine
-    log = older.interactions.merge(train).interactions
+    log = older.interactions.merge(Events.of_frame(train)).interactions
     split = RankingSplit.after(log, log.histories.marked(LEARNED), np.zeros(0))
     replay = Replay(log, split.is_target, older.with_interactions(split.past), seed=0)
     choices = replay.choices("later", replay.coming_days())

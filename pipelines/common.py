@@ -82,7 +82,7 @@ def fitted(
 ) -> mindrec.Recommender:
     """Fit a model once and keep it in runs/models, which must be deleted when the code changes.
 
-    `engine.notes["seconds"]` is the CPU time of `fit`, which other work doesn't stretch.
+    `engine.notes.seconds` is the CPU time of `fit`, which other work doesn't stretch.
     """
 
     def summary(frame: pd.DataFrame | None) -> object:

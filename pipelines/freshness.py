@@ -35,7 +35,7 @@ def nightly(name: str) -> list[dict[str, Any]]:
         for day in last:
             started = time.process_time()
             model.update(train[days == day])
-            costs.append((time.process_time() - started) / fresh.engine.notes["seconds"])
+            costs.append((time.process_time() - started) / fresh.engine.notes.seconds)
         for label, each in {"updated": model, "fresh": fresh}.items():
             for when in ("later", "now"):
                 results.setdefault(f"{label} {when}", []).append(

@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 import mindrec
 from mindrec import Config
+from mindrec.data.batch import Events
 from mindrec.data.impressions import merge_impressions
 from mindrec.data.interactions import Interactions
 from mindrec.data.sequences import LEARNED
@@ -67,7 +68,7 @@ def terms(name: str) -> list[dict[str, Any]]:
     someone had clicked before count, so the figures are higher than the headline's.
     """
     model, _, later = cut(name)
-    log = model.engine.interactions.merge(later).interactions
+    log = model.engine.interactions.merge(Events.of_frame(later)).interactions
     split = RankingSplit.after(log, log.histories.marked(LEARNED), np.zeros(0))
     replay = Replay(log, split.is_target, model.engine.with_interactions(split.past), seed=0)
     unseen, own = replay.choices("live", replay.visits())
@@ -138,7 +139,7 @@ def impression_memory(name: str) -> list[dict[str, Any]]:
     log = Interactions.of(copied(shown[shown["click"] == 1]))
     shown = copied(shown)
     started = time.process_time()
-    kept = merge_impressions(log, shown).interactions.impressions
+    kept = merge_impressions(log, Events.of_impressions(shown)).interactions.impressions
     seconds = time.process_time() - started
     assert kept is not None
     size = sum(column.nbytes for column in (*kept.columns, kept.offsets) if column is not None)

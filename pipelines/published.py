@@ -78,7 +78,7 @@ def table(name: str) -> list[dict[str, Any]]:
                 "model": label,
                 f"Recall@{K}": f"{recalls.mean():.4f} ±{recalls.std():.4f}",
                 "epochs": len(models[0].learning_curve),
-                "fit s": round(np.mean([model.engine.notes["seconds"] for model in models])),
+                "fit s": round(np.mean([model.engine.notes.seconds for model in models])),
             }
         )
     newest_first = test.history[::-1].drop_duplicates()

@@ -10,7 +10,8 @@ import time
 import numpy as np
 import pandas as pd
 
-from mindrec.data.attributes import Attributes
+from mindrec.data.batch import Events
+from mindrec.data.cells import attributes_of, checked_cells, with_cells
 from mindrec.data.interactions import Interactions
 from mindrec.data.queries import Query
 
@@ -47,7 +48,7 @@ def seconds_per_merge(size: int) -> float:
     ]
     started = time.process_time()
     for batch in batches:
-        merged = log.merge(batch)
+        merged = log.merge(Events.of_frame(batch))
         log = merged.interactions
         Query.of_users(log, merged.users)
     return (time.process_time() - started) / MERGES
@@ -58,10 +59,10 @@ def seconds_to_change_attributes() -> float:
     numbers = np.arange(ITEMS + CHANGES // 10)
     ids = "sku-" + pd.Series(numbers).astype(str)
     items = pd.DataFrame({"item_id": ids, "title": "Item " + ids, "stock": 5, "price": 9.5})
-    attributes = Attributes().with_values(items[:ITEMS])
+    attributes = attributes_of(items[:ITEMS])
     changes = items[-CHANGES:].drop(columns="title").assign(stock=0, price=8.0)
     started = time.process_time()
-    attributes.with_values(changes)
+    with_cells(attributes, checked_cells([changes], attributes.types))
     return time.process_time() - started
 
 

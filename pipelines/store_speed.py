@@ -22,10 +22,10 @@ import sqlalchemy as sa
 from common import print_table
 
 import mindrec
+from mindrec.data.batch import Batch, Events
 from mindrec.storage import facts, tables
 from mindrec.storage.database import Address, Database
 from mindrec.storage.folder import STORE
-from mindrec.storage.records import LiveEvent, Shown
 from mindrec.storage.saving import forget_users
 
 ITEMS = 1_000_000
@@ -57,6 +57,11 @@ def small_model(items: pd.DataFrame | None = None) -> mindrec.Recommender:
     return model.fit(mindrec.demo_data().events, item_features=items)
 
 
+def live_table(rows: list[tuple]) -> Events:
+    """Builds a table from rows in the order of the arguments of `Events.of_live`."""
+    return Events.of_live(*zip(*rows, strict=True))
+
+
 def many_items(folder: Path, url: str | None) -> Iterator[Row]:
     """Changes the stock of a few items in a large catalogue."""
     rng = np.random.default_rng(0)
@@ -75,7 +80,7 @@ def write_steadily(folder: Path, url: str | None, started: Any) -> None:
     """Commits without a pause. The event is a repeat, so the readers' work stays the same."""
     with facts.open_store(folder, url, write=True) as store:
         while True:
-            store.append([[LiveEvent("1", "1", 1, own_time=True)]])
+            store.append([Batch(Events.of_live(["1"], ["1"], [1], [True]))])
             store.note_challenger(folder, "steady", {})
             started.set()
 
@@ -90,12 +95,12 @@ def live_events(folder: Path, url: str | None) -> Iterator[Row]:
     newest = int(model.engine.interactions.newest)
     for name, untimed_every in (("with times", EVENTS + 1), ("every second one without", 2)):
         model.save(folder, store=url, keep_facts=False)
-        events = [
-            LiveEvent(str(n % 900), str(n % 97 + 1), newest + n if n % untimed_every else None)
+        rows = [
+            (str(n % 900), str(n % 97 + 1), newest + n if n % untimed_every else None, False)
             for n in range(1, EVENTS + 1)
         ]
         with facts.open_store(folder, url, write=True) as store:
-            store.append([events])
+            store.append([Batch(live_table(rows))])
         load()
         yield measured(f"load with {EVENTS:,} events, {name}", load)
 
@@ -117,8 +122,8 @@ def size(folder: Path, url: str | None) -> Iterator[Row]:
     rng = np.random.default_rng(0)
     ids = rng.integers(10**6, 10**7, (SHOWN_LISTS, 1 + ITEMS_PER_LIST)).astype(str).tolist()
     at = "2024-01-01T12:00:00"
-    events = [LiveEvent(user, item, at, "view", True) for user, item, *_ in ids]
-    shown = [Shown(user, tuple(items), at, True) for user, *items in ids]
+    events = live_table([(user, item, at, True, None, "view") for user, item, *_ in ids])
+    shown = live_table([(user, item, at, True) for user, *items in ids for item in items])
     small_model().save(folder, store=url)
 
     def bytes_used() -> int:
@@ -129,13 +134,17 @@ def size(folder: Path, url: str | None) -> Iterator[Row]:
             return sum(connection.execute(sa.select(*sizes)).one())
 
     facts.open_store(folder, url, write=True).close()
-    for name, count, batches in (
-        ("event", SHOWN_LISTS, ([events], [])),
-        (f"impression, {ITEMS_PER_LIST} to a list", SHOWN_LISTS * ITEMS_PER_LIST, ([], [shown])),
+    for name, count, batch in (
+        ("event", SHOWN_LISTS, Batch(events)),
+        (
+            f"impression, {ITEMS_PER_LIST} to a list",
+            SHOWN_LISTS * ITEMS_PER_LIST,
+            Batch(impressions=shown),
+        ),
     ):
         before = bytes_used()
         with facts.open_store(folder, url) as store:
-            store.append_with_impressions(*batches)
+            store.append([batch])
         yield {"row": name, "bytes": round((bytes_used() - before) / count)}
 
 

@@ -244,7 +244,7 @@ def beside_als(name: str) -> list[dict[str, Any]]:
     for epochs in (*SHORT_EPOCHS, None):
         model = fitted(mindrec.Config(epochs=epochs), train, valid, data.items, data.users)
         label = f"mindrec, epochs={model.config.epochs}"
-        rows.append(row(label, model, model.engine.notes["seconds"]))
+        rows.append(row(label, model, model.engine.notes.seconds))
     return rows
 
 

@@ -144,7 +144,7 @@ def test_the_saved_model_remembers_how_the_log_was_read(small_csv, tmp_path):
     data = mindrec.read_dataset(small_csv, where="item_id>3")
     run_experiment(data, QUICK, out=tmp_path / "model")
     assert (
-        Recommender.load(tmp_path / "model").engine.notes["reading"]
+        Recommender.load(tmp_path / "model").engine.notes.reading
         == data.events.attrs["reading"]["options"]
     )
 

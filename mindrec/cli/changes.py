@@ -22,7 +22,8 @@ from mindrec.cli.data import (
 )
 from mindrec.cli.printing import print_lines
 from mindrec.cli.requests import IDS, ids_in
-from mindrec.data.events import Dataset, as_events
+from mindrec.data.batch import Batch
+from mindrec.data.events import Dataset
 from mindrec.data.impressions import pruned
 from mindrec.errors import DataError, UpdateRefusedError, quote_values, warn
 from mindrec.experiment import summarize_events
@@ -57,7 +58,7 @@ def run_update(args: argparse.Namespace) -> None:
     with changing(args.model):
         model = load_model(args)
         waiting = _unlearned(model)
-        reading = model.engine.notes.get("reading")
+        reading = model.engine.notes.reading
         data = None
         if args.data:
             data, impressions = load_log(args, reading, allow_empty=True)
@@ -120,7 +121,7 @@ def _unlearned(model: Recommender) -> int:
 
 def _add_events(model: Recommender, events: pd.DataFrame) -> None:
     """Have the model remember a file's events, and print how it was read and what was new."""
-    in_training = model.engine.notes.get("reading")
+    in_training = model.engine.notes.reading
     options = events.attrs.get("reading", {}).get("options")
     if in_training and options:
         print_lines([_describe_reading(options, in_training)])
@@ -128,7 +129,7 @@ def _add_events(model: Recommender, events: pd.DataFrame) -> None:
         model.note(reading=options)
     print_lines(describe_data(summarize_events(events)))
     with warnings.catch_warnings(action="ignore"):  # `remember` gives the same warnings
-        print_lines([model.engine.interactions.merge(as_events(events)).describe()])
+        print_lines([model.engine.interactions.merge(Batch.of_frames(events).events).describe()])
     model.remember(events)
 
 

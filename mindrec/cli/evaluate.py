@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError("only a replay hears impressions: add --replay")
     model = load_model(args)
     lists = load_lists(args.lists)
-    data, impressions = load_log(args, model.engine.notes.get("reading"))
+    data, impressions = load_log(args, model.engine.notes.reading)
     events = data.events
     is_later = _follows_training(events, model) and args.split is None and args.at is None
     kinds = model.engine.trained.target_events if args.target_events is None else args.target_events

@@ -207,7 +207,7 @@ def read_ids(
         pairs: If the file names users too, return a frame of events.
         timed: The rows are clicks, so their times are read and repeated ids are kept.
     """
-    detected = engine.notes.get("reading", {}).get("detected", {})
+    detected = (engine.notes.reading or {}).get("detected", {})
     every_table = read_tables(path, role, list(detected.values()), None)
     tables = [table for table in every_table if len(table.data)]
     if not tables:

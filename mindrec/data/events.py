@@ -122,6 +122,16 @@ def as_events(frame: object, name: str = "events", *, allow_empty: bool = False)
     return events
 
 
+def as_impressions(frame: object) -> pd.DataFrame:
+    """Checks a frame of `user_id`, `item_id`, and optionally `timestamp` and a 0/1 `click`."""
+    impressions = as_events(frame, "impressions", allow_empty=True)
+    if "click" in impressions:
+        odd = impressions["click"][~impressions["click"].isin([0, 1, False, True])]
+        if len(odd):
+            raise DataError(f"click in impressions must be 0 or 1, not {quote_values(odd, 3)}")
+    return impressions
+
+
 def _plain_times(times: pd.Series, name: str) -> pd.Series:
     """Checks that dates fit a `Clock`, and gives durations one unit, so that batches compare."""
     try:
@@ -146,6 +156,19 @@ def times_of(events: pd.DataFrame) -> np.ndarray | None:
         times.dtype.kind == "u" and (times.to_numpy(np.uint64) < 2**63).all()
     )
     return times.to_numpy(np.int64 if is_whole else np.float64)
+
+
+def moments_of(events: pd.DataFrame) -> np.ndarray | None:
+    """Returns what `times_of` does, but dates in UTC and durations keep their type and unit."""
+    times = times_of(events)
+    if times is None or (kind := events["timestamp"].dtype.kind) not in "Mm":
+        return times
+    return times.view(f"{kind}8[{events['timestamp'].dt.unit}]")
+
+
+def has_zone(events: pd.DataFrame) -> bool:
+    """Tells whether the timestamps are dates that name their time zone."""
+    return "timestamp" in events and isinstance(events["timestamp"].dtype, pd.DatetimeTZDtype)
 
 
 def time_order(events: pd.DataFrame) -> np.ndarray:

@@ -18,7 +18,7 @@ from mindrec.errors import DataError, MindrecError, quote_values, warn
 _WHOLE = r"^(0|-?[1-9][0-9]{0,18})(\.0+)?$"
 _WHOLE_PATTERN = re.compile(_WHOLE)
 # Up to this many ids are looked up one by one, which is quicker than building an index of them.
-_FEW_IDS = 24
+FEW_IDS = 24
 # A vocabulary's newest part is joined to the one before unless that is this many times larger.
 _GROWTH = 8
 _SMALL_PART = 256
@@ -160,7 +160,7 @@ class Vocabulary:
     @as_data_errors("the ids")
     def codes(self, values: Any) -> np.ndarray:
         """Returns the code of each value, or -1."""
-        if type(values) is list and len(values) <= _FEW_IDS:
+        if type(values) is list and len(values) <= FEW_IDS:
             return np.array([self._code(value) for value in values], np.int64)
         if getattr(values, "dtype", None) == np.int64 and self.is_integer:
             return self._find(values)

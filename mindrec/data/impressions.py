@@ -1,71 +1,44 @@
 """What was shown to each user. A model keeps only the recent rows, so their memory is bounded."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from mindrec.data.events import as_events
-from mindrec.data.interactions import PAUSE_USERS, Interactions, Merged
+from mindrec.data.batch import Events
+from mindrec.data.clock import PAUSE_USERS, UserTimes
+from mindrec.data.interactions import Interactions, Merged
 from mindrec.data.overlay import Patch, with_rows
 from mindrec.data.sequences import CLICKED, REPORTED, UNTIMED, Sequences
-from mindrec.errors import DataError, quote_values, warn
+from mindrec.errors import DataError, warn
 
 KEPT_DAYS = 14
 MAX_PER_USER = 2000
 CLICK_DELAY = 1 / 48  # in days: an event so soon after an impression of its item is its click
 
 
-def as_impressions(frame: object) -> pd.DataFrame:
-    """Check a frame of `user_id`, `item_id`, and optionally `timestamp` and a 0/1 `click`."""
-    impressions = as_events(frame, "impressions", allow_empty=True)
-    if "click" in impressions:
-        odd = impressions["click"][~impressions["click"].isin([0, 1, False, True])]
-        if len(odd):
-            raise DataError(f"click in impressions must be 0 or 1, not {quote_values(odd, 3)}")
-    return impressions
-
-
-def merge_impressions(log: Interactions, frame: pd.DataFrame, *, prune: bool = True) -> Merged:
-    """Add a checked frame of impressions, except those that the log already holds.
+def merge_impressions(log: Interactions, shown: Events, *, prune: bool = True) -> Merged:
+    """Add impressions, except those that the log already holds and those of forgotten users.
 
     With `prune`, the users who were shown something lose their rows that are too old to keep.
     """
-    if frame.empty:
+    shown = shown.admitted_by(log.erasures)
+    # A store may hold the impressions of an earlier model, which had times where this has none.
+    if not len(shown) or (shown.arrivals is not None and not log.has_times):
         return Merged(log, np.zeros(0, np.int64))
     if not log.has_times:
         raise DataError("impressions need a model that is fitted on events with times")
-    times = log.clock.read(frame)
-    if times is None:
+    times, is_timed = log.clock.read_times(shown.times)
+    if times is None and shown.own_times is None:
         warn(
             f"the model's times are {log.clock.kind}, and these impressions have no such times: "
             "they count as shown just now, and will count again if they are sent again"
         )
-    is_timed = np.full(len(frame), times is not None)
-    marks = np.zeros(len(frame), np.uint8)
-    if "click" in frame:
-        marks = frame["click"].to_numpy(bool) * np.uint8(CLICKED) | np.uint8(REPORTED)
-    ids = frame["user_id"], frame["item_id"]
-    return _merge(log, *ids, is_timed, np.zeros(0) if times is None else times, marks, prune)
-
-
-def merge_shown_lists(log: Interactions, lists: Sequence[Sequence[Any]]) -> Merged:
-    """Do what `merge_impressions` does for tuples that start with a user, items and a time.
-
-    Ids may be spelled as text, and a time is ISO text in UTC, a number or None.
-    """
-    sizes = [len(shown[1]) for shown in lists]
-    if not sum(sizes):
-        return Merged(log, np.zeros(0, np.int64))
-    users = pd.Series([shown[0] for shown in lists], name="user_id", dtype=object).repeat(sizes)
-    items = pd.Series([item for shown in lists for item in shown[1]], name="item_id", dtype=object)
-    is_timed, times = log.clock.read_values([shown[2] for shown in lists])
-    times = times.repeat(np.compress(is_timed, sizes))
-    return _merge(
-        log, users, items, is_timed.repeat(sizes), times, np.zeros(len(items), np.uint8), True
-    )
+    if is_timed is None:
+        is_timed = np.full(len(shown), times is not None)
+    marks = np.zeros(len(shown), np.uint8)
+    if shown.clicks is not None:
+        marks = shown.clicks * np.uint8(CLICKED) | np.uint8(REPORTED)
+    return _merge(log, shown, is_timed, np.zeros(0) if times is None else times, marks, prune)
 
 
 def with_clicks(log: Interactions, users: np.ndarray | None = None) -> Interactions:
@@ -129,18 +102,15 @@ def passed_over(log: Interactions, users: np.ndarray, at_least: int) -> Sequence
 
 def _merge(
     log: Interactions,
-    user_ids: pd.Series,
-    item_ids: pd.Series,
+    shown: Events,
     is_timed: np.ndarray,
     known_times: np.ndarray,
     marks: np.ndarray,
     prune: bool,
 ) -> Merged:
     """Add rows, of which `known_times` has the times of those where `is_timed`."""
-    log = log.with_ids(users=user_ids, items=item_ids)
-    users, rows = np.unique(log.users.codes(user_ids), return_inverse=True)
+    log, users, rows, items = log.coded(shown)
     # This gives the rows the columns of the log's other tables, and the time of its newest event.
-    items = log.items.codes(item_ids)
     arrived = log.as_newest(Sequences.from_lengths(items, [len(items)]))
     times = np.asarray(arrived.times).copy()
     times[is_timed] = known_times
@@ -148,6 +118,7 @@ def _merge(
     times[is_misdated] = log.newest
     marks = marks | (~is_timed | is_misdated) * np.uint8(UNTIMED)
     arrived = replace(arrived, times=times, marks=marks)
+    believed = UserTimes(users[rows], times).keep(is_timed & ~is_misdated)
 
     table = log.impressions
     if table is None:
@@ -165,7 +136,7 @@ def _merge(
     new = len(both.items) - len(held.items)
     both = _with_clicks(both, log.histories.take(users), log.day)
     patch = Patch(users, _recent(log, both) if prune else both)
-    log = log.with_impressions(with_rows(table, len(log.users), patch))
+    log = log.with_impressions(with_rows(table, len(log.users), patch), believed)
     return Merged(log, users, len(items), new, bool(is_timed.all()))
 
 

@@ -1,6 +1,6 @@
 """The log that a model holds: its users, its items and every user's history."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,10 +9,28 @@ import numpy as np
 import pandas as pd
 
 from mindrec.config import LogShape
-from mindrec.data.clock import DAY, LONG_AGO, Clock
-from mindrec.data.events import chosen_kinds, kinds_of, time_order
-from mindrec.data.ids import Vocabulary
-from mindrec.data.merging import find_repeats, in_time_order, updated_negatives, with_kinds_filled
+from mindrec.data.batch import Events, Labels
+from mindrec.data.clock import (
+    LONG_AGO,
+    MIN_EVENTS_TO_JUDGE,
+    WITNESS_SECONDS,
+    Clock,
+    Judgement,
+    Past,
+    UserTimes,
+    start_of,
+)
+from mindrec.data.erasures import Erasures
+from mindrec.data.events import chosen_kinds, kinds_of, moments_of
+from mindrec.data.ids import FEW_IDS, Vocabulary
+from mindrec.data.merging import (
+    at_counted_times,
+    find_repeats,
+    in_time_order,
+    timed_after,
+    updated_negatives,
+    with_kinds_filled,
+)
 from mindrec.data.overlay import Patch, Patched, with_rows
 from mindrec.data.sequences import LEARNED, LIFTED, UNTIMED, Sequences, stable_order
 from mindrec.errors import DataError, warn
@@ -21,14 +39,6 @@ MAX_KINDS = 64
 # Where the unit of the times is unknown, the log is taken to span this many days.
 ASSUMED_DAYS = 100
 POPULAR_SHARE = 0.1  # of the items that had a user in the period
-# So many users must have events after a long gap before it counts as a real pause in the log.
-PAUSE_USERS = 10
-# Fewer timed events than this say too little about how long a gap may be.
-MIN_EVENTS_TO_JUDGE = 100
-
-# A tuple that starts with user id, item id, time and kind. The time is ISO text in UTC, a number
-# or None. The kind is a name in lower case, or "" for none.
-Record = Sequence[Any]
 
 _NO_ROWS = np.zeros(0, np.int64)
 _EVENT_TABLES = ("histories", "negatives", "misdated")
@@ -75,14 +85,16 @@ class Interactions:
         histories: A row for each user. Events that the network has learned are marked `LEARNED`.
         catalogue_size: How many items the network knows. Later codes wait for the next update.
         kinds: The names of the event kinds; `kinds[n]` has the code `n + 1`.
-        newest: The time of the newest plausible event, which stands in for the wall clock.
+        newest: The time that the clock has reached, from which trends decay. A few users' events
+            may be later, until others confirm them; see `Clock.judge`.
         negative_kinds: The kinds, such as dislikes, that never enter `histories`.
         negatives: A row for each user with their events of those kinds, or None if there are none.
-        misdated: A row for each user with their events that came dated far past `newest`, or None.
+        misdated: A row for each user with their events whose times were not believed, or None.
             Such an event is also stored in the usual way, as one without a time. Its copy here
             keeps the time that it came with, by which it is recognised if it comes again.
         impressions: A row for each user with what they were shown lately, or None. See
             `mindrec.data.impressions`.
+        erasures: The users who were forgotten, whose older events it refuses.
     """
 
     users: Vocabulary = field(default_factory=Vocabulary)
@@ -98,6 +110,7 @@ class Interactions:
     negatives: Sequences | None = None
     misdated: Sequences | None = None
     impressions: Sequences | None = None
+    erasures: Erasures = field(default_factory=Erasures)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "clock", self.clock.recognising(self.newest))
@@ -108,16 +121,17 @@ class Interactions:
         events: pd.DataFrame,
         time_unit: str | None = None,
         negative_events: str | Iterable[str] | None = None,
+        erasures: Erasures | None = None,
     ) -> "Interactions":
         """Builds a log from checked events, all of which count as learned.
 
         `time_unit` and `negative_events` are the options of `fit`, and are checked here.
         """
-        negative_kinds: tuple[str, ...] = ()
-        if negative_events is not None:
-            negative_kinds = chosen_kinds(negative_events, kinds_of(events)[1], "negative_events")
-        blank = cls(clock=Clock.of(events, time_unit), negative_kinds=negative_kinds)
-        interactions = blank.merge(events).interactions
+        table = Events.of_frame(events)
+        negative_kinds = chosen_kinds(negative_events, table.kinds.values, "negative_events")
+        clock = Clock.for_times(table.times if len(table) else None, time_unit)
+        blank = cls(clock=clock, negative_kinds=negative_kinds, erasures=erasures or Erasures())
+        interactions = blank.merge(table).interactions
         if negative_kinds and not interactions.kinds:
             raise DataError(f"negative_events needs an event column of at most {MAX_KINDS} kinds")
         if negative_kinds and not interactions.histories.event_count:
@@ -126,45 +140,47 @@ class Interactions:
 
     # Adding events.
 
-    def merge(self, events: pd.DataFrame) -> Merged:
-        """Adds a frame of checked events, except those that the log already holds."""
-        if events.empty:
+    def merge(self, events: Events) -> Merged:
+        """Adds events, except those that the log already holds and those of forgotten users."""
+        events = events.admitted_by(self.erasures)
+        if not len(events):
             return Merged(self, _NO_ROWS)
-        # Only the distinct ids are looked up: hashing is slow once the ids outgrow the CPU's cache.
-        user_places, user_ids = _factorized(events["user_id"])
-        item_places, item_ids = _factorized(events["item_id"])
-        clock = Clock.of(events) if self.clock.kind == "none" else self.clock
-        times = clock.read(events)
-        if times is None and clock.kind != "none":
+        clock = Clock.for_times(events.times) if self.clock.kind == "none" else self.clock
+        times, is_timed = clock.read_times(events.times)
+        if times is None and clock.kind != "none" and events.own_times is None:
             warn(
                 f"the model's times are {clock.kind}, and these events have no such times: they "
                 "are put after all others, and will count again if they are sent again"
             )
-        kinds = kinds_of(events)
-        grown: Interactions = self.with_ids(users=user_ids, items=item_ids)
-        log: Interactions = grown._able_to_hold(clock, times, kinds[1])
-        users, rows = np.unique(log.users.codes(user_ids), return_inverse=True)
-        rows = rows.astype(np.int32)[user_places]
-        items = log.items.codes(item_ids).astype(np.int32)[item_places]
-        batch = log._columns(items, times, None, kinds)
-        return log._merge(users, _by_row(batch, rows, len(users), time_order(events)))
-
-    def merge_records(self, records: Sequence[Record]) -> Merged:
-        """Does what `merge` does for records, of which any may lack a time."""
-        if not records:
-            return Merged(self, _NO_ROWS)
-        user_ids = [record[0] for record in records]
-        item_ids = [record[1] for record in records]
-        grown: Interactions = self.with_ids(
-            users=_unknown_ids(self.users, user_ids, "user_id"),
-            items=_unknown_ids(self.items, item_ids, "item_id"),
+        able = self._able_to_hold(clock, times, events.kinds.values.tolist())
+        grown, users, rows, items = able.coded(events)
+        log: Interactions = grown
+        columns = log._columns(items, times, is_timed, events.kinds)
+        # Times that suit no clock still give the order of a frame's rows.
+        is_ordered_by_own = times is None and events.own_times is None
+        order, offsets = _by_row(
+            rows, len(users), events.times if is_ordered_by_own else columns.times
         )
-        is_timed, times = self.clock.read_values([record[2] for record in records])
-        kinds = _kinds_of_records(records)
-        log: Interactions = grown._able_to_hold(self.clock, times if len(times) else None, kinds[1])
-        users, rows = np.unique(log.users.codes(user_ids), return_inverse=True)
-        batch = log._columns(log.items.codes(item_ids), times, is_timed, kinds)
-        return log._merge(users, _by_row(batch, rows, len(users)))
+        arrivals = None if events.arrivals is None else events.arrivals[order]
+        return log._merge(users, columns.at(order, offsets), arrivals)
+
+    def coded(self, events: Events) -> tuple["Interactions", np.ndarray, np.ndarray, np.ndarray]:
+        """Gives a table's ids their codes.
+
+        Returns:
+            The log with any new ids, the sorted codes of the table's users, each row's position
+            among those, and each row's item code.
+        """
+        # Only the distinct ids are looked up: hashing is slow once the ids outgrow the CPU's cache.
+        all_users, user_codes = _with_codes(self.users, events.users, "user_id")
+        all_items, item_codes = _with_codes(self.items, events.items, "item_id")
+        users, rows = np.unique(user_codes, return_inverse=True)
+        return (
+            self._with_vocabularies(all_users, all_items),
+            users,
+            rows.astype(np.int32)[events.users.places],
+            item_codes.astype(np.int32)[events.items.places],
+        )
 
     def with_ids(
         self, *, users: pd.Series | None = None, items: pd.Series | None = None
@@ -172,14 +188,41 @@ class Interactions:
         """Adds users or items that may have no events."""
         all_users = self.users if users is None else self.users.extended(users)
         all_items = self.items if items is None else self.items.extended(items)
+        return self._with_vocabularies(all_users, all_items)
+
+    def _with_vocabularies(self, all_users: Vocabulary, all_items: Vocabulary) -> "Interactions":
         if all_users is self.users and all_items is self.items:
             return self
         tables = {name: with_rows(table, len(all_users)) for name, table in self._tables().items()}
         return self._changed(users=all_users, items=all_items, **tables)
 
-    def with_impressions(self, impressions: Sequences) -> "Interactions":
-        """Replaces the table of impressions."""
-        return self._changed(impressions=impressions)
+    def with_impressions(
+        self, impressions: Sequences, arrived: UserTimes | None = None
+    ) -> "Interactions":
+        """Replaces the table of impressions, which has gained the rows that `arrived`."""
+        log = self._changed(impressions=impressions)
+        if arrived is not None and "_shown_clock" in vars(self):
+            until, witnesses = self._shown_clock
+            vars(log)["_shown_clock"] = self._confirmed_shown(witnesses.joined(arrived), until)
+        return log
+
+    def with_erasures(self, erasures: Erasures) -> "Interactions":
+        """Adds erasures, whose users the log must not hold any more."""
+        return self._changed(erasures=self.erasures | erasures)
+
+    def keeping(self, is_kept: np.ndarray, until: float = LONG_AGO) -> "Interactions":
+        """Keeps only some events of the histories, and sets the clock back to what they confirm.
+
+        Negative events count for that up to the last of them, or up to `until` if that is later.
+        """
+        log: Interactions = replace(self, histories=self.histories.keep(is_kept))
+        if not self.has_times or not is_kept.any():
+            return log
+        last = np.asarray(log.histories.times).max().item()
+        events = log._timed_events(LONG_AGO)
+        events = events.keep(events.times <= max(last, until))
+        newest = self.clock.confirmed(events, len(self.users))[0] if len(events.times) else last
+        return replace(log, newest=min(newest, self.newest))
 
     def all_learned(self) -> "Interactions":
         """Marks every event as learned, and takes every item into the catalogue."""
@@ -221,11 +264,6 @@ class Interactions:
         """
         return self._positive(self._encode_frame(events, users))
 
-    def encode_records(self, records: Sequence[Sequence[Record]]) -> Sequences:
-        """Turns each user's records into a history of their positive events in the catalogue."""
-        events = self._positive(self._encode_records(records))
-        return events.keep(events.items >= 0)
-
     def as_newest(self, clicks: Sequences) -> Sequences:
         """Turns bare item codes into events that have just happened."""
         return self._columns(clicks.items, None, None, None).at(slice(None), clicks.offsets)
@@ -252,18 +290,11 @@ class Interactions:
         rows = updated_negatives(histories, earlier.take(users), nothing, codes)
         return self._changed(negatives=with_rows(earlier, len(earlier), Patch(users, rows)))
 
-    def rejected_in(
-        self, events: pd.DataFrame | Sequence[Sequence[Record]], users: Vocabulary | None = None
-    ) -> Sequences | None:
-        """Does what `rejected` does for events that the log doesn't hold, or gives None if none.
-
-        The events are a frame with its `users`, as for `encode`, or as for `encode_records`.
-        """
+    def rejected_in(self, events: pd.DataFrame, users: Vocabulary) -> Sequences | None:
+        """Does what `rejected` does for a frame's events, or gives None if none is negative."""
         if not self.negative_kinds:
             return None
-        encoded = (
-            self._encode_records(events) if users is None else self._encode_frame(events, users)
-        )
+        encoded = self._encode_frame(events, users)
         if not self._is_negative(encoded).any():
             return None
         nothing = encoded.take(np.arange(len(encoded)), last=0)
@@ -277,12 +308,9 @@ class Interactions:
         return self.clock.kind != "none"
 
     @property
-    def ticks_per_second(self) -> float | None:
-        """How many units of a stored time make a second, or None if that is unknown."""
-        day = self.clock.day
-        if day is None:
-            return None
-        return day // DAY if day >= DAY else day / DAY
+    def newest_shown(self) -> float:
+        """What `newest` is for the impressions, which may run past the last event."""
+        return max(self.newest, self._shown_clock[0])
 
     @property
     def day(self) -> float:
@@ -295,10 +323,6 @@ class Interactions:
     def duration(self, text: object, name: str) -> float:
         """Converts a duration such as "2d" to the unit of the stored times; see `Clock`."""
         return self.clock.duration(text, name)
-
-    def wall_clock(self) -> int | None:
-        """Returns the real time as a stored time, or None unless those are dates or Unix times."""
-        return self.clock.now()
 
     # Summaries of the whole log.
 
@@ -320,7 +344,7 @@ class Interactions:
     @cached_property
     def span(self) -> float:
         """The time that the log covers, or 0 without times."""
-        start = _start_of(self.histories.times)
+        start = start_of(self.histories.times)
         return 0.0 if start is None else float(self.newest) - start
 
     @cached_property
@@ -360,7 +384,7 @@ class Interactions:
         items: np.ndarray,
         times: np.ndarray | None,
         is_timed: np.ndarray | None,
-        kinds: tuple[np.ndarray, list[str]] | None,
+        kinds: Labels | None,
     ) -> Sequences:
         """Puts events into one row, with the columns that the histories have.
 
@@ -368,7 +392,7 @@ class Interactions:
             items: The events' item codes.
             times: The times of the events that have one, in ticks.
             is_timed: Which events those are, if only some are.
-            kinds: As `kinds_of` returns.
+            kinds: The events' kinds.
         """
         count = len(items)
         marks = np.full(count, UNTIMED, np.uint8)
@@ -389,24 +413,19 @@ class Interactions:
                 marks[is_timed] = 0
         codes = None
         if self._no_events.kinds is not None:
-            places, names = kinds or (np.full(count, -1), [])
+            places, names = kinds or Labels(np.full(count, -1), np.zeros(0, object))
             codes = np.append(self.kind_codes(names), np.uint8(0))[places]  # place -1 gives 0
         items = items.astype(np.int32, copy=False)
         return Sequences(items, np.array([0, count]), all_times, codes, marks)
 
     def _encode_frame(self, events: pd.DataFrame, users: Vocabulary) -> Sequences:
-        kinds = kinds_of(events) if self.kinds else None
+        kinds = None
+        if self.kinds:
+            places, names = kinds_of(events)
+            kinds = Labels(places, np.array(names, object))
         items = self.item_codes(events["item_id"])
-        batch = self._columns(items, self.clock.read(events), None, kinds)
-        return _by_row(batch, users.codes(events["user_id"]), len(users), time_order(events))
-
-    def _encode_records(self, by_user: Sequence[Sequence[Record]]) -> Sequences:
-        records = [record for own in by_user for record in own]
-        rows = np.repeat(np.arange(len(by_user)), [len(own) for own in by_user])
-        is_timed, times = self.clock.read_values([record[2] for record in records])
-        items = self.item_codes([record[1] for record in records])
-        batch = self._columns(items, times, is_timed, _kinds_of_records(records))
-        return _by_row(batch, rows, len(by_user))
+        columns = self._columns(items, self.clock.read(events), None, kinds)
+        return columns.at(*_by_row(users.codes(events["user_id"]), len(users), moments_of(events)))
 
     def _is_negative(self, events: Sequences) -> np.ndarray:
         if not self.negative_kinds or events.kinds is None:
@@ -430,7 +449,8 @@ class Interactions:
         """Does what `replace` does, but keeps cached values that new events don't outdate."""
         changed = replace(self, **changes)
         # The start is measured again whenever the histories have been rebuilt anyway.
-        kept = ["counts", "_start"] if isinstance(changed.histories, Patched) else ["counts"]
+        kept = ["counts", "_witnesses", "_shown_clock"]
+        kept += ["_start"] if isinstance(changed.histories, Patched) else []
         cached = {name: vars(self).get(name) for name in kept}
         vars(changed).update({name: value for name, value in cached.items() if value is not None})
         return changed
@@ -473,31 +493,31 @@ class Interactions:
         tables = {name: widened(table.folded()) for name, table in self._tables().items()}
         return self._changed(clock=clock, kinds=kinds, **tables)
 
-    def _merge(self, users: np.ndarray, arrived: Sequences) -> Merged:
+    def _merge(self, users: np.ndarray, arrived: Sequences, arrivals: np.ndarray | None) -> Merged:
         """Adds encoded events, which have a row for each of the sorted `users`."""
         given = arrived.event_count
-        checked = not arrived.marked(UNTIMED).any()
-        newest = self._newest_after(users, arrived)
-        self._warn_of_misdated(users, arrived, newest)
+        is_timed = ~arrived.marked(UNTIMED)
+        judgement = self._judged(users, arrived, is_timed, arrivals)
         nothing = self._no_events.take(np.full(len(users), -1))
         held = dict.fromkeys(_EVENT_TABLES, nothing)
         held |= {name: table.take(users) for name, table in self._tables().items() if name in held}
 
         partners = find_repeats(arrived, list(held.values()), self._is_negative(arrived))
         histories = with_kinds_filled(held["histories"], arrived, partners)
-        arrived = arrived.keep(partners < 0)
+        counted = at_counted_times(arrived, is_timed, judgement, histories)
+        is_new = partners < 0
+        is_misdated = is_new & is_timed & counted.marked(UNTIMED)
+        changes = {}
+        if is_misdated.any():
+            changes["misdated"] = in_time_order(held["misdated"], arrived.keep(is_misdated))
+        arrived = counted.keep(is_new)
+        if is_misdated.any():
+            by_time = np.lexsort((np.asarray(arrived.times), arrived.rows()))
+            arrived = arrived.at(by_time, arrived.offsets)
         is_changed = arrived.lengths > 0
         if histories.kinds is not None:
             is_changed[histories.rows()[histories.kinds != held["histories"].kinds]] = True
 
-        changes = {}
-        if arrived.times is not None and (arrived.times > newest).any():
-            is_late = arrived.times > newest
-            misdated = arrived.keep(is_late & ~arrived.marked(UNTIMED))
-            if misdated.event_count:
-                changes["misdated"] = in_time_order(held["misdated"], misdated)
-            marks = np.asarray(arrived.marks) | is_late * np.uint8(UNTIMED)
-            arrived = replace(arrived, times=np.minimum(arrived.times, newest), marks=marks)
         added = self._positive(arrived)
         if held["negatives"].event_count or added.event_count < arrived.event_count:
             codes = self.kind_codes(self.negative_kinds)
@@ -512,114 +532,105 @@ class Interactions:
         }
         if not is_changed.all():
             added = added.take(np.flatnonzero(is_changed))
-        log = self._changed(newest=newest, **tables)
-        return Merged(log, users[is_changed], given, arrived.event_count, checked, added)
+        log = self._changed(clock=judgement.clock, newest=judgement.newest, **tables)
+        vars(log)["_witnesses"] = judgement.witnesses
+        return Merged(
+            log, users[is_changed], given, arrived.event_count, bool(is_timed.all()), added
+        )
+
+    # What the clock needs to know.
 
     @cached_property
     def _start(self) -> float | None:
         """When the log begins, or None if it has too few timed events. Small merges keep it."""
-        return _start_of(self.histories.times, MIN_EVENTS_TO_JUDGE)
+        return start_of(self.histories.times, MIN_EVENTS_TO_JUDGE)
 
-    def _newest_after(self, users: np.ndarray, arrived: Sequences) -> float:
-        """Returns the time to which these events move the clock."""
-        if arrived.times is None:
+    @cached_property
+    def _witnesses(self) -> UserTimes:
+        """The events that can still help to confirm a later time. Merges keep them up to date."""
+        return self._timed_events(self._witnesses_since)
+
+    @cached_property
+    def _shown_clock(self) -> tuple[float, UserTimes]:
+        """The latest confirmed time of an impression, and its witnesses."""
+        shown = timed_after(self.impressions, self._witnesses_since)
+        return self._confirmed_shown(shown, self.newest)
+
+    @property
+    def _witnesses_since(self) -> float:
+        if self.clock.day is None or self.newest == LONG_AGO:
             return self.newest
-        timed = arrived.keep(~arrived.marked(UNTIMED))
-        times = np.asarray(timed.times)
-        if not len(times) or times.max() <= self.newest:
-            return self.newest
-        if self.newest == LONG_AGO:
-            # These are the log's first times. The older half is trusted, and judges the rest.
-            start = _start_of(times, MIN_EVENTS_TO_JUDGE)
-            end = np.quantile(times, 0.5, method="lower").item()
-        else:
-            start = self._start
-            end = self.newest
-        clock = self.clock.recognising(end)
-        if start is None:
-            if clock.day is None:
-                return times.max().item()
-            start = end
+        return self.newest - self.clock.ticks(WITNESS_SECONDS)
 
-        needed_users = min(PAUSE_USERS, (len(self.users) + 1) // 2)
-        later = times[times > end]
-        owners = users[timed.rows()[times > end]]
-        limit = clock.last_plausible(start, end, later, owners, needed_users)
-        if limit < times.max() and self.misdated is not None:
-            # After a real pause, live events come one by one. Those that were doubted so far
-            # count towards confirming it, unless no number of users could.
-            possible = clock.last_plausible(start, end, later, owners, 1)
-            if possible > limit:
-                doubted = self.misdated.keep(np.asarray(self.misdated.times) > end)
-                all_times = np.concatenate([later, np.asarray(doubted.times)])
-                all_owners = np.concatenate([owners, doubted.rows()])
-                limit = clock.last_plausible(start, end, all_times, all_owners, needed_users)
-        believed = later[later <= limit]
-        return believed.max().item() if len(believed) else end
+    def _confirmed_shown(self, shown: UserTimes, until: float) -> tuple[float, UserTimes]:
+        return self.clock.confirmed(self.clock.until_now(shown), len(self.users), until)
 
-    def _warn_of_misdated(self, users: np.ndarray, arrived: Sequences, newest: float) -> None:
-        if arrived.times is None:
-            return
-        places = np.flatnonzero((arrived.times > newest) & ~arrived.marked(UNTIMED))
-        if not len(places):
-            return
-        shown = places[:3]
+    def _timed_events(self, since: float) -> UserTimes:
+        return timed_after(self.histories, since).joined(timed_after(self.negatives, since))
+
+    def _judged(
+        self,
+        users: np.ndarray,
+        arrived: Sequences,
+        is_timed: np.ndarray,
+        arrivals: np.ndarray | None,
+    ) -> Judgement:
+        """Has the clock judge the new events that have times, and warns of those that it doubts."""
+        if arrived.times is None or not is_timed.any():
+            return Judgement(self.clock, self.newest, self._witnesses, is_timed[:0], _NO_ROWS)
+        events = UserTimes(users.astype(np.int32)[arrived.rows()], arrived.times)
+        events = events if is_timed.all() else events.keep(is_timed)
+        # Only events after a long gap need the doubted ones, which are slow to find in a large log.
+        misdated = self.misdated if self.clock.may_follow_gap(events, self.newest) else None
+        doubted = timed_after(misdated, self.newest)
+        past = Past(self.newest, self._start, len(self.users), self._witnesses, doubted)
+        judgement = self.clock.judge(past, events, None if arrivals is None else arrivals[is_timed])
+        # A site's visitors can't mend their clocks, so only a frame's rows are worth a warning.
+        is_doubted = ~judgement.is_believed
+        if is_doubted.any() and (arrivals is None or self.clock.present(judgement.newest) is None):
+            items = arrived.items[is_timed][is_doubted]
+            self._warn_of_misdated(events.keep(is_doubted), items, judgement.newest)
+        return judgement
+
+    def _warn_of_misdated(self, events: UserTimes, items: np.ndarray, newest: float) -> None:
         examples = [
             f"user {user!r:.60}, item {item!r:.60}, at {self.clock.show(time)}"
             for user, item, time in zip(
-                self.users.ids_of(users[arrived.rows()[shown]]).tolist(),
-                self.items.ids_of(arrived.items[shown]).tolist(),
-                arrived.times[shown].tolist(),
+                self.users.ids_of(events.users[:3]).tolist(),
+                self.items.ids_of(items[:3]).tolist(),
+                events.times[:3].tolist(),
                 strict=True,
             )
         ]
-        subject = "1 event is" if len(places) == 1 else f"{len(places):,} events are"
+        subject = "1 event is" if len(items) == 1 else f"{len(items):,} events are"
         warn(
-            f"{subject} dated far past the log's end, {self.clock.show(newest)} "
-            f"({'; '.join(examples)}): check the year and the unit. Such events count as if they "
-            "had no time, and don't move the model's clock"
+            f"{subject} dated far past the log's end, {self.clock.show(newest)}, or in the future "
+            f"({'; '.join(examples)}): check the year, the unit and the time zone. Such events "
+            "count as if they had just happened, and don't move the model's clock"
         )
 
 
-def _factorized(ids: pd.Series) -> tuple[np.ndarray, pd.Series]:
-    """Returns each event's position among the distinct ids, and those ids."""
-    places, distinct = pd.factorize(ids)
-    return places, pd.Series(distinct, name=ids.name)
-
-
-def _unknown_ids(known: Vocabulary, ids: list[Any], name: str) -> pd.Series | None:
-    """Returns the ids that have no code yet, or None if all have one."""
-    places = np.flatnonzero(known.codes(ids) < 0)
-    return pd.Series([ids[place] for place in places], name=name) if len(places) else None
-
-
-def _kinds_of_records(records: Sequence[Record]) -> tuple[np.ndarray, list[str]]:
-    """Does for records what `kinds_of` does for a frame."""
-    names = list(dict.fromkeys(record[3] for record in records if record[3]))
-    places = {name: place for place, name in enumerate(names)}
-    return np.array([places.get(record[3], -1) for record in records], np.int64), names
+def _with_codes(known: Vocabulary, ids: Labels, name: str) -> tuple[Vocabulary, np.ndarray]:
+    """Returns a vocabulary that has a column's ids, and the code of each distinct one."""
+    values = ids.values
+    if not len(known) and not known.is_integer:
+        return Vocabulary(values), np.arange(len(values))
+    codes = known.codes(values.tolist() if len(values) <= FEW_IDS else values)
+    is_new = codes < 0
+    if is_new.any():
+        known = known.extended(pd.Series(values[is_new], dtype=values.dtype, name=name))
+        codes[is_new] = known.codes(values[is_new])
+    return known, codes
 
 
 def _by_row(
-    batch: Sequences, rows: np.ndarray, count: int, by_time: np.ndarray | None = None
-) -> Sequences:
-    """Sorts events into `count` rows, each in time order. Row -1 leaves an event out.
+    rows: np.ndarray, count: int, times: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the order that sorts events into `count` rows by time, and those rows' offsets.
 
-    `by_time` is the events' order, where that is known better than from their stored times.
+    Row -1 leaves an event out.
     """
-    if by_time is None:
-        by_time = np.arange(len(rows))
-        if batch.times is not None:
-            by_time = np.argsort(batch.times, kind="stable")
+    by_time = np.arange(len(rows)) if times is None else np.argsort(times, kind="stable")
     ends = np.bincount(rows + 1, minlength=count + 1).cumsum()
     order = by_time[stable_order(rows[by_time])]
-    return batch.at(order[ends[0] :], ends - ends[0])
-
-
-def _start_of(times: np.ndarray | None, least_events: int = 1) -> float | None:
-    """Returns the oldest time but for a thousandth, so that a wrong date can't stretch the log."""
-    known = None if times is None else times[times > LONG_AGO]
-    if known is None or len(known) < least_events:
-        return None
-    sample = known[:: 1 + len(known) // 10**6]
-    return float(np.quantile(sample, 0.001, method="lower"))
+    return order[ends[0] :], ends - ends[0]

@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from mindrec.data.clock import Clock
-from mindrec.data.events import as_events, chosen_kinds, kinds_of
-from mindrec.data.impressions import as_impressions, merge_impressions
-from mindrec.data.interactions import Interactions, Record
+from mindrec.data.batch import Batch, Events
+from mindrec.data.events import as_events, as_impressions, chosen_kinds
+from mindrec.data.interactions import Interactions
 from mindrec.data.splits import Kinds, of_kinds
 from mindrec.data.visits import Visits, find_visits, first_event_times, visit_pause
 from mindrec.errors import ConfigError, DataError
@@ -25,6 +24,7 @@ from mindrec.limits import require_number
 from mindrec.models.base import Model
 from mindrec.models.recommender import Recommender
 from mindrec.models.request import Request
+from mindrec.state import apply
 
 VISITS = 1500
 
@@ -129,7 +129,7 @@ class Period:
         trained_until = max(newest_trained(model) for model in models.values())
         cut = max(trained_until, just_before(times))
         first = next(iter(models.values()))
-        log = as_of(first.engine, cut).interactions.merge(events).interactions
+        log = as_of(first.engine, cut).interactions.merge(Events.of_frame(events)).interactions
         visits = find_visits(
             log,
             cut,
@@ -190,9 +190,9 @@ class Period:
             times = times[is_click]
         ranker: Any = as_of(model.engine, self.cut)
         before_cut = np.searchsorted(times, self.cut, side="right")
-        if before_cut:
-            ranker = ranker.after(ranker.interactions.merge(events.iloc[:before_cut]))
-        records = _as_records(events.iloc[before_cut:], times[before_cut:], self.log.clock)
+        table = Events.of_frame(events)
+        ranker = apply(ranker, Batch(table.take(slice(before_cut))))
+        table = table.take(slice(before_cut, None))
         # An event at the very time of a visit's start may be the visit's own, so it is not heard.
         ends = np.searchsorted(times[before_cut:], self.visits.starts, side="left")
 
@@ -205,11 +205,11 @@ class Period:
         shown = 0
         for row in tqdm(range(len(users)), unit="visit", disable=None, leave=False):
             if ends[row] > heard:
-                ranker = ranker.after(ranker.interactions.merge_records(records[heard : ends[row]]))
+                ranker = apply(ranker, Batch(table.take(slice(heard, ends[row]))))
                 heard = ends[row]
             if impressions is not None and impression_ends[row] > shown:
                 batch = impressions.iloc[shown : impression_ends[row]]
-                ranker = ranker.after_impressions(merge_impressions(ranker.interactions, batch))
+                ranker = apply(ranker, Batch(impressions=Events.of_impressions(batch)))
                 shown = impression_ends[row]
             request = replace(question, users=[users[row]]).encode(ranker)
             (items,) = ranker.lists(request.query, request.options).items
@@ -280,16 +280,6 @@ def share_under_a_day_old(log: Interactions, visits: Visits) -> float | None:
     targets = visits.targets
     ages = visits.starts[targets.rows()] - first_event_times(log)[targets.items]
     return float((ages < log.clock.day).mean())
-
-
-def _as_records(events: pd.DataFrame, times: np.ndarray, clock: Clock) -> list[Record]:
-    """Return the events in the form that `Interactions.merge_records` takes."""
-    if clock.kind == "dates":
-        times = np.datetime_as_string(times.astype(f"M8[{clock.unit}]"), "us")
-    places, names = kinds_of(events)
-    kinds = np.array([*names, ""], object)[places]
-    columns = (events["user_id"], events["item_id"], times, kinds)
-    return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
 def _live_question(model: Model) -> str:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from mindrec.data.attributes import AVAILABLE, Attributes
+from mindrec.data.cells import Cells, checked_cells, feature_cells, with_cells
 from mindrec.data.features import Features, check_features, is_title_column
 from mindrec.data.ids import Vocabulary
 from mindrec.data.interactions import Interactions
@@ -14,22 +15,26 @@ from mindrec.ranking.catalogue import PUBLISHED
 
 
 class SideInformation(NamedTuple):
-    """A log, with all that is known about its items and users."""
+    """A log, with all that is known about its items and users.
+
+    `cells` are the changes that frames of features have made to `attributes`.
+    """
 
     interactions: Interactions
     items: Features
     users: Features
     attributes: Attributes
+    cells: tuple[Cells, ...] = ()
 
     def with_frames(
         self, items: pd.DataFrame | None, users: pd.DataFrame | None, *, is_new: bool
     ) -> "SideInformation":
         """Add the ids and rows of feature frames. Only a new model takes new columns."""
         interactions = self.interactions
-        attributes = self.attributes
+        cells = []
         if items is not None:
             items = check_features(items, "item_id")
-            attributes = attributes.with_features(items)
+            cells = feature_cells(items, self.attributes.types)
             items = items.drop(columns=self._only_attributes(items))
             if not is_new:
                 self.items.require_known_columns(items, "item_id")
@@ -38,12 +43,21 @@ class SideInformation(NamedTuple):
             interactions = interactions.with_ids(items=items["item_id"])
         if users is not None:
             users = check_features(users, "user_id")
+            users = interactions.erasures.filter_profiles(users, interactions.users.ids)
             if not is_new:
                 self.users.require_known_columns(users, "user_id")
             interactions = interactions.with_ids(users=users["user_id"])
         item_features = self.items.merged(items, "item_id", interactions.items).fitted()
         user_features = self.users.merged(users, "user_id", interactions.users).fitted()
-        return SideInformation(interactions, item_features, user_features, attributes)
+        side = self._replace(interactions=interactions, items=item_features, users=user_features)
+        return side.with_cells(cells)
+
+    def with_cells(self, cells: list[Cells]) -> "SideInformation":
+        """Change attributes."""
+        if not cells:
+            return self
+        attributes = with_cells(self.attributes, cells)
+        return self._replace(attributes=attributes, cells=(*self.cells, *cells))
 
     def _only_attributes(self, items: pd.DataFrame) -> list[str]:
         """Return the columns that say when an item can be listed, and nothing of what it is like.
@@ -57,7 +71,7 @@ class SideInformation(NamedTuple):
         """Add a frame of `item_id` and `title`: as a feature too, if the network reads titles."""
         column = next(filter(is_title_column, self.items.columns), None)
         if column is None:
-            return self._replace(attributes=self.attributes.with_values(titles))
+            return self.with_cells(checked_cells([titles], self.attributes.types))
         return self.with_frames(titles.rename(columns={"title": column}), None, is_new=False)
 
 

@@ -1,6 +1,5 @@
 """`Recommender`: training, asking, changing and storing a multi-interest model."""
 
-import logging
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -9,16 +8,19 @@ from pathlib import Path
 from threading import RLock
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 
 from mindrec.config import Config, resolve
 from mindrec.data.attributes import Attributes
+from mindrec.data.batch import Batch
+from mindrec.data.cells import checked_cells
+from mindrec.data.erasures import Erasures
 from mindrec.data.events import as_events, chosen_kinds
-from mindrec.data.features import Features, check_features
+from mindrec.data.features import Features
+from mindrec.data.forgetting import covering
 from mindrec.data.ids import as_id_list
-from mindrec.data.impressions import as_impressions, merge_impressions, pruned, with_clicks
-from mindrec.data.interactions import Interactions, Merged
+from mindrec.data.impressions import merge_impressions, pruned
+from mindrec.data.interactions import Interactions
 from mindrec.data.splits import Holdout
 from mindrec.engine import Engine
 from mindrec.errors import ConfigError, DataError
@@ -35,19 +37,20 @@ from mindrec.models.request import (
     Texts,
     question,
 )
+from mindrec.notes import Notes
 from mindrec.retrieval.choice import INDEXES
 from mindrec.retrieval.faiss_index import import_faiss
+from mindrec.state import apply
 from mindrec.storage.model_files import Stored
-from mindrec.storage.saving import Saved, SaveState, load_model, save_model
+from mindrec.storage.saving import Saved, load_model, save_model
 from mindrec.storage.store import Store
+from mindrec.storage.unsaved import Unsaved
 from mindrec.system import choose_device, setup_errors_as
 from mindrec.training.check import ON_WORSE, checked_update
 from mindrec.training.fitting import Fit, diverged
 from mindrec.training.ranking_fit import reweighted
 from mindrec.training.stopping import OnEpoch
 from mindrec.training.updating import updated
-
-log = logging.getLogger(__name__)
 
 
 class Recommender(Model[Engine]):
@@ -84,7 +87,7 @@ class Recommender(Model[Engine]):
         self._requested = config or Config()
         self._index = index
         self._writing = RLock()
-        self._save_state = SaveState()
+        self._unsaved = Unsaved()
         self.last_save: Saved | None = None  # for mindrec's own commands
 
     @property
@@ -154,24 +157,28 @@ class Recommender(Model[Engine]):
             raise ConfigError("resume needs the checkpoint to resume from")
         if on_epoch is not None and not callable(on_epoch):
             raise ConfigError(f"on_epoch must be a function, not {type(on_epoch).__name__}")
-        started_at = time.time()
-        train = self._save_state.erasures.filter_events(as_events(train, "train"))
-        interactions = Interactions.of(train, time_unit=time_unit, negative_events=negative_events)
-        settings = resolve(self._requested, interactions.shape())
-        targets = chosen_kinds(target_events, interactions.kinds)
-        for kind in targets:
-            if kind in interactions.negative_kinds:
-                raise ConfigError(f"{kind!r} is in both target_events and negative_events")
-        interactions = self._merge_impressions(interactions, impressions, prune=False).interactions
-        no_item_features = Features(words=settings.architecture.title_words)
-        side = SideInformation(interactions, no_item_features, Features(), Attributes())
-        user_features = self._save_state.admitted_profiles(user_features, interactions)
-        side = side.with_frames(item_features, user_features, is_new=True)
-        interactions = side.interactions.all_learned()
+        train = as_events(train, "train")
         path = None if checkpoint is None else Path(checkpoint)
-        reading = train.attrs.get("reading", {}).get("options")
-        notes = {"reading": reading} if reading else {}
+        reading = train.attrs.get("reading", {}).get("options") or None
         with self._writing:
+            started_at = time.time()
+            # Attributes and erasures are facts, which outlive any model.
+            attributes, erasures = Attributes(), Erasures()
+            if self._engine is not None:
+                attributes = self._engine.rules.attributes
+                erasures = self._engine.interactions.erasures
+            interactions = Interactions.of(train, time_unit, negative_events, erasures)
+            settings = resolve(self._requested, interactions.shape())
+            targets = chosen_kinds(target_events, interactions.kinds)
+            for kind in targets:
+                if kind in interactions.negative_kinds:
+                    raise ConfigError(f"{kind!r} is in both target_events and negative_events")
+            shown = Batch.of_frames(impressions=impressions).impressions
+            interactions = merge_impressions(interactions, shown, prune=False).interactions
+            no_item_features = Features(words=settings.architecture.title_words)
+            side = SideInformation(interactions, no_item_features, Features(), attributes)
+            side = side.with_frames(item_features, user_features, is_new=True)
+            interactions = side.interactions.all_learned()
             fit = Fit(
                 settings,
                 interactions,
@@ -183,8 +190,8 @@ class Recommender(Model[Engine]):
                 side.attributes,
             )
             trained, ranking = fit.run(valid, path, resume, on_epoch)
-            self._adopt(Engine.of(trained, pruned(interactions), side.attributes, ranking), notes)
-            self._save_state = self._save_state.after_fit(side.attributes, started_at)
+            engine = Engine.of(trained, pruned(interactions), side.attributes, ranking)
+            self._adopt(engine, Notes(reading), side, started_at, from_scratch=True)
         if trained.record["outcome"] == "diverged":
             kept = f"the weights of epoch {trained.record['best_epoch']} are kept"
             raise diverged(settings.schedule, kept)
@@ -230,14 +237,12 @@ class Recommender(Model[Engine]):
         if epochs is not None:
             require_number("epochs", epochs, 1, 100_000, whole=True)
         require_choice("on_worse", on_worse, ON_WORSE)
+        batch = Batch.of_frames(events, impressions)
         with self._writing:
             started_at = time.time()
             old = self.engine
-            interactions = old.interactions
-            if events is not None:
-                interactions = self._merge(events, logging.INFO).interactions
-            interactions = self._merge_impressions(interactions, impressions).interactions
-            interactions = with_clicks(interactions)
+            # What an engine has counted from its log would only be counted again after training.
+            interactions = apply(old.with_interactions(old.interactions), batch).interactions
             weighted = reweighted(old, interactions)
             side = SideInformation(
                 interactions,
@@ -245,7 +250,6 @@ class Recommender(Model[Engine]):
                 old.trained.user_features,
                 old.rules.attributes,
             )
-            user_features = self._save_state.admitted_profiles(user_features, interactions)
             side = side.with_frames(item_features, user_features, is_new=False)
             if titles is not None:
                 titles = missing_titles(old, titles, item_features)
@@ -255,10 +259,8 @@ class Recommender(Model[Engine]):
             ranking = weighted and weighted.after_learning(side.interactions)
             new = Engine.of(trained, interactions, side.attributes, ranking)
             check = checked_update(old, new, side.interactions, on_worse)
-            self._adopt(new, old.notes | {"check": check})
-            self._save_state = self._save_state.after_update(
-                side.attributes, [item_features, titles], started_at
-            )
+            self._adopt(new, replace(old.notes, check=check), side, started_at, from_scratch=False)
+            self._unsaved = self._unsaved.after(batch, started_at)
         return self
 
     # Questions. Each reads `engine` once, so a change in another thread can't reach it halfway.
@@ -690,17 +692,7 @@ class Recommender(Model[Engine]):
         """
         if events is None and impressions is None:
             raise DataError("remember needs a frame of events, of impressions, or both")
-        with self._writing:
-            engine = self.engine
-            if events is not None:
-                merged = self._merge(events, logging.DEBUG)
-                engine = engine.after(merged) if merged.new else engine
-            shown = self._merge_impressions(engine.interactions, impressions)
-            engine = engine.after_impressions(shown) if len(shown.users) else engine
-            if engine is not self.engine:
-                self._engine = engine
-                self._save_state = self._save_state.after_change()
-        return self
+        return self._apply(Batch.of_frames(events, impressions))
 
     def forget(self, users: Ids, *, on_unknown: str = "warn") -> Self:
         """Remove users' ids, histories and profiles.
@@ -722,14 +714,12 @@ class Recommender(Model[Engine]):
             ModelError: The model is not fitted.
         """
         with self._writing:
-            known = self.engine.interactions.users
+            log = self.engine.interactions
             users = as_id_list(users, "users")
-            codes = IdLookup(on_unknown).codes(known.codes, users, "users")
+            IdLookup(on_unknown).codes(log.users.codes, users, "users")
             # Unknown ids are erased too: their events may be in the store, or in the next file.
-            state = self._save_state.after_forget(self.engine, users)
-            self._engine = self.engine.without_users(codes)
-            self._save_state = state
-        return self
+            erasures = Erasures.of_users(users, log.clock.erasure_time(log.newest))
+            return self._apply(Batch(erasures=covering(erasures, log)))
 
     def set_items(self, frame: pd.DataFrame) -> Self:
         """Store items' attributes, for `where`, `boost` and `attributes`.
@@ -747,25 +737,22 @@ class Recommender(Model[Engine]):
             DataError: The frame is malformed.
             ModelError: The model is not fitted.
         """
-        frame = check_features(frame, "item_id", "the items")
         with self._writing:
-            attributes = self.engine.rules.attributes.with_values(frame)
-            self._engine = self.engine.with_attributes(attributes)
-            self._save_state = self._save_state.after_set_items(attributes, frame)
-        return self
+            cells = checked_cells([frame], self.engine.rules.attributes.types)
+            return self._apply(Batch(cells=cells))
 
     def note(self, **notes: Any) -> Self:
         """Keep values in `engine.notes`, for mindrec's own commands. It may change in any release.
 
         Args:
-            **notes: JSON values, which are saved with the model.
+            **notes: Fields of `Notes`.
 
         Returns:
             This model.
         """
         with self._writing:
-            self._engine = replace(self.engine, notes=self.engine.notes | notes)
-            self._save_state = self._save_state.after_change()
+            self._engine = replace(self.engine, notes=replace(self.engine.notes, **notes))
+            self._unsaved = replace(self._unsaved, is_changed=True)
         return self
 
     # Storage
@@ -800,10 +787,10 @@ class Recommender(Model[Engine]):
                 its store can't be reached.
         """
         with self._writing:
-            self._save_state, self.last_save = save_model(
+            self._unsaved, self.last_save = save_model(
                 path,
                 Stored(self.engine, self._requested, self._index),
-                self._save_state,
+                self._unsaved,
                 overwrite=overwrite,
                 store=store,
                 keep_facts=keep_facts,
@@ -856,26 +843,36 @@ class Recommender(Model[Engine]):
         store: str | Store | None,
         version: int | str | None,
     ) -> None:
-        stored, self._save_state = load_model(path, self._device, index, store, version)
+        stored, self._unsaved = load_model(path, self._device, index, store, version)
         self._engine, self._requested, self._index = stored
 
-    def _adopt(self, engine: Engine, notes: dict[str, Any]) -> None:
-        """Make a newly trained engine ready for questions, and switch to it."""
+    def _apply(self, batch: Batch) -> Self:
+        """Switch to the engine with a batch applied, and keep the batch's facts for `save`."""
+        with self._writing:
+            engine = apply(self.engine, batch)
+            if engine is not self.engine:
+                self._engine = engine
+                self._unsaved = self._unsaved.after(batch)
+        return self
+
+    def _adopt(
+        self,
+        engine: Engine,
+        notes: Notes,
+        side: SideInformation,
+        started: float,
+        *,
+        from_scratch: bool,
+    ) -> None:
+        """Switch to the engine of a training that began at this Unix time."""
+        # `on_epoch` may have changed the earlier model meanwhile, and those facts are the newest.
+        late_cells = [cells for cells in self._unsaved.cells if (cells.written or 0) > started]
+        known = Erasures() if self._engine is None else self._engine.interactions.erasures
+        late_erasures = covering(known - engine.interactions.erasures, engine.interactions)
+        engine = apply(engine, Batch(cells=late_cells, erasures=late_erasures))
         self._engine = replace(engine, notes=notes).with_stored_interests().indexed(self._index)
-
-    def _merge_impressions(
-        self, interactions: Interactions, frame: pd.DataFrame | None, *, prune: bool = True
-    ) -> Merged:
-        if frame is None:
-            return Merged(interactions, np.zeros(0, np.int64))
-        frame = self._save_state.erasures.filter_events(as_impressions(frame))
-        return merge_impressions(interactions, frame, prune=prune)
-
-    def _merge(self, events: pd.DataFrame, log_level: int) -> Merged:
-        events = self._save_state.erasures.filter_events(as_events(events, allow_empty=True))
-        merged = self.engine.interactions.merge(events)
-        log.log(log_level, "%s", merged.describe())
-        return merged
+        unsaved = self._unsaved.after(Batch(cells=side.cells), started)
+        self._unsaved = unsaved.after_training(started, from_scratch=from_scratch)
 
     def _summary(self) -> list[str]:
         interactions = self.engine.interactions

@@ -46,7 +46,7 @@ def recommend_stored(
     """Answers several requests to /recommend that differ only in their `user`.
 
     Encoding them as one request saves about as much time as ranking them as one. It gives None for
-    a user who needs more: one who is unknown, has recent events, or has over `max_clicks` clicks.
+    a user who needs more: one who is unknown, has unmerged events, or has over `max_clicks` clicks.
     """
     engine = snapshot.engine
     users = [body.user for body in bodies]
@@ -54,7 +54,7 @@ def recommend_stored(
     plain_users = [
         user
         for user, code in zip(users, codes, strict=True)
-        if code >= 0 and not snapshot.recent_events(user)
+        if code >= 0 and not snapshot.has_unmerged(user)
     ]
     if not plain_users:
         return [None] * len(bodies)
@@ -156,15 +156,15 @@ def encode(snapshot: Snapshot, body: Any) -> EncodedRequest:
     """Translates a question about users into codes, with the events that are not merged yet."""
     users = users_of(body)
     # The engine would report a user as unknown whose only events are not merged yet.
-    with_recent_events = {user for user in users or () if snapshot.recent_events(user)}
+    unmerged = {user for user in users or () if snapshot.has_unmerged(user)}
     # A warning would go to the server's log. The response names the unknown ids instead.
-    on_unknown = "raise" if body.on_unknown == "raise" and not with_recent_events else "ignore"
+    on_unknown = "raise" if body.on_unknown == "raise" and not unmerged else "ignore"
     request = _request(snapshot, body, users=users, on_unknown=on_unknown).encode(snapshot.engine)
-    if not with_recent_events:
+    if not unmerged:
         return request
     return request._replace(
-        query=snapshot.with_recent_events(request.query),
-        unknown=tuple(each for each in request.unknown if each not in with_recent_events),
+        query=snapshot.with_unmerged(request.query),
+        unknown=tuple(each for each in request.unknown if each not in unmerged),
     )
 
 

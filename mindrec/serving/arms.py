@@ -3,7 +3,7 @@
 import hashlib
 from typing import NamedTuple
 
-from mindrec.serving.live_model import LiveModel, version_of
+from mindrec.serving.live_model import LiveModel
 from mindrec.storage.facts import hold_challenger
 
 MAIN = "main"
@@ -19,7 +19,7 @@ class Challenger(NamedTuple):
 
     def hold(self) -> None:
         """Tells the store that this version is in use, so that it is kept and `forget` finds it."""
-        hold_challenger(self.live.store, self.live.folder, version_of(self.live.engine))
+        hold_challenger(self.live.store, self.live.folder, self.live.engine.notes.version)
 
 
 class Arm(NamedTuple):

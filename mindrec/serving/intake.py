@@ -1,7 +1,7 @@
 """Takes what the site reports: live events, impressions and items' attributes.
 
 The model merges the store's new events twice a second. So that an event counts in its user's
-very next request, the worker that took it adds it to that user's history in the meantime.
+very next request, the worker that took it merges it for that request alone in the meantime.
 """
 
 import asyncio
@@ -16,23 +16,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from mindrec.data.batch import NO_EVENTS, Batch, Events
 from mindrec.data.ids import Vocabulary
 from mindrec.data.interactions import Interactions
 from mindrec.data.queries import Query
+from mindrec.data.times import Time
 from mindrec.engine import Engine
 from mindrec.errors import DataError, suggestion
 from mindrec.serving import schemas
 from mindrec.serving.scheduling import Unavailable
-from mindrec.storage.facts import revision_of
-from mindrec.storage.records import LiveEvent, Shown
 from mindrec.storage.store import Store
 
-CURRENT_DAYS = 30  # a model whose newest event is older than this does not follow the wall clock
 COMMIT_SECONDS = 0.02  # the least time from one commit to the next
 # Writes that wait for a store that hangs must leave room in the server for lists.
 MAX_WAITING_REQUESTS = 128
 MAX_UNMERGED_EVENTS = 200_000
 MAX_ITEM_SHAPES = 32
+
+
+# For each user, the tables of stored events that have any of theirs, each with its revision.
+Unmerged = Mapping[str, list[tuple[int, Events]]]
 
 
 class Snapshot(NamedTuple):
@@ -41,42 +44,49 @@ class Snapshot(NamedTuple):
     Attributes:
         engine: The engine's view for the request's question.
         when: That question, or None for the library's default.
-        recent: The events that this worker stored lately, by user, each with its revision.
-        revision: The engine already holds the events up to this one.
-        now: The wall clock, if the server stamps events with it.
+        unmerged: The events that this worker stored lately, which the engine may lack.
+        now: The real time, if that is the log's present.
     """
 
     engine: Engine
     when: str | None
-    recent: Mapping[str, list[tuple[int, LiveEvent]]] = {}
-    revision: int = 0
+    unmerged: Unmerged | None = None
     now: float | None = None
 
-    def recent_events(self, user: object) -> list[LiveEvent]:
-        """Returns the user's events that the engine does not hold yet."""
-        if not self.recent:
-            return []
-        events = self.recent.get(self.engine.interactions.users.spelling(user) or "", [])
-        return [event for revision, event in events if revision > self.revision]
+    def has_unmerged(self, user: object) -> bool:
+        """Tells whether the user has events that the engine does not hold yet."""
+        return bool(self._tables_of(user))
 
-    def with_recent_events(self, query: Query) -> Query:
-        """Puts each user's recent events into their history, ahead of any context."""
-        interactions = self.engine.interactions
-        recent = [self.recent_events(user) for user in query.ids]
-        stored = Query.of_users(interactions, query.users).histories
-        context_lengths = query.histories.lengths - stored.lengths
+    def with_unmerged(self, query: Query) -> Query:
+        """Gives each user the history that the next merge will give, and then any context."""
+        held = self.engine.interactions
+        tables = {id(each[1]): each for user in query.ids for each in self._tables_of(user)}
+        in_order = [events for _, events in sorted(tables.values(), key=lambda each: each[0])]
+        events = Events.stack(in_order)
+        asked = set(map(held.users.spelling, query.ids))
+        if not asked.issuperset(events.users.values):
+            events = events.take(np.array([user in asked for user in events.users.tolist()]))
+        merged = held.merge(events).interactions
+        users = merged.users.codes(query.ids.tolist())
+        context_lengths = (
+            query.histories.lengths - Query.of_users(held, query.users).histories.lengths
+        )
         context = query.histories.take(np.arange(len(query)), last=context_lengths)
-        histories = stored.join(interactions.encode_records(recent))
-        if histories.times is not None:
-            by_time = np.lexsort((histories.times, histories.rows()))
-            histories = histories.at(by_time, histories.offsets)
-        query = replace(query, histories=histories.join(context), as_stored=False)
-        return query.excluding(interactions.rejected_in(recent))
+        histories = Query.of_users(merged, users).histories
+        if context.event_count:
+            histories = histories.join(context)
+        query = replace(query, histories=histories, as_stored=False)
+        return query if merged.negatives is None else query.excluding(merged.rejected(users))
+
+    def _tables_of(self, user: object) -> list[tuple[int, Events]]:
+        if not self.unmerged:
+            return []
+        tables = self.unmerged.get(self.engine.interactions.users.spelling(user) or "", [])
+        return [each for each in tables if each[0] > self.engine.notes.revision]
 
 
 class _Pending(NamedTuple):
-    events: list[LiveEvent]
-    impressions: list[Shown]
+    batch: Batch
     stored: asyncio.Future[None]
 
 
@@ -92,31 +102,36 @@ class Intake:
         self._pending: list[_Pending] = []
         self._waiting_requests = 0
         self._committing: asyncio.Task[None] | None = None
-        self._recent: dict[str, list[tuple[int, LiveEvent]]] = {}
-        self._unmerged = 0
+        self._unmerged: dict[str, list[tuple[int, Events]]] = {}
+        self._unmerged_counts: dict[int, int] = {}  # by revision
 
     def snapshot(self, engine: Engine, when: str | None) -> Snapshot:
         """Returns what a request to this engine should see."""
-        return Snapshot(engine, when, self._recent, revision_of(engine), _now(engine.interactions))
+        clock = engine.interactions.clock
+        now = clock.present(engine.interactions.newest)
+        if now is not None:
+            now -= now % int(clock.ticks(1))  # whole seconds, so that rules stay cached
+        return Snapshot(engine, when, self._unmerged, now)
 
     def drop_merged(self, engines: list[Engine]) -> None:
-        """Drops the recent events that all of these engines now hold."""
-        merged = min(map(revision_of, engines))
+        """Drops the events that all of these engines now hold."""
+        merged = min(engine.notes.revision for engine in engines)
         # A new dict, since requests in other threads still read the old one with an older engine.
-        self._recent = {
-            user: [(revision, event) for revision, event in events if revision > merged]
-            for user, events in self._recent.items()
-            if events[-1][0] > merged
+        self._unmerged = {
+            user: [each for each in tables if each[0] > merged]
+            for user, tables in self._unmerged.items()
+            if tables[-1][0] > merged
         }
-        self._unmerged = sum(map(len, self._recent.values()))
+        counts = self._unmerged_counts.items()
+        self._unmerged_counts = {revision: count for revision, count in counts if revision > merged}
 
-    async def store(self, events: list[LiveEvent], impressions: list[Shown]) -> None:
+    async def store(self, batch: Batch) -> None:
         """Stores one request's events and impressions, and returns once they are on disk."""
         if self._waiting_requests >= MAX_WAITING_REQUESTS:
             raise Unavailable("the store is not keeping up, so nothing was stored: try again")
-        if self._unmerged >= MAX_UNMERGED_EVENTS:
+        if sum(self._unmerged_counts.values()) >= MAX_UNMERGED_EVENTS:
             raise Unavailable("the model is not keeping up, so nothing was stored: try again")
-        pending = _Pending(events, impressions, asyncio.get_running_loop().create_future())
+        pending = _Pending(batch, asyncio.get_running_loop().create_future())
         self._pending.append(pending)
         if self._committing is None or self._committing.done():
             self._committing = asyncio.create_task(self._commit_pending())
@@ -132,20 +147,20 @@ class Intake:
             started = loop.time()
             requests = self._pending
             self._pending = []
-            events = [request.events for request in requests]
-            impressions = [request.impressions for request in requests]
+            batches = [request.batch for request in requests]
             try:
-                stored, _ = await loop.run_in_executor(
-                    self._thread, self._store.append_with_impressions, events, impressions
+                stored, revision = await loop.run_in_executor(
+                    self._thread, self._store.append, batches
                 )
             except Exception as error:  # raised again in each request that waits for the commit
                 for request in requests:
                     request.stored.set_exception(error)
                 continue
-            for request, by_revision in zip(requests, stored, strict=True):
-                for revision, event in by_revision.items():
-                    self._recent.setdefault(event.user, []).append((revision, event))
-                self._unmerged += len(by_revision)
+            count = sum(map(len, stored))
+            self._unmerged_counts[revision] = self._unmerged_counts.get(revision, 0) + count
+            for request, events in zip(requests, stored, strict=True):
+                for user in events.users.values:
+                    self._unmerged.setdefault(user, []).append((revision, events))
                 request.stored.set_result(None)
             await asyncio.sleep(started + COMMIT_SECONDS - loop.time())
 
@@ -164,41 +179,46 @@ def item_frames(body: schemas.SetItemsRequest) -> list[pd.DataFrame]:
     return [pd.DataFrame(rows, dtype=object) for rows in rows_by_shape.values()]
 
 
-def checked_events(
-    body: schemas.EventsRequest, interactions: Interactions
-) -> tuple[list[LiveEvent], list[Shown]]:
+def checked_batch(body: schemas.EventsRequest, interactions: Interactions) -> Batch:
     """Returns a request's events and impressions as they are stored.
 
     One client's mistake must not change the model for everyone. So the request is refused if it
-    would change the type of the ids, add a kind of event, or move the clock into the future.
+    would change the type of the ids or add a kind of event, or if a time is impossible.
     """
-    arrival = _time_of_arrival(interactions)
+    clock = interactions.clock
+    arrival = clock.written(clock.present(interactions.newest))
 
-    def shared_fields(record: schemas.Reported) -> dict[str, Any]:
-        given = record.timestamp
-        return {
-            "user": _checked_id(record.user, interactions.users, "user"),
-            "time": arrival if given is None else _checked_time(given, interactions),
-            "own_time": given is not None,
-            "list_id": record.list_id,
-        }
+    def row(record: schemas.Reported, item: object, kind: str, value: float | None) -> tuple:
+        is_own = record.timestamp is not None
+        time, has_zone = arrival, True
+        if record.timestamp is not None:
+            time, has_zone = _checked_time(record.timestamp, interactions)
+        user = _checked_id(record.user, interactions.users, "user")
+        item = _checked_id(item, interactions.items, "item")
+        return user, item, time, is_own, record.list_id, kind, value, has_zone
+
+    def table(rows: list[tuple]) -> Events:
+        if not rows:
+            return NO_EVENTS
+        *columns, has_zone = zip(*rows, strict=True)
+        return Events.of_live(*columns, has_zone=has_zone)
 
     events = []
     for place, event in enumerate(body.events):
         with _naming(f"events.{place}"):
-            item = _checked_id(event.item, interactions.items, "item")
             kind = _checked_kind(event.event, interactions)
-            events.append(
-                LiveEvent(item=item, kind=kind, value=event.value, **shared_fields(event))
-            )
+            events.append(row(event, event.item, kind, event.value))
     if body.impressions and not interactions.has_times:
         raise DataError("impressions need a model whose log has times; nothing was taken")
     impressions = []
     for place, shown in enumerate(body.impressions):
         with _naming(f"impressions.{place}"):
-            items = tuple(_checked_id(each, interactions.items, "item") for each in shown.items)
-            impressions.append(Shown(items=items, **shared_fields(shown)))
-    return events, impressions
+            # All items of a list share its other fields, so those are checked once.
+            for first in shown.items[:1]:
+                user, _, *rest = row(shown, first, "", None)
+                items = (_checked_id(item, interactions.items, "item") for item in shown.items)
+                impressions += [(user, item, *rest) for item in items]
+    return Batch(table(events), table(impressions))
 
 
 @contextmanager
@@ -207,34 +227,6 @@ def _naming(field: str) -> Iterator[None]:
         yield
     except DataError as error:
         raise DataError(f"{field}: {error}; none of the events was taken") from None
-
-
-def _now(interactions: Interactions) -> int | None:
-    """Returns the wall clock if the log follows it, in whole seconds so that rules stay cached."""
-    now = interactions.wall_clock()
-    if now is None or not _follows_wall_clock(interactions):
-        return None
-    return now - now % int(interactions.ticks_per_second or 1)
-
-
-def _follows_wall_clock(interactions: Interactions) -> bool:
-    """Says whether the log's times are real ones, and recent.
-
-    An event with today's time would make every trend of a much older log decay to nothing.
-    """
-    now = interactions.wall_clock()
-    if now is None or interactions.clock.day is None:
-        return False
-    return 0 <= now - interactions.newest < CURRENT_DAYS * interactions.clock.day
-
-
-def _time_of_arrival(interactions: Interactions) -> str | int | None:
-    """Returns the time to store for an event that brings none."""
-    if not _follows_wall_clock(interactions):
-        return None
-    if interactions.clock.kind == "dates":
-        return datetime.now(UTC).replace(tzinfo=None).isoformat()
-    return interactions.wall_clock()
 
 
 def _checked_id(value: object, known: Vocabulary, role: str) -> str:
@@ -258,8 +250,8 @@ def _checked_kind(name: str | None, interactions: Interactions) -> str:
     return kind
 
 
-def _checked_time(given: str | float, interactions: Interactions) -> str | float:
-    """Returns a number, or a date as ISO text in UTC."""
+def _checked_time(given: str | float, interactions: Interactions) -> tuple[Time, bool]:
+    """Returns a number, or a date as ISO text in UTC; and whether it named its time zone."""
     clock = interactions.clock
     if clock.kind == "none":
         raise DataError("the model's log has no times, so leave timestamp out")
@@ -271,10 +263,12 @@ def _checked_time(given: str | float, interactions: Interactions) -> str | float
     if isinstance(given, str) != (clock.kind == "dates"):
         raise refusal(f"the model's times are {clock.kind}, and this one is {given!r:.60}")
     stored: str | float
+    has_zone = False
     if isinstance(given, str):
         try:
             moment = datetime.fromisoformat(given)
-            moment = moment.astimezone(UTC) if moment.tzinfo else moment
+            has_zone = moment.tzinfo is not None
+            moment = moment.astimezone(UTC) if has_zone else moment
         except (ValueError, OverflowError):
             raise refusal(f"{given!r:.60} is not an ISO 8601 time") from None
         stored = moment.replace(tzinfo=None).isoformat()
@@ -282,15 +276,6 @@ def _checked_time(given: str | float, interactions: Interactions) -> str | float
     else:
         stored = int(given) if given % 1 == 0 else given
         is_possible = abs(given) < 2**62
-    if not is_possible or _is_in_the_future(stored, interactions):
+    if not is_possible or not clock.is_possible(stored, interactions.newest):
         raise refusal(f"the time {given!r} is in the future or out of range")
-    return stored
-
-
-def _is_in_the_future(time: str | float, interactions: Interactions) -> bool:
-    """Allows a day, for a log that is kept in local time."""
-    now = interactions.wall_clock()
-    if now is None or interactions.clock.day is None:
-        return False
-    _, ticks = interactions.clock.read_values([time])
-    return ticks.item() > max(now, interactions.newest) + interactions.clock.day
+    return stored, has_zone

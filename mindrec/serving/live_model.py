@@ -4,7 +4,6 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from threading import Lock
 
@@ -17,7 +16,6 @@ from mindrec.models.request import Request
 from mindrec.storage import facts
 from mindrec.storage.database import StoreError
 from mindrec.storage.folder import MANIFEST, STORE, read_manifest_bytes
-from mindrec.storage.saving import VERSION_NOTE
 from mindrec.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -64,7 +62,7 @@ class LiveModel:
     def is_behind(self) -> bool:
         """Whether it lacks facts: the store has not been read lately, or has pruned some."""
         is_stale = time.monotonic() - self._caught_up_at > BEHIND_SECONDS
-        return is_stale or facts.missed_events(self.engine)
+        return is_stale or self.engine.notes.missed
 
     def prefer_live(self) -> None:
         """Makes "live" the default question for stored users, in each version that answers it."""
@@ -119,7 +117,7 @@ class LiveModel:
             self.reload_error = str(error)
             return "failed"
         self.reload_error = None
-        log.info("serving version %s of %s", version_of(self.engine), self.folder)
+        log.info("serving version %s of %s", self.engine.notes.version, self.folder)
         return "loaded"
 
     def _open(self, manifest_hash: str) -> None:
@@ -135,11 +133,11 @@ class LiveModel:
     def _serve(self, engine: Engine, *, is_new: bool = False) -> None:
         """Brings an engine up to date with the store, and switches to it."""
         started = time.monotonic()
-        changes = facts.changes_for(engine, self.store)
+        changes = self.store.changes_since(engine.notes.position)
         if self._attributes_from is None:
             current = facts.apply_changes(engine, changes)
         else:
-            current = facts.apply_changes(engine, replace(changes, cells=[]))
+            current = facts.apply_changes(engine, changes, cells=())
             attributes = self._attributes_from.engine.rules.attributes
             if current.rules.attributes is not attributes:
                 current = current.with_attributes(attributes)
@@ -176,8 +174,3 @@ class LiveModel:
             return {(path.name, path.stat().st_size, path.stat().st_ctime_ns) for path in paths}
         except OSError:
             return set()
-
-
-def version_of(engine: Engine) -> int:
-    """Returns the number under which `mindrec versions` lists a loaded engine."""
-    return engine.notes[VERSION_NOTE]

@@ -8,7 +8,6 @@ from typing import Any
 
 from mindrec.engine import Engine
 from mindrec.serving.arms import Arm
-from mindrec.serving.live_model import version_of
 from mindrec.serving.metrics import Metrics
 from mindrec.storage.database import StoreError
 from mindrec.storage.records import ServedList
@@ -88,7 +87,7 @@ class ServedLists:
         else:
             lists = [(content, vars(body).get("user"))]
         interactions = engine.interactions
-        version = version_of(engine)
+        version = engine.notes.version
         counters = self._metrics.of_arm(arm.name)
         for entry, user in lists:
             list_id = self._random.randbytes(12).hex()

@@ -16,7 +16,7 @@ from mindrec.serving.answering import Content
 from mindrec.serving.arms import Arm, Arms, Challenger
 from mindrec.serving.defaults import Defaults
 from mindrec.serving.intake import Intake, Snapshot
-from mindrec.serving.live_model import LiveModel, version_of
+from mindrec.serving.live_model import LiveModel
 from mindrec.serving.metrics import Metrics
 from mindrec.serving.scheduling import Batcher, WorkQueue
 from mindrec.serving.served import ListRecorder, ServedLists
@@ -193,19 +193,20 @@ class Service:
     async def take_events(self, body: schemas.EventsRequest) -> Content:
         """Stores a request's events and impressions, and returns the response's content."""
         assert self.intake is not None
-        events, impressions = intake.checked_events(body, self.live.engine.interactions)
+        batch = intake.checked_batch(body, self.live.engine.interactions)
         items = [event.item for event in body.events]
         unknown = answering.unknown_items(self.live.catalogue(), items)
-        await self.intake.store(events, impressions)
+        await self.intake.store(batch)
 
+        events = body.events
         self.metrics.events.inc(len(events))
         self.metrics.count_item_ids("events", len(events), len(unknown))
         for event in events:
             if event.list_id is not None:
                 self.metrics.of_arm(self.arms.of(event.user).name).clicks.inc()
         content: Content = {"accepted": len(events)}
-        if impressions:
-            content["impressions"] = sum(len(shown.items) for shown in impressions)
+        if body.impressions:
+            content["impressions"] = len(batch.impressions)
             self.metrics.impressions.inc(content["impressions"])
         if unknown:
             content["unknown"] = list(dict.fromkeys(unknown))
@@ -230,8 +231,8 @@ class Service:
         return {
             "status": "degraded" if store_failed or is_behind else "ok",
             "model": self.live.manifest_hash,
-            "version": version_of(self.live.engine),
             "library_version": __version__,
+            "version": self.live.engine.notes.version,
             "reload_failed": store_failed or any(live.reload_error for live in models),
             "store_failed": store_failed,
             "behind": is_behind,

@@ -10,17 +10,17 @@ from typing import Any
 
 import pandas as pd
 
+from mindrec.data.cells import all_cells, checked_cells
+from mindrec.data.erasures import Erasures
 from mindrec.data.events import Dataset, as_events
 from mindrec.data.features import check_features
 from mindrec.data.ids import canonical_text
-from mindrec.data.impressions import merge_shown_lists
 from mindrec.engine import Engine
 from mindrec.errors import ModelError
-from mindrec.storage.cells import all_cells, checked_cells, with_cells
+from mindrec.state import apply
+from mindrec.storage import migrations
 from mindrec.storage.database import Address, StoreError
-from mindrec.storage.erasures import Erasures
 from mindrec.storage.folder import (
-    EVENTS,
     STORE,
     STORE_RECORD,
     changing,
@@ -28,16 +28,9 @@ from mindrec.storage.folder import (
     model_folder,
     write_text,
 )
-from mindrec.storage.migrations import FORMAT_2_CURSOR, read_format_2_events
-from mindrec.storage.records import Changes, LiveEvent, Position
+from mindrec.storage.records import Changes
 from mindrec.storage.store import Store
-from mindrec.storage.versions import (
-    STORE_NOTE,
-    Contents,
-    contents_of,
-    events_cursor,
-    read_contents,
-)
+from mindrec.storage.versions import Contents, contents_of, events_cursor, read_contents
 
 STORE_VARIABLE = "MINDREC_STORE"
 ModelPath = str | PathLike[str]
@@ -82,10 +75,7 @@ def prepare_store(folder: Path, store: Store) -> None:
             if not _read_record(folder):  # another server may have been first
                 _move(folder, Store(folder), store)
     store.create()
-    if (folder / EVENTS).exists():
-        store.import_events(read_format_2_events(folder))
-        for path in sorted(folder.glob(f"{EVENTS}*")):
-            path.unlink(missing_ok=True)
+    migrations.move_events(folder, store)
     # The store must know every erasure, to refuse those users' old events.
     missing = _snapshot_erasures(folder) - store.erasures()
     if missing:
@@ -181,81 +171,23 @@ def _snapshot_erasures(folder: Path) -> Erasures:
 # Applying the store to an engine.
 
 
-def position_of(engine: Engine) -> Position:
-    """Returns how far an engine has followed the store."""
-    note = engine.notes.get(STORE_NOTE, {})
-    return Position(note.get("events", {}), note.get("snapshot", {}))
-
-
-def revision_of(engine: Engine) -> int:
-    """Returns the revision up to which an engine holds the events of the store that it follows."""
-    return engine.notes.get(STORE_NOTE, {}).get("revision", 0)
-
-
-def missed_events(engine: Engine) -> bool:
-    """Says whether live events were pruned before this engine got them."""
-    return engine.notes.get(STORE_NOTE, {}).get("missed", False)
-
-
-def changes_for(engine: Engine, store: Store) -> Changes:
-    """Returns the facts that an engine lacks."""
-    return store.changes_since(position_of(engine))
-
-
 def catch_up(engine: Engine, store: Store) -> Engine:
     """Returns the engine with all of the store's facts, or the same object if it has them."""
-    return apply_changes(engine, changes_for(engine, store))
+    return apply_changes(engine, store.changes_since(engine.notes.position))
 
 
-def apply_changes(engine: Engine, changes: Changes, *, events: bool = True) -> Engine:
-    """Applies the result of `changes_for`.
+def apply_changes(engine: Engine, changes: Changes, **instead: Any) -> Engine:
+    """Applies what a store gained after an engine's position, and notes the new position.
 
     Args:
-        events: Without this, the events and impressions are left for a later call.
+        **instead: Fields of `Batch` that replace the store's own.
     """
-    note = dict(engine.notes.get(STORE_NOTE, {}), snapshot=changes.position.snapshot)
-    engine, _ = changes.erasures.apply(engine)
-    if changes.cells:
-        engine = engine.with_attributes(with_cells(engine.rules.attributes, changes.cells))
-    if events:
-        held = engine.notes.get(FORMAT_2_CURSOR, {})
-        repeats = {
-            revision
-            for revision, (writer, number) in changes.imported.items()
-            if number <= held.get(writer, 0)
-        }
-        new = [event for revision, event in changes.events.items() if revision not in repeats]
-        engine = _with_events(engine, new)
-        if changes.impressions and engine.interactions.has_times:
-            shown = list(changes.impressions.values())
-            engine = engine.after_impressions(merge_shown_lists(engine.interactions, shown))
-        note["events"] = changes.position.events
-        note["revision"] = changes.revision
-        note["missed"] = changes.missed or missed_events(engine)
-    if note == engine.notes.get(STORE_NOTE):
-        return engine
-    return replace(engine, notes=engine.notes | {STORE_NOTE: note})
-
-
-def with_format_2_events(engine: Engine, folder: Path) -> Engine:
-    """Adds the events that still wait in the file of format 2."""
-    held = engine.notes.get(FORMAT_2_CURSOR, {})
-    waiting = {
-        (writer, number): event
-        for (writer, number), event in read_format_2_events(folder).items()
-        if number > held.get(writer, 0)
-    }
-    if not waiting:
-        return engine
-    engine = _with_events(engine, list(waiting.values()))
-    return replace(engine, notes=engine.notes | {FORMAT_2_CURSOR: held | dict(waiting.keys())})
-
-
-def _with_events(engine: Engine, events: list[LiveEvent]) -> Engine:
-    if not events:
-        return engine
-    merged = engine.interactions.merge_records(events)
-    return engine.after(merged) if len(merged.users) else engine
+    notes = engine.notes
+    events = migrations.without_imported(changes.batch.events, changes.keys, notes.imported)
+    engine = apply(engine, replace(changes.batch, events=events, **instead))
+    missed = notes.missed or changes.missed
+    notes = replace(notes, position=changes.position, revision=changes.revision, missed=missed)
+    return engine if notes == engine.notes else replace(engine, notes=notes)
 
 
 # Changing facts without loading a model.
@@ -296,7 +228,8 @@ def set_aside(path: ModelPath, engine: Engine | None = None, store: Url = None) 
     folder = model_folder(path)
     with changing(folder), open_store(folder, store, write=True) as opened:
         learned = events_cursor(contents_of(folder).version())
-        return opened.set_aside(learned, None if engine is None else position_of(engine).events)
+        tried = None if engine is None else engine.notes.position.events
+        return opened.set_aside(learned, tried, migrations.IMPORTED)
 
 
 def release_events(

@@ -39,7 +39,6 @@ CHECKPOINTS = ("checkpoint.pt", "checkpoint-refit.pt")
 REPORT = "report.html"
 STORE = "store.sqlite"  # SQLite adds files whose names start with this
 STORE_RECORD = "store.json"  # names the folder's store, if that is not the SQLite file
-EVENTS = "events.sqlite"  # where format 2 kept live events
 LOCK = ".lock"
 _STORED_NAME = re.compile(r"[a-z_]+-[0-9a-f]{16}\.(parquet|safetensors|json|faiss)")
 _SCRATCH_NAME = re.compile(r"[0-9a-f]{16}" + re.escape(PARTIAL))
@@ -87,7 +86,7 @@ def prepare_folder(folder: Path, *, overwrite: bool = False) -> None:
                 f"{folder} holds a model whose {MANIFEST} is lost: load it and save it there to "
                 "repair it, choose another folder, or save with overwrite=True"
             )
-    expected = (LOCK, EVENTS, STORE_RECORD, *CHECKPOINTS)
+    expected = (LOCK, STORE_RECORD, *CHECKPOINTS)
     foreign = sorted(
         name for name in names if not (name in expected or name.startswith(STORE) or _is_ours(name))
     )

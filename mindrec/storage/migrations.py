@@ -1,10 +1,15 @@
-"""Reads folders of older formats, by bringing each format to the next one in memory."""
+"""Reads folders of older formats, by bringing each format to the next one in memory.
+
+No other module knows what an older format held.
+"""
 
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Callable
-from contextlib import closing
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +18,29 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import safetensors.numpy
 
+from mindrec.data.batch import NO_EVENTS, Batch, Events
+from mindrec.data.clock import LONG_AGO, Clock
 from mindrec.data.features import CATEGORIES, NUMBER, TITLE
+from mindrec.data.interactions import ASSUMED_DAYS
 from mindrec.data.sequences import LEARNED, UNTIMED, Sequences
+from mindrec.engine import Engine
 from mindrec.errors import ModelError
-from mindrec.storage.folder import EVENTS, Manifest, digest_of, entry_for, path_of, read_file
+from mindrec.state import apply
+from mindrec.storage.folder import Manifest, digest_of, entry_for, path_of, read_file
 from mindrec.storage.model_files import ATTRIBUTES, read_table
-from mindrec.storage.records import LiveEvent
+from mindrec.storage.store import Store
 
-# The note in which a model has the number of the last event that it holds of each format 2 writer.
-FORMAT_2_CURSOR = "live_events"
+# Format 2 kept live events in this file, each with its writer's name and a number.
+EVENTS = "events.sqlite"
+# In the store, such an event's repeat key is this, then the writer, a colon and the number.
+IMPORTED = "format-2:"
+# Format 2's half-lives for a user's own events, as shares of the log's span.
+_REPEAT_HALF_LIVES = np.array([1 / 100, 1 / 10, np.inf])
+# Format 2 did not record how many users its weights stand for, which an update needs to know.
+_EXAMPLES = 200
+
+# Changes a version's fields, given a reader of its files, and returns the files that change.
+Step = Callable[[Manifest, Callable[[str], bytes]], dict[str, bytes]]
 
 
 def migrate(folder: Path, manifest: Manifest) -> dict[str, bytes]:
@@ -31,13 +50,26 @@ def migrate(folder: Path, manifest: Manifest) -> dict[str, bytes]:
         The content of the files that it now names and the folder lacks, by stored name.
     """
     converted: dict[str, bytes] = {}
+
+    def convert(fields: Manifest, step: Step) -> None:
+        def read(name: str) -> bytes:
+            entry = fields["files"][name]
+            return converted.get(entry["name"]) or read_file(folder, entry)
+
+        for name, content in step(fields, read).items():
+            fields["files"][name] = entry_for(name, content)
+            converted[fields["files"][name]["name"]] = content
+
     if manifest["format_version"] < 2:
-        files = _from_format_1(manifest, lambda name: read_file(folder, manifest["files"][name]))
-        for name, content in files.items():
-            manifest["files"][name] = entry_for(name, content)
-            converted[manifest["files"][name]["name"]] = content
+        convert(manifest, _from_format_1)
     if manifest["format_version"] < 3:
         _from_format_2(manifest, path_of(folder, manifest["files"]["users.parquet"]))
+    # The release that began format 3 kept an older version's own files as they were.
+    for fields in (manifest, *manifest["other_versions"]):
+        if fields["events"] is None or (fields["ranking"] and "questions" not in fields["ranking"]):
+            # A damaged version is reported when it is loaded, and must not block the others.
+            with suppress(OSError):
+                convert(fields, _version_from_format_2)
     return converted
 
 
@@ -99,17 +131,92 @@ def _from_format_2(manifest: Manifest, any_file: Path) -> None:
     }
 
 
-def read_format_2_events(folder: Path) -> dict[tuple[str, int], LiveEvent]:
-    """Returns the live events in a folder's `events.sqlite`, by writer and number, in order."""
+def _version_from_format_2(fields: Manifest, read: Callable[[str], bytes]) -> dict[str, bytes]:
+    """Counts the events, and converts a ranking that has weights for "later" alone."""
+    if fields["events"] is None:
+        clicks = read_table(read("histories.parquet"), ["items"])[0]
+        fields["events"] = len(clicks.combine_chunks().flatten())
+    old = fields["ranking"]
+    if not old or "questions" in old:
+        return {}
+    arrays = safetensors.numpy.load(read("ranking.safetensors"))
+    arrays["repeat_half_lives"] = old["span"] * _REPEAT_HALF_LIVES
+    clock = Clock(*fields["clock"]).recognising(fields["newest"] or LONG_AGO)
+    later = {"personal": old["weights"], "guest": old["cold_weights"], "examples": _EXAMPLES}
+    fields["ranking"] = {
+        "span": old["span"],
+        "day": clock.day or old["span"] / ASSUMED_DAYS,
+        "questions": {"later": later},
+        "changed_events": 0,
+    }
+    return {"ranking.safetensors": safetensors.numpy.save(arrays)}
+
+
+# Live events that are not in the store yet.
+
+
+def has_unmoved_events(folder: Path) -> bool:
+    """Says whether a folder has live events that belong in its store."""
+    return (folder / EVENTS).exists()
+
+
+def copy_events(folder: Path, store: Store) -> None:
+    """Gives a store those events. It may be repeated."""
+    store.import_events(*_waiting_events(folder))
+
+
+def move_events(folder: Path, store: Store) -> None:
+    """Does what `copy_events` does, and then deletes their file."""
+    if has_unmoved_events(folder):
+        copy_events(folder, store)
+        for path in sorted(folder.glob(f"{EVENTS}*")):
+            path.unlink(missing_ok=True)
+
+
+def with_unmoved_events(engine: Engine, folder: Path) -> Engine:
+    """Gives an engine those events, without writing anything."""
+    events, keys = _waiting_events(folder)
+    if not len(events):
+        return engine
+    imported = dict(engine.notes.imported)
+    engine = apply(engine, Batch(without_imported(events, keys, imported)))
+    for writer, number in map(_origin, keys):
+        imported[writer] = max(number, imported.get(writer, 0))
+    return replace(engine, notes=replace(engine.notes, imported=imported))
+
+
+def without_imported(
+    events: Events, keys: Sequence[str | None], imported: dict[str, int]
+) -> Events:
+    """Drops the events that a model with these `Notes.imported` took from their older file."""
+
+    def is_held(key: str | None) -> bool:
+        if not key or not key.startswith(IMPORTED):
+            return False
+        writer, number = _origin(key)
+        return number <= imported.get(writer, 0)
+
+    if not imported or not len(events):
+        return events
+    return events.take(~np.array(list(map(is_held, keys))))
+
+
+def _origin(key: str) -> tuple[str, int]:
+    writer, number = key.removeprefix(IMPORTED).split(":")
+    return writer, int(number)
+
+
+def _waiting_events(folder: Path) -> tuple[Events, list[str]]:
+    """Returns the events in a folder's `events.sqlite` in order, and their repeat keys."""
     path = folder / EVENTS
     if not path.exists():
-        return {}
+        return NO_EVENTS, []
     try:
         try:
             return _read_events(path)
         except sqlite3.OperationalError:
             if not path.exists():  # another process has just moved them to the store
-                return {}
+                return NO_EVENTS, []
             # A write that was cut off must be rolled back, which a read-only folder doesn't allow.
             with tempfile.TemporaryDirectory() as scratch:
                 for part in folder.glob(f"{EVENTS}*"):
@@ -120,18 +227,20 @@ def read_format_2_events(folder: Path) -> dict[tuple[str, int], LiveEvent]:
         raise ModelError(f"{path} is damaged ({error}): {advice}") from error
 
 
-def _read_events(path: Path) -> dict[tuple[str, int], LiveEvent]:
+def _read_events(path: Path) -> tuple[Events, list[str]]:
     with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True)) as database:
         # A server that was killed as it first started leaves a file without tables.
         if database.execute("SELECT 1 FROM sqlite_master").fetchone() is None:
-            return {}
-        rows = database.execute(
-            "SELECT writer, number, user, item, time, kind, copy FROM events ORDER BY arrival"
-        )
-        return {
-            (writer, number): LiveEvent(user, item, time, kind, own_time=copy is not None)
-            for writer, number, user, item, time, kind, copy in rows
-        }
+            return NO_EVENTS, []
+        columns = "user, item, time, copy IS NOT NULL, kind, writer || ':' || number"
+        rows = database.execute(f"SELECT {columns} FROM events ORDER BY arrival").fetchall()
+    if not rows:
+        return NO_EVENTS, []
+    users, items, times, own_times, kinds, origins = zip(*rows, strict=True)
+    # Format 2 did not record when they arrived, and its server had refused the erased users.
+    arrivals = [time.time()] * len(rows)
+    events = Events.of_live(users, items, times, own_times, kinds=kinds, arrivals=arrivals)
+    return events, [IMPORTED + origin for origin in origins]
 
 
 def _as_parquet(table: pa.Table) -> bytes:

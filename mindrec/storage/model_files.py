@@ -15,6 +15,7 @@ import torch
 from mindrec.config import Config, Settings
 from mindrec.data.attributes import Attributes
 from mindrec.data.clock import LONG_AGO, Clock
+from mindrec.data.erasures import Erasure, Erasures, Key
 from mindrec.data.features import Features
 from mindrec.data.ids import Vocabulary
 from mindrec.data.interactions import TABLES, Interactions
@@ -22,10 +23,10 @@ from mindrec.data.sequences import Sequences
 from mindrec.engine import Engine, TrainedNetwork
 from mindrec.nn.extractors import require_registered
 from mindrec.nn.network import Network
+from mindrec.notes import Notes
 from mindrec.ranking.tables import RowTable
 from mindrec.ranking.weights import Ranking
 from mindrec.retrieval.faiss_index import FaissIndex
-from mindrec.storage.erasures import Erasure, Erasures, Key
 from mindrec.storage.folder import Manifest, Writer
 
 ATTRIBUTES = "attributes.parquet"
@@ -58,7 +59,8 @@ def version_fields(stored: Stored) -> Manifest:
         "requested": asdict(stored.requested),
         "index": stored.index_kind,
         "catalogue": interactions.catalogue_size,
-        "clock": list(interactions.clock),
+        "clock": list(interactions.clock[:4]),
+        "local_time": interactions.clock.is_local,
         "newest": interactions.newest if interactions.has_times else None,
         "events": int(interactions.histories.event_count),
         "kinds": list(interactions.kinds),
@@ -67,7 +69,7 @@ def version_fields(stored: Stored) -> Manifest:
         "negative_events": list(interactions.negative_kinds),
         "ranking": engine.ranking and engine.ranking.to_stored()[0],
         "training": engine.trained.record,
-        "notes": engine.notes,
+        "notes": engine.notes.to_json(),
     }
 
 
@@ -145,9 +147,16 @@ def _events_table(events: Sequences) -> pa.Table:
 
 
 def read_version(
-    fields: Manifest, files: Mapping[str, bytes], attributes: Attributes, device: torch.device
+    fields: Manifest,
+    files: Mapping[str, bytes],
+    attributes: Attributes,
+    erasures: Erasures,
+    device: torch.device,
 ) -> Stored:
-    """Builds a version's engine, which searches exactly until it is `indexed`."""
+    """Builds a version's engine, which searches exactly until it is `indexed`.
+
+    The version must already obey the `erasures`.
+    """
     require_registered(fields["config"]["extractor"])
     architecture, schedule = Settings.of(Config(**fields["config"]))
     schema = json.loads(files["features.json"])
@@ -164,10 +173,11 @@ def read_version(
         users,
         items,
         catalogue_size=fields["catalogue"],
-        clock=Clock(*fields["clock"]),
+        clock=clock_of(fields),
         kinds=tuple(fields["kinds"]),
         newest=LONG_AGO if fields["newest"] is None else fields["newest"],
         negative_kinds=tuple(fields["negative_events"]),
+        erasures=erasures,
         **event_tables,
     )
 
@@ -184,11 +194,18 @@ def read_version(
         arrays = safetensors.numpy.load(files["ranking.safetensors"])
         ranking = Ranking.from_stored(fields["ranking"], arrays, interactions)
 
-    engine = replace(Engine.of(trained, interactions, attributes, ranking), notes=fields["notes"])
+    engine = Engine.of(trained, interactions, attributes, ranking)
+    engine = replace(engine, notes=Notes.from_json(fields["notes"]))
     if "interests.safetensors" in files:
         interests = safetensors.numpy.load(files["interests.safetensors"])["interests"]
         engine = replace(engine, stored_interests=RowTable.of(interests))
     return Stored(engine, Config(**fields["requested"]), fields["index"])
+
+
+def clock_of(fields: Manifest) -> Clock:
+    """Returns a version's clock."""
+    clock = Clock(*fields["clock"])._replace(is_local=fields.get("local_time", False))
+    return clock if fields["newest"] is None else clock.recognising(fields["newest"])
 
 
 def read_attributes(content: bytes) -> Attributes:

@@ -1,30 +1,30 @@
 """Loads a version with the store applied, and saves a model without losing the folder's facts."""
 
+import math
 import os
-import secrets
 import time
 from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-import pandas as pd
 import torch
 
+from mindrec.data import cells
 from mindrec.data.attributes import Attributes
-from mindrec.data.features import check_features
-from mindrec.data.interactions import Interactions
+from mindrec.data.batch import Batch
+from mindrec.data.erasures import Erasures
+from mindrec.data.forgetting import covering, later_events
 from mindrec.engine import Engine
 from mindrec.errors import ModelError, warn
 from mindrec.limits import require_number
-from mindrec.storage import cells, facts, model_files
+from mindrec.notes import Cursor, Position
+from mindrec.state import apply
+from mindrec.storage import facts, migrations, model_files
 from mindrec.storage.database import Address, StoreError
-from mindrec.storage.erasures import Erasures, erasure_time
 from mindrec.storage.facts import ModelPath, Url
 from mindrec.storage.folder import (
-    EVENTS,
     MANIFEST,
     STORE,
     STORE_RECORD,
@@ -37,30 +37,14 @@ from mindrec.storage.folder import (
     prepare_folder,
     remove_training_files,
 )
-from mindrec.storage.migrations import read_format_2_events
 from mindrec.storage.model_files import INDEX, Stored
-from mindrec.storage.records import Cursor, Position
 from mindrec.storage.store import Store
-from mindrec.storage.versions import (
-    STORE_NOTE,
-    Contents,
-    contents_of,
-    events_cursor,
-    read_contents,
-)
+from mindrec.storage.unsaved import Origin, Unsaved, random_id
+from mindrec.storage.versions import Contents, contents_of, events_cursor, read_contents
 
 MAX_KEPT_VERSIONS = 1000
 # If the folder has attributes for less of a new model's catalogue, it may be another shop's.
 MIN_ITEM_OVERLAP = 0.2
-VERSION_NOTE = "version"
-
-
-class Origin(NamedTuple):
-    """The folder that a model was loaded from, and its version's number and state there."""
-
-    folder: Path
-    version: int
-    state: str
 
 
 class Saved(NamedTuple):
@@ -79,74 +63,6 @@ class Saved(NamedTuple):
     erased_users: int = 0
 
 
-def _random_id() -> str:
-    return secrets.token_hex(8)
-
-
-@dataclass(frozen=True, eq=False)
-class SaveState:
-    """What a model must know, beside its engine, to obey erasures and to be saved.
-
-    It holds no connection and no erased id, and its pickle holds no password.
-
-    Attributes:
-        erasures: Those that it was loaded with, and those of its own `forget`.
-        write_times: Which attributes were set in this process, and when.
-        has_new_facts: Whether `set_items` or `forget` was called since it was last in its folder.
-        is_changed: Whether anything else was.
-        training_id: Identifies its last `fit` or `update`. Each is one version.
-        address: The store that it was loaded with, unless that is SQLite.
-    """
-
-    erasures: Erasures = field(default_factory=Erasures)
-    write_times: cells.WriteTimes = field(default_factory=dict)
-    has_new_facts: bool = False
-    is_changed: bool = True
-    training_id: str = ""
-    origin: Origin | None = None
-    address: Address | None = None
-
-    def admitted_profiles(
-        self, profiles: pd.DataFrame | None, interactions: Interactions
-    ) -> pd.DataFrame | None:
-        """Drops the `user_features` of erased users, except of those who have come back."""
-        if profiles is None or not self.erasures:
-            return profiles
-        profiles = check_features(profiles, "user_id")
-        return self.erasures.filter_profiles(profiles, interactions.users.ids)
-
-    def after_fit(self, attributes: Attributes, started: float) -> "SaveState":
-        """Notes a `fit` that began at this Unix time. Only the erasures outlive it."""
-        times = {name: np.full(len(attributes.items), started) for name in attributes.columns}
-        return SaveState(self.erasures, times, training_id=_random_id(), address=self.address)
-
-    def after_update(
-        self, attributes: Attributes, frames: Iterable[pd.DataFrame | None], started: float
-    ) -> "SaveState":
-        """Notes an `update` that began at this Unix time, and was given these frames of items."""
-        times = self.write_times
-        for frame in frames:
-            if frame is not None:
-                checked = check_features(frame, "item_id")
-                times = cells.with_write_times(times, attributes, checked, started)
-        return replace(self, write_times=times, is_changed=True, training_id=_random_id())
-
-    def after_change(self) -> "SaveState":
-        """Notes a change to the version itself, such as remembered events."""
-        return replace(self, is_changed=True)
-
-    def after_set_items(self, attributes: Attributes, frame: pd.DataFrame) -> "SaveState":
-        """Notes that a checked frame was put into `attributes`."""
-        times = cells.with_write_times(self.write_times, attributes, frame, time.time())
-        return replace(self, write_times=times, has_new_facts=True)
-
-    def after_forget(self, engine: Engine, users: Iterable[Any]) -> "SaveState":
-        """Notes that these users were removed from the engine, whether it knew them or not."""
-        until = erasure_time(engine.interactions.clock, engine.interactions.newest)
-        erasures = self.erasures | Erasures.of_users(users, until)
-        return replace(self, erasures=erasures, has_new_facts=True)
-
-
 # Loading.
 
 
@@ -156,35 +72,36 @@ def load_model(
     index: str | None = None,
     store: Store | Url = None,
     version: int | str | None = None,
-) -> tuple[Stored, SaveState]:
+) -> tuple[Stored, Unsaved]:
     """Loads a kept version, by default the serving one, with the store's facts applied.
 
     `store` may be an open store of another folder, as for a challenger.
     """
     folder = model_folder(path)
 
-    def read(contents: Contents) -> tuple[Manifest, Stored, Erasures, Cursor]:
+    def read(contents: Contents) -> tuple[Manifest, Stored, Cursor]:
         fields = contents.version(version)
         files = contents.files_of(fields)
-        stored = model_files.read_version(fields, files, contents.attributes(), device)
+        snapshot = contents.attributes(), contents.erasures()
+        stored = model_files.read_version(fields, files, *snapshot, device)
         kind = index or stored.index_kind
         stored = Stored(stored.engine.indexed(kind, files.get(INDEX)), stored.requested, kind)
-        return fields, stored, contents.erasures(), contents.snapshot_cursor
+        return fields, stored, contents.snapshot_cursor
 
-    fields, stored, erasures, snapshot_cursor = read_contents(folder, read)
+    fields, stored, snapshot_cursor = read_contents(folder, read)
     if not (folder / MANIFEST).exists():
         warn(
             f"{folder / MANIFEST} is lost, so its copy was used: save the model there to repair "
             "the folder"
         )
-    note = {"events": events_cursor(fields), "snapshot": snapshot_cursor}
-    notes = stored.engine.notes | {STORE_NOTE: note, VERSION_NOTE: fields["version"]}
-    engine = facts.with_format_2_events(replace(stored.engine, notes=notes), folder)
+    position = Position(events_cursor(fields), snapshot_cursor)
+    notes = replace(stored.engine.notes, position=position, version=fields["version"])
+    engine = migrations.with_unmoved_events(replace(stored.engine, notes=notes), folder)
 
-    def applied(engine: Engine, erasures: Erasures, source: Store) -> tuple[Engine, Erasures]:
-        changes = facts.changes_for(engine, source)
-        new = source.erasures() - erasures
-        return facts.apply_changes(engine, replace(changes, erasures=new)), erasures | new
+    def applied(engine: Engine, source: Store) -> Engine:
+        changes = source.changes_since(engine.notes.position)
+        # A save that was cut off may have left erasures that the snapshot's cursor has passed.
+        return facts.apply_changes(engine, changes, erasures=source.erasures())
 
     with (
         nullcontext(store) if isinstance(store, Store) else facts.open_store(folder, store) as main
@@ -192,15 +109,14 @@ def load_model(
         # A folder's own facts count until the first write moves them to the given store.
         if main.place != folder and not (folder / STORE_RECORD).exists():
             with Store(folder) as own:
-                engine, erasures = applied(engine, erasures, own)
-        engine, erasures = applied(engine, erasures, main)
-    if facts.missed_events(engine):
+                engine = applied(engine, own)
+        engine = applied(engine, main)
+    if engine.notes.missed:
         warn(
             f"version {fields['version']} of {folder} is too old for its store, which has pruned "
             "live events that the version lacks: use a newer copy of the folder"
         )
-    state = SaveState(
-        erasures,
+    state = Unsaved(
         is_changed=stored.index_kind != fields["index"],
         training_id=fields["training_id"],
         origin=Origin(folder.resolve(), fields["version"], fields["state"]),
@@ -215,13 +131,13 @@ def load_model(
 def save_model(
     path: ModelPath,
     stored: Stored,
-    state: SaveState,
+    state: Unsaved,
     *,
     overwrite: bool = False,
     store: Url = None,
     keep_facts: bool = True,
     keep_versions: int | None = None,
-) -> tuple[SaveState, Saved]:
+) -> tuple[Unsaved, Saved]:
     """Saves a model as the serving version; `Recommender.save` explains the arguments."""
     folder = model_folder(path)
     if keep_versions is not None:
@@ -239,10 +155,11 @@ def save_model(
             saved = save.run(stored, state, origin, writes_version, keep_facts)
         _erase_from_challengers(folder, opened, save.erasures)
     if origin is None:
-        return state, saved
+        # The facts go on waiting, since the next folder that it is saved to may lack them.
+        return replace(state, events_since=math.inf), saved
     if writes_version:
         origin = Origin(origin.folder, saved.version, save.contents.version()["state"])
-    return replace(state, origin=origin, is_changed=False, has_new_facts=False), saved
+    return state.after_save(origin), saved
 
 
 def _intact_contents(folder: Path) -> Contents:
@@ -264,7 +181,7 @@ def _intact_contents(folder: Path) -> Contents:
     return Contents.empty(folder)
 
 
-def _needs_version(save: "_Save", state: SaveState, origin: Origin | None, overwrite: bool) -> bool:
+def _needs_version(save: "_Save", state: Unsaved, origin: Origin | None, overwrite: bool) -> bool:
     """Says whether a save must write more than facts, and refuses one that would undo a change.
 
     Writing only facts leaves the live events waiting, so that a refused night can set them aside.
@@ -276,7 +193,7 @@ def _needs_version(save: "_Save", state: SaveState, origin: Origin | None, overw
         return state.is_changed or not save.is_intact(contents.version())
     if overwrite:
         return True
-    if state.has_new_facts and not state.is_changed:
+    if state.facts and not state.is_changed:
         return False
     raise ModelError(
         f"{contents.folder} has changed since this model was loaded from it, and saving would undo "
@@ -297,25 +214,36 @@ class _Save:
         self.folder = change.folder
         self.had_model = bool(contents.versions)
         self.is_external = isinstance(store.place, Address)
-        if self.is_external or (self.folder / EVENTS).exists() or (self.folder / STORE).exists():
+        if (
+            self.is_external
+            or (self.folder / STORE).exists()
+            or migrations.has_unmoved_events(self.folder)
+        ):
             facts.prepare_store(self.folder, store)
         self.erasures = contents.erasures() | store.erasures()
 
     def run(
         self,
         stored: Stored,
-        state: SaveState,
+        state: Unsaved,
         origin: Origin | None,
         writes_version: bool,
         keep_facts: bool,
     ) -> Saved:
         """Saves a model. Erasures come first, so that no server can bring the users back."""
-        own_erasures = state.erasures.salted_like(self.erasures)
-        self.erase(own_erasures)
-        engine, erased_users = (self.erasures - own_erasures).apply(stored.engine)
+        log = stored.engine.interactions
+        own = log.erasures.salted_like(self.erasures)
+        # Events that the model was given before a `forget` are older than it, whatever their times.
+        self.erase(own | covering((self.erasures - own).made_after(state.events_since), log))
+        missing = self.erasures - own
+        erased_users = len(later_events(log, missing)[0])
+        engine = apply(stored.engine, Batch(erasures=missing))
         head = self.store.head()
         if writes_version:
-            engine = self._with_settled_events(engine) if keep_facts else _at(engine, head)
+            if not keep_facts:
+                engine = _at(engine, head)
+            elif state.origin is None:
+                engine = self._with_settled_events(engine)
             self._add_version(stored._replace(engine=engine), state, origin)
         saved = Saved(self.contents.serving, erased_users=erased_users)
 
@@ -328,27 +256,27 @@ class _Save:
             return saved._replace(kept_items=kept_items, kept_events=events)
 
         self.contents.snapshot_cursor = head
-        self.commit(engine.rules.attributes)
+        attributes = engine.rules.attributes
+        if state.origin is None:
+            # A new model starts with the attributes of the one before it, which are dropped too.
+            attributes = cells.with_cells(Attributes(), state.cells)
+        self.commit(attributes)
         if self.store.identity():
             self.store.clear(head)
         if self.is_external:
-            self.store.set_cells(cells.all_cells(engine.rules.attributes))
+            self.store.set_cells(cells.all_cells(attributes))
         return saved
 
     def erase(self, erasures: Erasures) -> set[str]:
         """Erases users from the store and every kept version, and returns those that it found."""
         found: set[str] = set()
-        new = (erasures - self.erasures).reaching(self.contents.erasure_time())
-        if new and (self.had_model or self.store.identity()):
-            facts.prepare_store(self.folder, self.store)
-            new, found = self.store.erase(new)
-        self.erasures |= new
+        found |= self._record((erasures - self.erasures).reaching(self.contents.erasure_time()))
         # These include any that a killed process, or another copy of the folder, left in the store.
         unapplied = self.erasures - self.contents.erasures()
         if unapplied:
-            self.store.wipe_deleted_rows()
             for fields in list(self.contents.versions.values()):
                 found |= self._erase_from_version(fields, unapplied)
+            self.store.wipe_deleted_rows()
         if found:
             remove_training_files(self.folder)
         return found
@@ -377,6 +305,16 @@ class _Save:
             return False
         return True
 
+    def _record(self, erasures: Erasures) -> set[str]:
+        """Writes those erasures that are new to the store, and returns the users who had rows."""
+        new = erasures - self.erasures
+        found: set[str] = set()
+        if new and (self.had_model or self.store.identity()):
+            facts.prepare_store(self.folder, self.store)
+            new, found = self.store.erase(new)
+        self.erasures |= new
+        return found
+
     def _erase_from_version(self, fields: Manifest, erasures: Erasures) -> set[str]:
         contents = self.contents
         try:
@@ -389,8 +327,11 @@ class _Save:
             return set()
         if found:
             # The index holds only items, so it is neither built nor changed.
-            stored = model_files.read_version(fields, files, Attributes(), torch.device("cpu"))
-            engine, _ = erasures.apply(stored.engine)
+            cpu = torch.device("cpu")
+            stored = model_files.read_version(fields, files, Attributes(), Erasures(), cpu)
+            erasures = covering(erasures, stored.engine.interactions)
+            self._record(erasures)
+            engine = apply(stored.engine, Batch(erasures=erasures))
             index = {name: entry for name, entry in fields["files"].items() if name == INDEX}
             fields |= self._written(stored._replace(engine=engine))
             fields["files"] |= index
@@ -401,19 +342,14 @@ class _Save:
 
         The newer ones go on waiting, so that the check of the next update can still refuse them.
         """
-        if STORE_NOTE in engine.notes:
-            return engine
         serving = self.contents.versions.get(self.contents.serving)
         until = self.store.settled_revision(events_cursor(serving) if serving else {})
         changes = self.store.changes_since(Position({}, self.store.head()), until=until)
-        return facts.apply_changes(engine, replace(changes, cells=[], erasures=Erasures()))
+        return facts.apply_changes(engine, changes, cells=(), erasures=Erasures())
 
-    def _add_version(self, stored: Stored, state: SaveState, origin: Origin | None) -> None:
+    def _add_version(self, stored: Stored, state: Unsaved, origin: Origin | None) -> None:
         """Makes a model the serving version. It replaces any version of the same training."""
         contents = self.contents
-        engine = stored.engine
-        notes = engine.notes | {STORE_NOTE: {"events": facts.position_of(engine).events}}
-        notes.pop(VERSION_NOTE, None)
         fields: Manifest = {
             "version": max(contents.versions, default=contents.serving) + 1,
             "parent": origin.version if origin else contents.serving or None,
@@ -423,8 +359,8 @@ class _Save:
         for kept in contents.versions.values():
             if kept["training_id"] == state.training_id:
                 fields = kept
-        fields |= self._written(stored._replace(engine=replace(engine, notes=notes)))
-        fields["state"] = _random_id()
+        fields |= self._written(stored)
+        fields["state"] = random_id()
         contents.versions[fields["version"]] = fields
         contents.serving = fields["version"]
 
@@ -434,7 +370,7 @@ class _Save:
         return model_files.version_fields(stored) | {"files": files}
 
     def _merge_attributes(
-        self, engine: Engine, state: SaveState, origin: Origin | None
+        self, engine: Engine, state: Unsaved, origin: Origin | None
     ) -> tuple[Attributes, int]:
         """Writes a model's attributes to the store.
 
@@ -443,13 +379,16 @@ class _Save:
         """
         own = engine.rules.attributes
         if not self.had_model and not self.store.identity():
-            self.contents.snapshot_cursor = facts.position_of(engine).snapshot
+            self.contents.snapshot_cursor = engine.notes.position.snapshot
             return own, 0
         before = self._caught_up(self.contents.attributes())
         if origin is None:
             self._warn_of_other_items(engine, before)
-        inherited = origin is None or not self.had_model
-        changes = cells.differences(own, state.write_times, before, inherited=inherited)
+        changes = state.cells
+        if origin is None or not self.had_model:
+            # What the model was loaded with replaces the snapshot's values, and no stored row.
+            changes = [*cells.all_cells(own, written=0), *changes]
+        changes = cells.to_write(changes, before)
         if changes:
             facts.prepare_store(self.folder, self.store)
             self.store.set_cells(changes)
@@ -459,7 +398,7 @@ class _Save:
         position = Position({}, self.contents.snapshot_cursor)
         changes = self.store.changes_since(position, events=False)
         self.contents.snapshot_cursor = changes.position.snapshot
-        return cells.with_cells(attributes, changes.cells)
+        return cells.with_cells(attributes, changes.batch.cells)
 
     def _warn_of_other_items(self, engine: Engine, kept: Attributes) -> None:
         items = engine.interactions.items
@@ -481,8 +420,9 @@ class _Save:
 
 def _at(engine: Engine, cursor: Cursor) -> Engine:
     """Marks the store's events up to a cursor as not wanted by this engine."""
-    events = facts.position_of(engine).events | cursor
-    return replace(engine, notes=engine.notes | {STORE_NOTE: {"events": events}})
+    position = engine.notes.position
+    position = position._replace(events=position.events | cursor)
+    return replace(engine, notes=replace(engine.notes, position=position))
 
 
 # Changing a folder without a model in memory.
@@ -544,7 +484,7 @@ def back_up(path: ModelPath, destination: ModelPath, store: Url = None) -> None:
         source = given if (folder / STORE_RECORD).exists() else Store(folder)
         with source, Store(target) as copy:
             source.copy_to(copy)
-            copy.import_events(read_format_2_events(folder))
+            migrations.copy_events(folder, copy)
         contents = contents_of(folder)
         for entry in contents.entries():
             change.add_as(entry, contents.read(entry))

@@ -2,50 +2,44 @@
 
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from threading import RLock
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import sqlalchemy as sa
 
+from mindrec.data.batch import Batch, Events
+from mindrec.data.cells import Cells, parse_type
+from mindrec.data.clock import DAY
+from mindrec.data.erasures import Erasures
+from mindrec.data.times import Time, latest
 from mindrec.errors import DataError
+from mindrec.notes import Cursor, Position
 from mindrec.storage import tables
-from mindrec.storage.cells import Cells, parse_type
 from mindrec.storage.database import Address, Database, StoreError
-from mindrec.storage.erasures import Erasures, Time, latest
 from mindrec.storage.folder import FORMAT_VERSION, STORE, STORE_RECORD
-from mindrec.storage.records import (
-    Challenger,
-    Changes,
-    Cursor,
-    LiveEvent,
-    Position,
-    ServedList,
-    Shown,
-)
+from mindrec.storage.records import Changes, HeldVersion, ServedList
 from mindrec.storage.transaction import (
-    EVENT_COLUMNS,
-    IMPORTED,
     ROWS_PER_STATEMENT,
-    SHOWN_COLUMNS,
     Transaction,
-    append_live,
+    append_events,
+    append_impressions,
     as_erasures,
+    event_rows,
     insert_live,
     last_received_before,
     parts,
     read_cells,
     read_erasures,
-    read_live,
+    read_events,
+    read_impressions,
 )
 
-DAY = 86_400
 # The least time for which live events and impressions are kept, and the time for served lists.
 EVENT_DAYS = 7
 LIST_DAYS = 35
@@ -125,19 +119,22 @@ class Store:
             if known_snapshot < head:
                 found["cells"] = read_cells(reading, known_snapshot)
                 found["erasures"] = read_erasures(reading, known_snapshot)
+            keys: Sequence[str | None] = ()
             if known_events < last:
-                found |= read_live(reading, known_events, last)
+                found["events"], keys = read_events(reading, known_events, last)
+                found["impressions"] = read_impressions(reading, known_events, last)
             return Changes(
                 Position(
                     reading.advanced(position.events, known_events, last),
                     reading.advanced(position.snapshot, known_snapshot, head),
                 ),
                 last,
+                Batch(**found),
+                keys,
                 needs_reload=any(
                     first <= known_events < refused for first, refused in reading.state["refusals"]
                 ),
                 missed=known_events < reading.state["pruned"],
-                **found,
             )
 
     def head(self) -> Cursor:
@@ -153,10 +150,10 @@ class Store:
             names = reading.state["attribute_types"] if reading else {}
         return {name: parse_type(kind) for name, kind in names.items()}
 
-    def set_cells(self, changes: list[Cells]) -> None:
+    def set_cells(self, changes: Sequence[Cells]) -> None:
         """Writes attributes. Up to `CELLS_PER_COMMIT` cells are written together or not at all."""
         for cells in changes:
-            longest = pc.max(pc.binary_length(cells.items)).as_py() or 0
+            longest = pc.max(pc.binary_length(cells.items.cast(pa.string()))).as_py() or 0
             if max(longest, len(cells.name.encode())) > MAX_KEY_BYTES:
                 raise DataError(
                     f"an item's id and an attribute's name can have {MAX_KEY_BYTES:,} bytes at most"
@@ -171,13 +168,12 @@ class Store:
     def _write_cells(self, writing: Transaction, cells: Cells) -> None:
         kind = str(cells.values.type)
         shared = {"attribute": cells.name, "type": kind, "revision": writing.take_revisions()}
-        written = np.full(len(cells.items), time.time()) if cells.written is None else cells.written
+        shared["written"] = time.time() if cells.written is None else cells.written
+        items = cells.items.cast(pa.string()).to_pylist()
         texts = cells.values.cast(pa.string()).to_pylist()
         rows = [
-            {"item_id": item, "value": text, "written": moment, **shared}
-            for item, text, moment in zip(
-                cells.items.to_pylist(), texts, written.tolist(), strict=True
-            )
+            {"item_id": item, "value": text, **shared}
+            for item, text in zip(items, texts, strict=True)
         ]
         guard = None if cells.written is None else "written"
         writing.connection.execute(self._database.upsert(tables.cells, guard), rows)
@@ -231,44 +227,43 @@ class Store:
 
     # Live events and impressions.
 
-    def append(self, batches: list[list[LiveEvent]]) -> list[dict[int, LiveEvent]]:
-        """Stores batches of events in one transaction; see `append_with_impressions`."""
-        return self.append_with_impressions(batches, [])[0]
+    def append(self, batches: Sequence[Batch]) -> tuple[list[Events], int]:
+        """Stores the live events and impressions of some batches, in one transaction.
 
-    def append_with_impressions(
-        self, events: list[list[LiveEvent]], impressions: list[list[Shown]]
-    ) -> tuple[list[dict[int, LiveEvent]], list[dict[int, Shown]]]:
-        """Stores batches in one transaction, and returns the new records of each by revision.
+        A row with its own time is left out if it is already stored as often as its batch has it,
+        or if its user was erased at or after that time.
 
-        A record with its own time is left out if it is already stored as often as its batch has
-        it, or if its user was erased at or after that time.
+        Returns:
+            The new events of each batch, and the revision from which a reader has them all.
         """
         with self._writing() as writing:
-            return (
-                append_live(writing, tables.events, EVENT_COLUMNS, events),
-                append_live(writing, tables.impressions, SHOWN_COLUMNS, impressions),
-            )
+            stored = append_events(writing, [batch.events for batch in batches])
+            append_impressions(writing, [batch.impressions for batch in batches])
+            return stored, writing.state["revision"]
 
-    def import_events(self, events: Mapping[tuple[str, int], LiveEvent]) -> None:
-        """Stores the events of a folder of format 2, by their writer and number there, once."""
-        keyed = {f"{IMPORTED}{writer}:{number}": each for (writer, number), each in events.items()}
+    def import_events(self, events: Events, keys: Sequence[str]) -> None:
+        """Stores live events under repeat keys of their own, unless it has those keys already."""
+        rows = dict(zip(keys, event_rows(events), strict=True))
         with self._writing() as writing:
-            for row in writing.where_in(tables.events.c.repeat_key, list(keyed)):
-                del keyed[row.repeat_key]
-            rows = [
-                dict(zip(EVENT_COLUMNS, event, strict=True), repeat_key=key)
-                for key, event in keyed.items()
-            ]
-            insert_live(writing, tables.events, rows)
+            for held in writing.where_in(tables.events.c.repeat_key, list(rows)):
+                del rows[held.repeat_key]
+            keyed = [row | {"repeat_key": key} for key, row in rows.items()]
+            insert_live(writing, tables.events, keyed)
 
-    def set_aside(self, learned: Cursor, tried: Cursor | None) -> int:
-        """Hides the events after one cursor and up to another, or the end, and counts them."""
+    def set_aside(self, learned: Cursor, tried: Cursor | None, imported: str | None = None) -> int:
+        """Hides the events after one cursor and up to another, or the end, and counts them.
+
+        Args:
+            imported: Events whose repeat keys begin with this are hidden past `tried` too, since
+                a model that was loaded before their import took them from their older file.
+        """
         events = tables.events.c
         with self._writing() as writing:
             first = writing.known_revision(learned) + 1
             last = writing.state["revision"] if tried is None else writing.known_revision(tried)
-            # A model that was loaded before an import took those events from the older file.
-            was_tried = (events.revision <= last) | events.repeat_key.startswith(IMPORTED)
+            was_tried = events.revision <= last
+            if imported is not None:
+                was_tried |= events.repeat_key.startswith(imported)
             update = tables.events.update().where(
                 events.revision >= first, was_tried, ~events.set_aside
             )
@@ -416,13 +411,13 @@ class Store:
             upsert = self._database.upsert(tables.challengers)
             writing.connection.execute(upsert, [row | {"used": time.time()}])
 
-    def challengers(self) -> list[Challenger]:
+    def challengers(self) -> list[HeldVersion]:
         """Returns every version that has been a challenger."""
         with self._reading() as reading:
             rows = reading.connection.execute(tables.challengers.select()).all() if reading else []
         since = time.time() - CHALLENGER_DAYS * DAY
         return [
-            Challenger(Path(row.folder), row.training_id, row.cursor, row.used > since)
+            HeldVersion(Path(row.folder), row.training_id, row.cursor, row.used > since)
             for row in rows
         ]
 
@@ -553,7 +548,7 @@ class Store:
         return Transaction(connection, state)
 
 
-def _in_commits(changes: list[Cells]) -> Iterator[list[Cells]]:
+def _in_commits(changes: Sequence[Cells]) -> Iterator[list[Cells]]:
     """Cuts changes into groups of at most `CELLS_PER_COMMIT` cells."""
     commit: list[Cells] = []
     room = CELLS_PER_COMMIT
@@ -565,8 +560,7 @@ def _in_commits(changes: list[Cells]) -> Iterator[list[Cells]]:
                 commit = []
                 room = CELLS_PER_COMMIT
             part = slice(start, start + room)
-            written = None if cells.written is None else cells.written[part]
-            commit.append(Cells(cells.name, cells.items[part], cells.values[part], written))
+            commit.append(cells._replace(items=cells.items[part], values=cells.values[part]))
             start += room
             room -= len(commit[-1].items)
     if commit:

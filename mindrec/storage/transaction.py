@@ -12,27 +12,23 @@ import hashlib
 import json
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress, groupby
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import sqlalchemy as sa
 
+from mindrec.data.batch import NO_EVENTS, Events
+from mindrec.data.cells import Cells, parse_type
+from mindrec.data.erasures import Erasure, Erasures, Key
+from mindrec.notes import Cursor
 from mindrec.storage import tables
-from mindrec.storage.cells import Cells, parse_type
-from mindrec.storage.erasures import Erasure, Erasures, Key, is_later
-from mindrec.storage.records import (
-    Cursor,
-    LiveEvent,
-    Shown,
-)
 
 _MAX_CURSOR_WRITERS = 200
 ROWS_PER_STATEMENT = 10_000
-IMPORTED = "format-2:"  # starts the repeat key of an event from a folder of format 2
-EVENT_COLUMNS = ("user_id", "item_id", "time", "kind", "own_time", "list_id", "value")
-SHOWN_COLUMNS = ("user_id", "item_ids", "time", "own_time", "list_id")
 
 
 @dataclass
@@ -83,8 +79,7 @@ class Transaction:
             user_of = dict(zip(Key(*key).digests(distinct), distinct, strict=True))
             for row in self.where_in(tables.erasures.c.digest, list(user_of)):
                 erasure = Erasure(row.time, row.erased_at)
-                known = found.get(user_of[row.digest], erasure)
-                found[user_of[row.digest]] = max(known, erasure, key=lambda each: each.erased_at)
+                found[user_of[row.digest]] = erasure.joined(found.get(user_of[row.digest], erasure))
         return found
 
     def count(self, table: sa.Table, *conditions: Any) -> int:
@@ -125,75 +120,141 @@ def as_erasures(rows: Iterable[sa.Row]) -> Erasures:
     )
 
 
-def read_live(reading: Transaction, after: int, last: int) -> dict[str, Any]:
-    """Returns the `events`, `imported` and `impressions` of `Changes`."""
+def read_events(reading: Transaction, after: int, last: int) -> tuple[Events, Sequence[str | None]]:
+    """Returns the events between two revisions that are not set aside, and their repeat keys."""
+    names = ("user_id", "item_id", "time", "own_time", "list_id", "kind", "value")
+    rows = _rows_between(
+        reading, tables.events, (*names, "received", "repeat_key"), after, last
+    ).all()
+    if not rows:
+        return NO_EVENTS, ()
+    *columns, received, keys = zip(*rows, strict=True)
+    return Events.of_live(*columns, arrivals=received), keys
 
-    def rows(table: sa.Table, names: Iterable[str], *conditions: Any) -> Iterable[Any]:
-        query = sa.select(table.c.revision, *(table.c[name] for name in names))
-        query = query.where(table.c.revision.between(after + 1, last), *conditions)
-        return reading.connection.execute(query.order_by(table.c.revision))
 
-    events = {}
-    imported = {}
-    names = ("repeat_key", *EVENT_COLUMNS)
-    for revision, key, *fields in rows(tables.events, names, ~tables.events.c.set_aside):
-        events[revision] = LiveEvent(*fields)
-        if key and key.startswith(IMPORTED):
-            _, writer, number = key.split(":")
-            imported[revision] = (writer, int(number))
-    impressions = {
-        revision: Shown(user, tuple(items), *rest)
-        for revision, user, items, *rest in rows(tables.impressions, SHOWN_COLUMNS)
+def read_impressions(reading: Transaction, after: int, last: int) -> Events:
+    """Returns the impressions between two revisions, with a row for each item."""
+    names = ("user_id", "item_ids", "time", "own_time", "list_id", "received")
+    rows = [
+        (user, item, *rest)
+        for user, items, *rest in _rows_between(reading, tables.impressions, names, after, last)
+        for item in items
+    ]
+    if not rows:
+        return NO_EVENTS
+    *columns, received = zip(*rows, strict=True)
+    return Events.of_live(*columns, arrivals=received)
+
+
+def _rows_between(
+    reading: Transaction, table: sa.Table, names: Iterable[str], after: int, last: int
+) -> sa.CursorResult:
+    query = sa.select(*(table.c[name] for name in names))
+    query = query.where(table.c.revision.between(after + 1, last))
+    if "set_aside" in table.c:
+        query = query.where(~table.c.set_aside)
+    return reading.connection.execute(query.order_by(table.c.revision))
+
+
+def event_rows(events: Events) -> list[dict[str, Any]]:
+    """Returns the rows of `tables.events` for live events."""
+    columns = {
+        "user_id": events.users.tolist(),
+        "item_id": events.items.tolist(),
+        "time": events.listed_times(),
+        "kind": events.kinds.tolist(),
+        "own_time": np.asarray(events.own_times).tolist(),
+        "list_id": np.asarray(events.list_ids).tolist(),
+        "value": np.asarray(events.values).tolist(),
     }
-    return {"events": events, "imported": imported, "impressions": impressions}
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def append_live(
-    writing: Transaction, table: sa.Table, columns: tuple[str, ...], batches: list[list[Any]]
-) -> list[dict[int, Any]]:
-    """Inserts the new events or impressions, and returns those of each batch by revision."""
-    keys = [_repeat_keys(batch) for batch in batches]
-    all_keys = [key for of_batch in keys for key in of_batch if key]
-    held = {row.repeat_key for row in writing.where_in(table.c.repeat_key, all_keys)}
-    erased = writing.erasures_of(each.user for batch in batches for each in batch if each.own_time)
-    first = writing.state["revision"] + 1
-    rows: list[dict[str, Any]] = []
-    stored: list[dict[int, Any]] = []
-    for batch, batch_keys in zip(batches, keys, strict=True):
-        stored.append({})
-        for record, key in zip(batch, batch_keys, strict=True):
-            if key:
-                erasure = erased.get(record.user)
-                if key in held or (erasure and not is_later(record.time, erasure.time)):
-                    continue
-                held.add(key)
-            stored[-1][first + len(rows)] = record
-            rows.append(dict(zip(columns, record, strict=True), repeat_key=key))
-    insert_live(writing, table, rows)
+def append_events(writing: Transaction, batches: Sequence[Events]) -> list[Events]:
+    """Inserts the new events, and returns those of each batch as the store has them."""
+    rows = [event_rows(events) for events in batches]
+    identity = ("user_id", "item_id", "time", "kind")
+    zones = [np.asarray(events.has_zone) for events in batches]
+    are_new, received = _append(writing, tables.events, rows, zones, identity)
+    stored = []
+    for events, is_new in zip(batches, are_new, strict=True):
+        events = replace(events, arrivals=np.full(len(events), received))
+        stored.append(events if all(is_new) else events.take(np.array(is_new)))
     return stored
 
 
-def insert_live(writing: Transaction, table: sa.Table, rows: list[dict[str, Any]]) -> None:
-    """Inserts events or impressions, each with a revision of its own."""
+def append_impressions(writing: Transaction, batches: Sequence[Events]) -> None:
+    """Inserts the new impressions, with a row for each list of items that were seen together."""
+    shared = ("user_id", "time", "own_time", "list_id")
+    rows: list[list[dict[str, Any]]] = [[] for _ in batches]
+    zones: list[list[bool]] = [[] for _ in batches]
+    for shown, own_rows, own_zones in zip(batches, rows, zones, strict=True):
+        each_item = zip(event_rows(shown), np.asarray(shown.has_zone), strict=True)
+        for values, group in groupby(each_item, lambda pair: [pair[0][name] for name in shared]):
+            items, has_zone = zip(*group, strict=True)
+            item_ids = [row["item_id"] for row in items]
+            own_rows.append(dict(zip(shared, values, strict=True), item_ids=item_ids))
+            own_zones.append(all(has_zone))
+    _append(writing, tables.impressions, rows, zones, ("user_id", "item_ids", "time", "own_time"))
+
+
+def _append(
+    writing: Transaction,
+    table: sa.Table,
+    batches: list[list[dict[str, Any]]],
+    zones: Sequence[Any],
+    identity: tuple[str, ...],
+) -> tuple[list[list[bool]], float]:
+    """Inserts the rows that are neither repeats nor older than their user's erasure.
+
+    Args:
+        zones: For each batch, which rows' dates named their time zone.
+        identity: The columns by which a row with its own time is known when it is sent again.
+
+    Returns:
+        Which rows of each batch were inserted, and the time at which they were received.
+    """
+    for rows in batches:
+        _set_repeat_keys(rows, identity)
+    timed = [row for rows in batches for row in rows if row["own_time"]]
+    keys = [row["repeat_key"] for row in timed]
+    held = {row.repeat_key for row in writing.where_in(table.c.repeat_key, keys)}
+    erased = writing.erasures_of(row["user_id"] for row in timed)
+
+    def is_new(row: dict[str, Any], has_zone: bool) -> bool:
+        if not row["own_time"]:
+            return True
+        erasure = erased.get(row["user_id"])
+        if row["repeat_key"] in held or (erasure and not erasure.admits(row["time"], has_zone)):
+            return False
+        held.add(row["repeat_key"])
+        return True
+
+    are_new = [list(map(is_new, *pair)) for pair in zip(batches, zones, strict=True)]
+    new = [row for pair in zip(batches, are_new, strict=True) for row in compress(*pair)]
+    return are_new, insert_live(writing, table, new)
+
+
+def insert_live(writing: Transaction, table: sa.Table, rows: list[dict[str, Any]]) -> float:
+    """Inserts events or impressions, each with a revision of its own, and returns the time."""
     now = time.time()
     for revision, row in enumerate(rows, writing.take_revisions(len(rows))):
         row.update(revision=revision, received=now)
     if rows:
         writing.connection.execute(table.insert(), rows)
+    return now
 
 
-def _repeat_keys(batch: list[LiveEvent] | list[Shown]) -> list[str | None]:
-    """Hashes each record that has its own time. Equal records of one batch get different keys."""
+def _set_repeat_keys(rows: list[dict[str, Any]], identity: tuple[str, ...]) -> None:
+    """Hashes each row that has its own time. Equal rows of one batch get different keys."""
     copies: Counter[str] = Counter()
-    keys: list[str | None] = []
-    for record in batch:
-        if not record.own_time:
-            keys.append(None)
-            continue
-        text = json.dumps(record[:4])
-        copies[text] += 1
-        keys.append(hashlib.blake2b(f"{text}{copies[text]}".encode(), digest_size=12).hexdigest())
-    return keys
+    for row in rows:
+        row["repeat_key"] = None
+        if row["own_time"]:
+            text = json.dumps([row[name] for name in identity])
+            copies[text] += 1
+            numbered = f"{text}{copies[text]}".encode()
+            row["repeat_key"] = hashlib.blake2b(numbered, digest_size=12).hexdigest()
 
 
 def last_received_before(reading: Transaction, limit: float) -> int:

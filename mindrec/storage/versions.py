@@ -16,11 +16,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mindrec.data.attributes import Attributes
-from mindrec.data.clock import Clock
+from mindrec.data.erasures import Erasures
 from mindrec.data.ids import Vocabulary
+from mindrec.data.times import Time, latest
 from mindrec.errors import ConfigError, ModelError
+from mindrec.notes import Cursor, Notes
 from mindrec.storage import model_files
-from mindrec.storage.erasures import Erasures, Time, erasure_time, latest
 from mindrec.storage.folder import (
     Entry,
     FolderChange,
@@ -32,12 +33,9 @@ from mindrec.storage.folder import (
     read_folder,
 )
 from mindrec.storage.migrations import migrate
-from mindrec.storage.model_files import ATTRIBUTES, ERASURES
-from mindrec.storage.records import Cursor
+from mindrec.storage.model_files import ATTRIBUTES, ERASURES, clock_of
 
 KEPT_VERSIONS = 5
-# The note in which an engine has its position in the store.
-STORE_NOTE = "store"
 _FOLDER_FIELDS = (
     "format",
     "format_version",
@@ -162,7 +160,7 @@ class Contents:
     def erasure_time(self) -> Time:
         """Returns a time that covers the events of every kept version."""
         return latest(
-            erasure_time(Clock(*each["clock"]), each["newest"]) for each in self.versions.values()
+            clock_of(each).erasure_time(each["newest"]) for each in self.versions.values()
         )
 
     def drop_old_versions(self, in_use: set[str]) -> None:
@@ -190,7 +188,7 @@ def contents_of(folder: Path) -> Contents:
 
 def events_cursor(fields: Manifest) -> Cursor:
     """Returns how far a version has followed the store's events."""
-    return fields["notes"].get(STORE_NOTE, {}).get("events", {})
+    return Notes.from_json(fields["notes"]).position.events
 
 
 def user_ids(path: str | PathLike[str]) -> Vocabulary:
@@ -234,16 +232,13 @@ def versions(path: str | PathLike[str]) -> pd.DataFrame:
     """
 
     def row(contents: Contents, fields: Manifest) -> dict[str, Any]:
-        events = fields["events"]
-        if events is None:  # older formats don't record it
-            histories = contents.read(fields["files"]["histories.parquet"])
-            events = len(model_files.read_table(histories, ["items"])[0].combine_chunks().flatten())
+        check = Notes.from_json(fields["notes"]).check
         return {
             "version": fields["version"],
             "time": _saved_at(fields),
-            "events": events,
+            "events": fields["events"],
             "newest_event": _newest_event(fields) or "",
-            "check": fields["notes"].get("check", {}).get("summary", "not checked"),
+            "check": check["summary"] if check else "not checked",
             "serving": fields["version"] == contents.serving,
         }
 
@@ -338,4 +333,4 @@ def _saved_at(fields: Manifest) -> pd.Timestamp:
 
 
 def _newest_event(fields: Manifest) -> str | None:
-    return None if fields["newest"] is None else Clock(*fields["clock"]).show(fields["newest"])
+    return None if fields["newest"] is None else clock_of(fields).show(fields["newest"])

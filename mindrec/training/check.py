@@ -20,6 +20,7 @@ from mindrec.data.sequences import LEARNED, Sequences, pair_keys
 from mindrec.engine import Engine
 from mindrec.errors import UpdateRefusedError, warn
 from mindrec.metrics import find_hits, ranking_metrics
+from mindrec.notes import Check
 from mindrec.ranking.rules import Options
 from mindrec.training.placement import learned_counts
 
@@ -49,7 +50,7 @@ BURST_FACTOR = 10  # how many times more of their clicks they give such an item 
 MIN_RETURN_SHARE = 0.1  # if fewer of a log's events are return visits, new users are the norm
 
 
-def checked_update(old: Engine, new: Engine, merged: Interactions, on_worse: str) -> dict[str, Any]:
+def checked_update(old: Engine, new: Engine, merged: Interactions, on_worse: str) -> Check:
     """Check an update, and warn or raise if there is an objection to it.
 
     Args:
@@ -59,15 +60,13 @@ def checked_update(old: Engine, new: Engine, merged: Interactions, on_worse: str
         on_worse: "warn", "raise", or "ignore", which skips the check.
 
     Returns:
-        JSON values: `verdict` ("passed", "worse" or "unchecked"), `summary`, the next-click
-        scores `before` and `after`, the `users` scored, the `new_events`, and their `period`.
-        They are saved with the model, so they hold no id that `forget` would have to erase.
+        What the check found, which is saved with the model.
 
     Raises:
         UpdateRefusedError: There is an objection, and `on_worse` is "raise".
     """
     events = NewEvents(merged)
-    result: dict[str, Any] = {
+    result: Check = {
         "verdict": "unchecked",
         "summary": "not checked",
         "before": None,
@@ -108,7 +107,7 @@ def checked_update(old: Engine, new: Engine, merged: Interactions, on_worse: str
     if objections:
         result["verdict"] = "worse"
         result["summary"] = "worse: " + "; ".join(objections)
-        _object(objections, result | events.most_active(), on_worse)
+        _object(objections, {**result, **events.most_active()}, on_worse)
     else:
         log.info("check: %s", result["summary"])
     return result

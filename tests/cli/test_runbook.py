@@ -12,8 +12,8 @@ import mindrec
 from mindrec import Recommender
 from mindrec.evaluation import report
 from mindrec.storage.facts import describe_store, open_store
-from mindrec.storage.records import LiveEvent
 from tests.release.pages import folders_to_run
+from tests.storage.helpers import LiveEvent, append
 
 SHOP = "runs/shop"
 CRAWLER = 666666
@@ -62,7 +62,7 @@ def follow(request, cli, monkeypatch):
 
 def send(*users):
     with open_store(SHOP, write=True) as store:
-        store.append([[LiveEvent(str(user), "5") for user in users]])
+        append(store, [LiveEvent(str(user), "5") for user in users])
 
 
 def holds(user, folder=SHOP):

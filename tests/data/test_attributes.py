@@ -3,8 +3,13 @@ import pytest
 
 from mindrec import DataError, MindrecWarning
 from mindrec.data.attributes import Attributes
+from mindrec.data.cells import attributes_of, checked_cells, with_cells
 
 pytestmark = pytest.mark.filterwarnings("error")
+
+
+def set_in_turn(*frames):
+    return with_cells(Attributes(), checked_cells(frames, {}))
 
 
 def items(**columns):
@@ -27,13 +32,13 @@ def test_text_in_a_numeric_attribute_is_refused_and_lists_go_on(own_grocer):
     [([" 4", "", "0"], [4, None, 0]), (["+1.5", None, "1e2"], [1.5, None, 100])],
 )
 def test_numbers_written_as_text_stay_numbers(cells, stored):
-    attributes = Attributes().with_values(items(stock=1)).with_values(items(stock=cells))
+    attributes = set_in_turn(items(stock=1), items(stock=cells))
     assert attributes.columns["stock"].to_pylist() == stored
 
 
 def test_a_new_column_may_mix_numbers_and_text_but_says_so():
     with pytest.warns(MindrecWarning, match="size holds numbers except 'XL' for item 3"):
-        attributes = Attributes().with_values(items(size=[38, 40, "XL"]))
+        attributes = set_in_turn(items(size=[38, 40, "XL"]))
     assert attributes.columns["size"].to_pylist() == ["38", "40", "XL"]
 
 
@@ -45,7 +50,7 @@ def test_where_matches_any_value_of_a_list(own_grocer):
 
 
 def test_available_among_features_withdraws_items_unless_it_is_no_flag():
-    flags = Attributes().with_features(items(Available=["yes", "0", ""]))
+    flags = attributes_of(items(Available=["yes", "0", ""]))
     assert flags.columns["available"].to_pylist() == [True, False, None]
     with pytest.warns(MindrecWarning, match="withdraws no item"):
-        assert not Attributes().with_features(items(available=[12, 0, 3])).columns
+        assert not attributes_of(items(available=[12, 0, 3])).columns

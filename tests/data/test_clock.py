@@ -6,9 +6,11 @@ import pyarrow as pa
 import pytest
 
 from mindrec import ConfigError, DataError, MindrecWarning, Recommender
-from mindrec.data.clock import DAY, Clock
+from mindrec.data.batch import Events
+from mindrec.data.clock import DAY, PAUSE_USERS, Clock
 from mindrec.data.events import as_events
-from mindrec.data.interactions import PAUSE_USERS, Interactions
+from mindrec.data.interactions import Interactions
+from tests.storage.helpers import live_table
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -50,10 +52,10 @@ def test_a_wrong_date_is_named_and_changes_nothing_else(form, wrong):
     clean = Interactions.of(month(form))
     night = events(form, [1, 2, 77], [END + DAY, END + 5, wrong], item=9)
     with pytest.warns(MindrecWarning, match="1 event is dated far past.*user 77, item 9"):
-        merged = clean.merge(night)
-        again = merged.interactions.merge(night)
+        merged = clean.merge(Events.of_frame(night))
+        again = merged.interactions.merge(Events.of_frame(night))
         fitted = Interactions.of(pd.concat([month(form), night]))
-        refitted = fitted.merge(night)
+        refitted = fitted.merge(Events.of_frame(night))
     assert (merged.new, again.new, refitted.new) == (3, 0, 0)
     for log in (merged.interactions, fitted):
         assert log.span / (log.clock.day or DAY) == 31
@@ -64,7 +66,7 @@ def test_a_wrong_date_is_named_and_changes_nothing_else(form, wrong):
 @pytest.mark.parametrize(("form", "wrong"), [each for each in WRONG if each[1] != YEAR])
 def test_no_number_of_users_confirms_an_impossible_date(form, wrong):
     with pytest.warns(MindrecWarning, match="50 events are dated far past"):
-        merged = Interactions.of(month(form)).merge(events(form, range(50), wrong))
+        merged = Interactions.of(month(form)).merge(Events.of_frame(events(form, range(50), wrong)))
     assert days_moved(merged.interactions, form) == 0
 
 
@@ -72,13 +74,19 @@ def test_a_log_that_follows_the_wall_clock_does_not_jump_to_next_week():
     now = pd.Timestamp.now("UTC").timestamp() - START
     log = Interactions.of(events("dates", range(200), now - np.arange(200) * DAY))
     with pytest.warns(MindrecWarning, match="dated far past"):
-        assert log.merge(events("dates", [1], now + 3 * DAY)).interactions.newest == log.newest
+        assert (
+            log.merge(Events.of_frame(events("dates", [1], now + 3 * DAY))).interactions.newest
+            == log.newest
+        )
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_real_pause_moves_the_clock(form):
     later = events(form, range(20), END + YEAR)
-    assert days_moved(Interactions.of(month(form)).merge(later).interactions, form) == 365
+    assert (
+        days_moved(Interactions.of(month(form)).merge(Events.of_frame(later)).interactions, form)
+        == 365
+    )
     assert days_moved(Interactions.of(pd.concat([month(form), later])), form) == 365
 
 
@@ -88,11 +96,11 @@ def test_single_events_confirm_a_pause_together_and_count_once(form):
     later = events(form, range(PAUSE_USERS), END + YEAR)
     for row in range(PAUSE_USERS - 1):
         with pytest.warns(MindrecWarning, match="dated far past"):
-            log = log.merge(later[row : row + 1]).interactions
+            log = log.merge(Events.of_frame(later[row : row + 1])).interactions
     assert days_moved(log, form) == 0
-    log = log.merge(later[-1:]).interactions
+    log = log.merge(Events.of_frame(later[-1:])).interactions
     assert days_moved(log, form) == 365
-    assert log.merge(later).new == 0
+    assert log.merge(Events.of_frame(later)).new == 0
 
 
 def test_one_users_basket_is_no_pause():
@@ -109,7 +117,9 @@ def test_a_majority_of_placeholder_times_does_not_discredit_the_real_ones():
 def test_a_live_event_after_a_misdated_one_stays_at_the_clock():
     log = Interactions.of(month("dates"))
     with pytest.warns(MindrecWarning, match="2099"):
-        merged = log.merge_records([("1", "2", "2099-01-01T00:00:00", ""), ("1", "3", None, "")])
+        merged = log.merge(
+            live_table([("1", "2", "2099-01-01T00:00:00", ""), ("1", "3", None, "")])
+        )
     assert merged.added.times.tolist() == [log.newest] * 2
     assert merged.interactions.misdated.event_count == 1
 

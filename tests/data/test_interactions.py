@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mindrec import DataError, MindrecWarning
+from mindrec.data.batch import Events
 from mindrec.data.events import as_events, history_order
 from mindrec.data.ids import Vocabulary
 from mindrec.data.interactions import MAX_KINDS, Interactions
+from tests.storage.helpers import live_table
 
 COLUMNS = ["user_id", "item_id", "timestamp", "event"]
 # So few values that equal times and wholly equal events are common.
@@ -100,12 +102,17 @@ def test_a_log_knows_what_its_times_are(times, kind, newest):
     ],
 )
 def test_one_moment_written_two_ways_is_one_event(first, again):
-    assert Interactions.of(events(1, [1], first)).merge(events(1, [1], again)).new == 0
+    assert (
+        Interactions.of(events(1, [1], first)).merge(Events.of_frame(events(1, [1], again))).new
+        == 0
+    )
 
 
 def test_a_fraction_is_not_rounded_to_a_logs_whole_times():
     interactions = (
-        Interactions.of(events(1, ["a", "c"], [1, 2])).merge(events(1, ["b"], [1.5])).interactions
+        Interactions.of(events(1, ["a", "c"], [1, 2]))
+        .merge(Events.of_frame(events(1, ["b"], [1.5])))
+        .interactions
     )
     assert interactions.histories.times.tolist() == [1, 1.5, 2]
 
@@ -113,7 +120,7 @@ def test_a_fraction_is_not_rounded_to_a_logs_whole_times():
 def test_a_late_event_takes_its_place_by_time():
     interactions = (
         Interactions.of(events(1, ["a", "d"], [1, 9]))
-        .merge(events(1, ["e", "b"], [9, 3]))
+        .merge(Events.of_frame(events(1, ["e", "b"], [9, 3])))
         .interactions
     )
     assert first_history(interactions) == ["a", "b", "d", "e"]
@@ -122,16 +129,16 @@ def test_a_late_event_takes_its_place_by_time():
 
 def test_two_real_purchases_count_twice_and_not_again_when_resent():
     twice = events(1, ["milk", "milk"], [5, 5])
-    merged = Interactions.of(twice[:1]).merge(twice)
+    merged = Interactions.of(twice[:1]).merge(Events.of_frame(twice))
     assert merged.new == 1
     assert merged.describe() == "1 new events, and 1 that the model already held"
-    assert merged.interactions.merge(twice).new == 0
+    assert merged.interactions.merge(Events.of_frame(twice)).new == 0
 
 
 def test_a_view_and_a_purchase_at_one_time_are_two_events():
     assert (
         Interactions.of(events(1, [1], [5], event="view"))
-        .merge(events(1, [1], [5], event="buy"))
+        .merge(Events.of_frame(events(1, [1], [5], event="buy")))
         .new
         == 1
     )
@@ -140,23 +147,23 @@ def test_a_view_and_a_purchase_at_one_time_are_two_events():
 @given(LOGS)
 def test_a_file_read_with_and_without_its_kinds_counts_once(rows):
     with_kinds, without = frame(rows), frame(rows).drop(columns="event")
-    assert Interactions.of(with_kinds).merge(without).new == 0
-    assert Interactions.of(without).merge(with_kinds).new == 0
+    assert Interactions.of(with_kinds).merge(Events.of_frame(without)).new == 0
+    assert Interactions.of(without).merge(Events.of_frame(with_kinds)).new == 0
 
 
 @given(LOGS, st.randoms(use_true_random=False))
 def test_live_events_with_or_without_kinds_count_once_beside_the_nights_file(rows, random):
     older = (1, 1, -1, "view")
     live = [(*row[:3], random.choice(["", row[3]])) for row in rows if random.random() < 0.7]
-    log = Interactions.of(frame([older])).merge_records(live).interactions
-    merged = log.merge(frame(rows))
+    log = Interactions.of(frame([older])).merge(live_table(live)).interactions
+    merged = log.merge(Events.of_frame(frame(rows)))
     assert merged.new == merged.added.event_count == len(rows) - len(live)
     assert sorted(held(merged.interactions)) == sorted([older, *rows])
-    assert merged.interactions.merge_records(live).new == 0
+    assert merged.interactions.merge(live_table(live)).new == 0
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.none() | st.integers(0, 9)), min_size=1))
-def test_records_are_encoded_and_merged_alike_together_or_one_by_one(clicks):
+def test_records_are_merged_alike_together_or_one_by_one(clicks):
     log = Interactions.of(events(1, list("abc"), [1, 2, 3], event="view"))
     # A time of its own for each, since equal events would be repeats when sent one by one.
     records = [
@@ -165,14 +172,11 @@ def test_records_are_encoded_and_merged_alike_together_or_one_by_one(clicks):
         if time != 0
     ]
     singly = log.with_ids(users=pd.Series([2]))
-    together = singly.merge_records(records).interactions
+    together = singly.merge(live_table(records)).interactions
     for record in records:
-        singly = singly.merge_records([record]).interactions
+        singly = singly.merge(live_table([record])).interactions
     user = np.array([1])
-    tables = [
-        log.encode_records([records]),
-        *(each.histories.take(user) for each in (singly, together)),
-    ]
+    tables = [each.histories.take(user) for each in (singly, together)]
     first, *others = ([column.tolist() for column in table.columns] for table in tables)
     assert others == [first, first]
 
@@ -210,7 +214,7 @@ def test_overlapping_periods_in_any_order_add_up_to_the_log(rows, periods, rando
     interactions, new = Interactions(), 0
     for start, length in periods:
         part = [row for row in rows if start <= row[2] <= start + length]
-        merged = interactions.merge(frame(random.sample(part, len(part))))
+        merged = interactions.merge(Events.of_frame(frame(random.sample(part, len(part)))))
         interactions, new = merged.interactions, new + merged.new
     assert sorted(held(interactions)) == sorted(rows)
     assert new == len(rows)
@@ -223,13 +227,13 @@ def test_overlapping_periods_in_any_order_add_up_to_the_log(rows, periods, rando
 def test_a_merge_leaves_the_earlier_log_as_it_was(first, second):
     interactions = Interactions.of(frame(first))
     before = held(interactions)
-    interactions.merge(frame(second))
+    interactions.merge(Events.of_frame(frame(second)))
     assert held(interactions) == before
 
 
 @pytest.mark.filterwarnings("error")
 def test_without_times_a_batch_is_appended_and_says_what_it_cannot_know():
-    merged = Interactions.of(events(1, ["a", "b"])).merge(events(1, ["a"]))
+    merged = Interactions.of(events(1, ["a", "b"])).merge(Events.of_frame(events(1, ["a"])))
     assert first_history(merged.interactions) == ["a", "b", "a"]
     assert "can't be known" in merged.describe()
 
@@ -239,7 +243,7 @@ def test_events_off_the_logs_clock_go_last_and_form_no_basket(times):
     with pytest.warns(MindrecWarning, match="times are numbers"):
         interactions = (
             Interactions.of(events(1, ["a"], [10**18]))
-            .merge(events(1, ["b", "c"], times))
+            .merge(Events.of_frame(events(1, ["b", "c"], times)))
             .interactions
         )
     assert first_history(interactions) == ["a", "b", "c"]
@@ -248,10 +252,10 @@ def test_events_off_the_logs_clock_go_last_and_form_no_basket(times):
 
 def test_the_first_timed_events_follow_untimed_ones_and_can_be_repeated():
     timed = events(1, ["d", "c"], [-4, -5])
-    interactions = Interactions.of(events(1, ["a", "b"])).merge(timed).interactions
+    interactions = Interactions.of(events(1, ["a", "b"])).merge(Events.of_frame(timed)).interactions
     assert first_history(interactions) == ["a", "b", "c", "d"]
     assert not interactions.histories.tied().any()
-    assert interactions.merge(timed).new == 0
+    assert interactions.merge(Events.of_frame(timed)).new == 0
 
 
 def test_kinds_ignore_case_and_spaces_and_may_be_missing():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import mindrec
 from mindrec import ConfigError, DataError, Holdout, MindrecWarning, Recommender
+from mindrec.data.batch import Events
 from mindrec.data.interactions import Interactions
 
 CONFIG = mindrec.Config(dim=8, epochs=1, window=8, batch_size=256, encoder_layers=0)
@@ -74,7 +75,7 @@ def test_an_item_is_rejected_while_its_last_event_is_negative(clicks, timed, ran
     arrivals = random.sample(rows, len(rows)) + rows[:3] if timed else rows
     while arrivals:
         count = random.randint(1, 3)
-        log = log.merge(frame(*arrivals[:count])[columns]).interactions
+        log = log.merge(Events.of_frame(frame(*arrivals[:count])[columns])).interactions
         arrivals = arrivals[count:]
     expected = {item for item, is_negative in dict(clicks).items() if is_negative}
     assert set(log.rejected(np.array([0]))[0]) == expected
@@ -112,7 +113,7 @@ def test_dislikes_hold_through_every_change(model, tmp_path):
     night = frame((1, 4, END + 1, "dislike"), (2, 3, END + 1, "view"), (99, 5, END + 1, "dislike"))
     model.remember(night).forget([0]).save(tmp_path)
     model = Recommender.load(tmp_path, device="cpu")
-    assert model.engine.interactions.merge(night).new == 0
+    assert model.engine.interactions.merge(Events.of_frame(night)).new == 0
     assert [missing(model, user) for user in (1, 2, 99)] == [{3, 4}, set(), {5}]
     model.update(frame((1, 3, END + 2, "view"), (2, 6, END + 2, "dislike")), on_worse="ignore")
     assert [missing(model, user) for user in (1, 2, 99)] == [{4}, {6}, {5}]

@@ -8,9 +8,11 @@ import pandas as pd
 import pytest
 
 from mindrec.data import ids, overlay
+from mindrec.data.batch import Events
 from mindrec.data.ids import Vocabulary
 from mindrec.data.interactions import Interactions
 from mindrec.data.queries import Query
+from tests.storage.helpers import live_table
 
 
 def random_log(rng, count, users):
@@ -36,17 +38,17 @@ def test_every_snapshot_equals_a_log_built_at_once(monkeypatch, id_type):
     monkeypatch.setattr(ids, "_GROWTH", 2)
     rng = np.random.default_rng(0)
     events = random_log(rng, 400, 300).astype({"user_id": id_type, "item_id": id_type})
-    log = Interactions().merge(events[:200]).interactions
+    log = Interactions().merge(Events.of_frame(events[:200])).interactions
     snapshots = {}
     for end in range(202, 401, 2):
-        log = snapshots[end] = log.merge(events[end - 2 : end]).interactions
+        log = snapshots[end] = log.merge(Events.of_frame(events[end - 2 : end])).interactions
     layers = [getattr(each.histories, "layers", (None, ()))[1] for each in snapshots.values()]
     assert max(map(len, layers)) > 2
     assert min(map(len, layers)) == 0
 
     for end in list(snapshots)[::3]:
         log = snapshots[end]
-        expected = Interactions().merge(events[:end]).interactions
+        expected = Interactions().merge(Events.of_frame(events[:end])).interactions
         rows = rng.integers(-1, len(expected.users), 40)
         for last in (None, 1, rng.integers(3, size=40)):
             taken = log.histories.take(rows, last)
@@ -70,7 +72,7 @@ def test_a_small_merge_and_its_reads_copy_neither_histories_nor_ids(large, monke
     monkeypatch.setattr(overlay, "_folded", None)
     log = large
     for user in (7, 9001, 9002):
-        log = log.merge_records([(str(user), "9999", 30_000 + user, "buy")]).interactions
+        log = log.merge(live_table([(str(user), "9999", 30_000 + user, "buy")])).interactions
     query = Query.of_users(log, log.users.codes([7, 9002]))
     assert query.ids.tolist() == [7, 9002]
     assert log.items.ids_of(log.histories[query.users[1]]).tolist() == [9999]
@@ -83,7 +85,7 @@ def test_a_small_merge_and_its_reads_copy_neither_histories_nor_ids(large, monke
 
 
 def test_a_patched_table_can_be_pickled_and_replaced(large):
-    patched = large.merge_records([("7", "1", None, "")]).interactions.histories
+    patched = large.merge(live_table([("7", "1", None, "")])).interactions.histories
     assert isinstance(patched, overlay.Patched)
     copied = pickle.loads(pickle.dumps(patched))
     assert contents(copied) == contents(patched)

@@ -12,8 +12,9 @@ import mindrec
 from mindrec.evaluation.intervals import rate_interval
 from mindrec.evaluation.outcomes import Outcomes, _compared
 from mindrec.storage.facts import open_store
-from mindrec.storage.records import LiveEvent, ServedList
+from mindrec.storage.records import ServedList
 from pipelines.ab_simulation import simulate
+from tests.storage.helpers import LiveEvent, append
 
 HOUR = 3600
 
@@ -148,7 +149,7 @@ def test_the_command_and_its_page(cli, saved, tmp_path):
     events = [LiveEvent(str(user), "5", kind=kind, value=2.0) for user in range(0, 200, 3)]
     with open_store(saved, write=True) as store:
         store.add_lists(lists)
-        store.append([events])
+        append(store, events)
     with pytest.warns(mindrec.MindrecWarning, match="50.0% of 200 users, but its share is 10.0%"):
         rows = mindrec.outcomes(saved, by="arm")
     assert rows.query("metric == 'click_rate'")["mean"].tolist() == [0.33, 0.34]

@@ -9,8 +9,10 @@ import pytest
 import mindrec
 from mindrec import Recommender
 from mindrec.data import impressions
-from mindrec.data.impressions import merge_shown_lists, passed_over
+from mindrec.data.batch import Events
+from mindrec.data.impressions import passed_over
 from mindrec.data.sequences import CLICKED
+from tests.storage.helpers import live_table
 
 NOW = pd.Timestamp("2024-04-09 23:00")
 
@@ -51,10 +53,11 @@ def test_passes_count_once_and_end_with_a_click(own_grocer):
 
 def test_the_servers_records_equal_a_frame(grocer_model):
     log = grocer_model.engine.interactions
-    records = [("1", ("7", "8"), "2024-04-09T23:00:00"), ("2", ("7",), None)]
-    merged = merge_shown_lists(log, records).interactions
+    at = "2024-04-09T23:00:00"
+    live = live_table([(1, 7, at, ""), (1, 8, at, ""), (2, 7, None, "")])
+    merged = impressions.merge_impressions(log, live).interactions
     frame = pd.concat([shown(1, 7), shown(1, 8)])
-    assert impressions.merge_impressions(merged, frame).new == 0
+    assert impressions.merge_impressions(merged, Events.of_impressions(frame)).new == 0
     assert merged.impressions.event_count == 3
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from mindrec import Recommender
+from mindrec.data.batch import Events
 from mindrec.serving import intake
 from mindrec.storage import database
 from mindrec.storage.facts import describe_store
@@ -62,7 +63,7 @@ def test_events_count_in_the_next_request_and_once_after_a_merge_or_a_reload(ser
     client.catch_up()
     assert client.metric("mindrec_unlearned_events") == 3
     assert scores(client, user=900, context=[50]) == expected
-    Recommender.load(folder).note(saved="again").save(folder)
+    Recommender.load(folder).note(seconds=1.0).save(folder)
     client.catch_up()
     assert client.metric('mindrec_reloads_total{result="loaded"}') == 1
     assert scores(client, user=900, context=[50]) == expected
@@ -84,7 +85,7 @@ def test_a_late_event_takes_its_place_and_kind_at_once(served, shop):
         [{"user": "1", "item": 200, "timestamp": "2024-02-01T01:00:00+01:00", "event": "Purchase"}],
     )
     assert scores(client, user=1) == dict(zip(expected["item_id"], expected["score"], strict=True))
-    assert Recommender.load(folder).engine.interactions.merge(late).new == 0
+    assert Recommender.load(folder).engine.interactions.merge(Events.of_frame(late)).new == 0
 
 
 def test_a_repeated_request_with_times_adds_nothing_and_two_purchases_stay_two(served):
@@ -100,7 +101,7 @@ def test_merged_events_leave_the_servers_own_memory_even_if_nobody_asks(served, 
     send(client, CLICKS)
     assert client.post("/events", json={"events": CLICKS}).status_code == 503
     client.catch_up()
-    assert client.app.state.service.intake._recent == {}
+    assert client.app.state.service.intake._unmerged == {}
     send(client, CLICKS)
 
 

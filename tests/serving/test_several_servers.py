@@ -66,7 +66,7 @@ def test_an_erasure_reaches_a_server_of_another_copy_and_its_memory(
     Recommender.load(saved, store=postgres_url).forget([1, 900]).save(saved)
     client.catch_up()
     assert [is_known(client, user) for user in (1, 900, 2)] == [False, False, True]
-    assert client.app.state.service.intake._recent == {}
+    assert client.app.state.service.intake._unmerged == {}
 
 
 def test_the_events_of_a_refused_night_stop_counting(open_server, saved):
@@ -108,14 +108,14 @@ def test_a_store_that_hangs_holds_up_no_list(open_server, saved, monkeypatch):
     client = open_server(saved, "--events")
     started = threading.Event()
     release = threading.Event()
-    append = store.Store.append_with_impressions
+    append = store.Store.append
 
     def hang(*arguments):
         started.set()
         release.wait(60)
         return append(*arguments)
 
-    monkeypatch.setattr(store.Store, "append_with_impressions", hang)
+    monkeypatch.setattr(store.Store, "append", hang)
     monkeypatch.setattr(intake, "MAX_WAITING_REQUESTS", 1)
     monkeypatch.setattr(live_model, "BEHIND_SECONDS", 0)
     with ThreadPoolExecutor(1) as pool:

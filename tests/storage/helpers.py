@@ -4,10 +4,12 @@ import multiprocessing
 import os
 import signal
 from pathlib import Path
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from mindrec import Recommender
+from mindrec.data.batch import NO_EVENTS, Batch, Events
 from mindrec.storage import tables
 from mindrec.storage.database import StoreError
 from mindrec.storage.facts import open_store
@@ -36,9 +38,51 @@ def attribute(model, name, item):
     return attributes.values(name, attributes.items.codes([item]))[0].as_py()
 
 
+class LiveEvent(NamedTuple):
+    """A row of a live table, with the arguments of `Events.of_live` in their order."""
+
+    user: str
+    item: str
+    time: str | float | None = None
+    own_time: bool = False
+    list_id: str | None = None
+    kind: str = ""
+    value: float | None = None
+
+
+def table(rows):
+    return Events.of_live(*zip(*rows, strict=True)) if rows else NO_EVENTS
+
+
+def live_table(records):
+    """Builds a table from tuples of a user, an item, a time and a kind."""
+    return table(
+        [LiveEvent(str(user), str(item), at, kind=kind) for user, item, at, kind in records]
+    )
+
+
+def rows_of(events):
+    columns = (
+        events.users.tolist(),
+        events.items.tolist(),
+        events.times,
+        events.own_times,
+        events.list_ids,
+        events.kinds.tolist(),
+        events.values,
+    )
+    return [LiveEvent(*row) for row in zip(*columns, strict=True)]
+
+
+def append(store, *requests, shown=()):
+    """Stores each request's events and any impressions. Returns each request's new events."""
+    batches = [*(Batch(table(rows)) for rows in requests), Batch(impressions=table(shown))]
+    return [rows_of(events) for events in store.append(batches)[0][:-1]]
+
+
 def send(folder, url, *events):
     with open_store(folder, url, write=True) as store:
-        return store.append([list(events)])[0]
+        return append(store, events)[0]
 
 
 def places_that_hold(text, folder, url=None):
@@ -51,9 +95,9 @@ def places_that_hold(text, folder, url=None):
         if text.encode() in content:
             places.append(path.name)
     with open_store(folder, url) as store, store._reading() as reading:
-        for table in tables.metadata.sorted_tables if reading else []:
-            if text in repr(reading.connection.execute(sa.select(table)).all()):
-                places.append(table.name)
+        for each in tables.metadata.sorted_tables if reading else []:
+            if text in repr(reading.connection.execute(sa.select(each)).all()):
+                places.append(each.name)
     return places
 
 

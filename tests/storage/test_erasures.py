@@ -12,11 +12,19 @@ import pytest
 import mindrec
 from mindrec import Dataset, MindrecWarning, ModelError
 from mindrec.data.clock import Clock
+from mindrec.data.erasures import Erasures
 from mindrec.storage import facts, saving
-from mindrec.storage.erasures import Erasures, erasure_time
 from mindrec.storage.folder import CHECKPOINTS, REPORT
-from mindrec.storage.records import LiveEvent, ServedList, Shown
-from tests.storage.helpers import FIXTURES, history, load, places_that_hold, send
+from mindrec.storage.records import ServedList
+from tests.storage.helpers import (
+    FIXTURES,
+    LiveEvent,
+    append,
+    history,
+    load,
+    places_that_hold,
+    send,
+)
 
 USER = "o'brien; --"
 pytestmark = pytest.mark.filterwarnings("ignore:left out")
@@ -69,14 +77,14 @@ def test_no_file_and_no_row_holds_the_id(named, tmp_path, store_url, how):
         (folder / name).write_text("pictures")
     with facts.open_store(folder, store_url, write=True) as server:
         events = [LiveEvent(USER if row % 2 else f"other {row}", "7") for row in range(1000)]
-        server.append_with_impressions([events], [[Shown(USER, ("7",))]])
+        append(server, events, shown=[LiveEvent(USER, "7")])
         server.add_lists([ServedList("a", time.time(), USER, "1", "main", 1, "/recommend", ["7"])])
         served = load(folder, store_url).engine
         assert len(places_that_hold("brien", folder, store_url)) >= 4
 
         if how == "python":
             model = load(folder, store_url).forget([USER])
-            server.append([[LiveEvent(USER, "8", named.engine.interactions.newest + 99)]])
+            append(server, [LiveEvent(USER, "8", named.engine.interactions.newest + 99)])
             served = facts.catch_up(served, server)
             model.save(folder)
         else:
@@ -220,6 +228,6 @@ def test_another_export_of_the_log_or_a_wrong_date_brings_nobody_back(limit, as_
 
 def test_a_current_log_is_erased_up_to_the_present():
     now = int(time.time())
-    until = erasure_time(Clock("numbers"), now - 86_400)
+    until = Clock("numbers").recognising(now).erasure_time(now - 86_400)
     events = pd.DataFrame({"user_id": 17, "timestamp": [now - 60, now + 60]})
     assert Erasures.of_users([17], until).filter_events(events).index.tolist() == [1]

@@ -15,11 +15,13 @@ import mindrec
 from mindrec import DataError, MindrecWarning, ModelError
 from mindrec.data.interactions import Interactions
 from mindrec.storage import facts, saving
-from mindrec.storage.folder import EVENTS, STORE, STORE_RECORD, changing
-from mindrec.storage.records import LiveEvent, Shown
+from mindrec.storage.folder import STORE, STORE_RECORD, changing
+from mindrec.storage.migrations import EVENTS
 from mindrec.storage.store import DAY, Store
 from tests.storage.helpers import (
     FIXTURES,
+    LiveEvent,
+    append,
     attribute,
     history,
     killed_while,
@@ -145,7 +147,7 @@ def test_a_save_takes_all_facts_to_a_new_folder_that_stands_alone(folder, tmp_pa
     moved = load(tmp_path / "next")
     assert not is_listed(moved, 7)
     assert history(moved, 900) == [7, 8, 7]
-    assert moved._save_state.erasures.matches([5]).all()
+    assert moved.engine.interactions.erasures.find([5])
 
 
 def test_an_old_backup_saved_over_the_folder_undoes_no_withdrawal(saved, tmp_path):
@@ -213,7 +215,7 @@ def test_live_impressions_count_once_through_an_update_and_a_rollback(folder):
         return load(folder).engine.interactions.impressions.event_count
 
     with facts.open_store(folder, write=True) as store:
-        store.append_with_impressions([], [[Shown("1", ("7", "8"))]])
+        append(store, shown=[LiveEvent("1", "7"), LiveEvent("1", "8")])
     assert count() == 2
     load(folder).update().save(folder)
     assert count() == 2
@@ -243,12 +245,12 @@ def test_only_a_folder_that_saves_prunes_and_a_copy_too_far_behind_is_told(
     later = time.time() + 8 * DAY
     monkeypatch.setattr(time, "time", lambda: later)
     for kept in (3, 0):
-        assert not facts.missed_events(load(behind).engine)
+        assert not load(behind).engine.notes.missed
         load(folder).update(epochs=1).save(folder)
         assert facts.describe_store(folder)["events"] == kept
     assert history(load(folder), 900) == [7, 8, 7]
     with pytest.warns(MindrecWarning, match="too old for its store"):
-        assert facts.missed_events(load(behind).engine)
+        assert load(behind).engine.notes.missed
 
 
 def test_following_a_store_gives_what_a_load_gives(folder):
@@ -258,13 +260,11 @@ def test_following_a_store_gives_what_a_load_gives(folder):
         send(folder, None, *CLICKS)
         facts.set_items(folder, [WITHDRAWAL])
         saving.forget_users(folder, [5])
-        engine = facts.apply_changes(engine, facts.changes_for(engine, store), events=False)
-        assert (attribute(engine, "stock", 7), history(engine, 5)) == (0, [])
-        assert history(engine, 900) == []
         engine = facts.catch_up(engine, store)
+        assert (attribute(engine, "stock", 7), history(engine, 5)) == (0, [])
         assert facts.catch_up(engine, store) is engine
     assert history(engine, 900) == [7, 8, 7]
-    assert facts.revision_of(engine) == facts.revision_of(load(folder).engine)
+    assert engine.notes == load(folder).engine.notes
 
 
 def test_events_with_and_without_times_are_merged_in_one_go(saved, model, monkeypatch):
@@ -272,9 +272,9 @@ def test_events_with_and_without_times_are_merged_in_one_go(saved, model, monkey
     events = [LiveEvent("900", str(n), newest + n if n % 2 else None) for n in range(1, 41)]
     send(saved, None, *events)
     calls = []
-    merge = Interactions.merge_records
+    merge = Interactions.merge
     monkeypatch.setattr(
-        Interactions, "merge_records", lambda *arguments: calls.append(1) or merge(*arguments)
+        Interactions, "merge", lambda *arguments: calls.append(1) or merge(*arguments)
     )
     assert history(load(saved), 900) == list(range(1, 41))
     assert len(calls) == 1
@@ -325,7 +325,7 @@ def test_the_facts_move_to_postgresql_with_the_first_write(saved, postgres_url, 
         else:
             facts.open_store(saved, postgres_url, write=True).close()
         with pytest.raises(ModelError, match="has moved"):
-            unaware_server.append([CLICKS])
+            append(unaware_server, CLICKS)
     assert not list(saved.glob(f"{STORE}*"))
     assert history(load(saved), 900) == [7, 8, 7]
     assert not is_listed(load(saved), 7)

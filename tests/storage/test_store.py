@@ -19,14 +19,16 @@ import pytest
 
 from mindrec import ConfigError, DataError
 from mindrec.data.attributes import Attributes
+from mindrec.data.cells import checked_cells, with_cells
+from mindrec.data.erasures import Erasures
+from mindrec.notes import Position
 from mindrec.storage import database
 from mindrec.storage import store as stores
-from mindrec.storage.cells import checked_cells, with_cells
 from mindrec.storage.database import Address, StoreError
-from mindrec.storage.erasures import Erasures
 from mindrec.storage.folder import STORE
-from mindrec.storage.records import LiveEvent, Position, ServedList, Shown
+from mindrec.storage.records import ServedList
 from mindrec.storage.store import DAY, Store
+from tests.storage.helpers import LiveEvent, append, rows_of, table
 
 START = Position({}, {})
 FORK = multiprocessing.get_context("fork")
@@ -49,7 +51,7 @@ def clicks(user, *items):
 
 
 def items_in(changes):
-    return [event.item for event in changes.events.values()]
+    return changes.batch.events.items.tolist()
 
 
 def erase(store, users, until=None):
@@ -65,33 +67,35 @@ def test_a_store_that_was_never_written_reads_as_empty_and_appears_later(store, 
     assert store.identity() is None
     assert not list(tmp_path.iterdir())
     with Store(place) as other:
-        other.append([clicks("ann", 1)])
+        append(other, clicks("ann", 1))
     assert items_in(store.changes_since(START)) == ["1"]
 
 
 def test_events_and_impressions_come_back_exactly_and_once(store):
     odd = "o'brien; -- \0 \x010 \\ é%s"
     events = [
-        LiveEvent(odd, odd, 2**62 + 1, "view", True, odd, 0.1),
+        LiveEvent(odd, odd, 2**62 + 1, True, odd, "view", 0.1),
         LiveEvent("7", "8", "2024-01-01T00:00:00.000001"),
         LiveEvent("7", "8", 0.1 + 0.2),
         LiveEvent("7", "8"),
     ]
-    shown = [Shown(odd, (odd, "8"), 5, True, "list")]
-    (stored,), (stored_shown,) = store.append_with_impressions([events], [shown])
+    shown = [LiveEvent(odd, item, 5, True, "list") for item in (odd, "8")]
+    (stored,) = append(store, events, shown=shown)
     changes = store.changes_since(START)
-    assert changes.events == stored == dict(enumerate(events, 1))
-    assert changes.impressions == stored_shown == {5: shown[0]}
+    assert rows_of(changes.batch.events) == stored == events
+    assert rows_of(changes.batch.impressions) == shown
+    assert changes.revision == 5  # the items of one list share a row
     again = store.changes_since(changes.position)
-    assert (again.events, again.impressions, again.position) == ({}, {}, changes.position)
+    assert (items_in(again), len(again.batch.impressions)) == ([], 0)
+    assert again.position == changes.position
 
 
 def test_only_an_event_with_its_own_time_is_known_when_it_is_sent_again(store):
     timed = LiveEvent("ann", "1", 5, own_time=True)
     stamped = LiveEvent("ann", "1", 5)
     batches = [[timed, timed, stamped], [timed, stamped], [timed] * 3]
-    assert list(map(len, store.append(batches))) == [3, 1, 1]
-    assert list(map(len, store.append(batches))) == [1, 1, 0]
+    assert list(map(len, append(store, *batches))) == [3, 1, 1]
+    assert list(map(len, append(store, *batches))) == [1, 1, 0]
 
 
 def test_attributes_keep_their_types_and_the_later_write_wins_cell_by_cell(store, monkeypatch):
@@ -117,12 +121,12 @@ def test_attributes_keep_their_types_and_the_later_write_wins_cell_by_cell(store
     followed = Attributes()
     position = START
     for frame in frames:
-        expected = expected.with_values(frame)
+        expected = with_cells(expected, checked_cells([frame], expected.types))
         store.set_cells(checked_cells([frame], store.attribute_types()))
         changes = store.changes_since(position)
-        followed = with_cells(followed, changes.cells)
+        followed = with_cells(followed, changes.batch.cells)
         position = changes.position
-    for attributes in (followed, with_cells(Attributes(), store.changes_since(START).cells)):
+    for attributes in (followed, with_cells(Attributes(), store.changes_since(START).batch.cells)):
         rows = attributes.items.codes(expected.items.ids)
         assert {name: attributes.values(name, rows) for name in attributes.columns} == (
             expected.columns
@@ -135,31 +139,29 @@ def test_an_id_too_long_to_index_is_refused_on_both(store):
 
 
 def test_an_erasure_deletes_every_row_and_admits_only_later_events(store):
-    store.append_with_impressions(
-        [[LiveEvent("ann", "1", 20), LiveEvent("bob", "2")]], [[Shown("ann", ("1",))]]
-    )
+    append(store, [LiveEvent("ann", "1", 20), LiveEvent("bob", "2")], shown=clicks("ann", 1))
     before = time.time()
     store.add_lists([served("a", "ann", before), served("b", None, before)])
     erasures, found = erase(store, ["ann", "cy"], until=10)
     assert found == {"ann"}
-    assert erasures.find(["bob", "ann"]) == {1: 20}
+    assert {place: each.time for place, each in erasures.find(["bob", "ann"]).items()} == {1: 20}
 
     old, later = (LiveEvent("ann", str(at), at, own_time=True) for at in (20, 21))
-    store.append([[old, later, LiveEvent("ann", "3")]])
+    append(store, [old, later, LiveEvent("ann", "3")])
     store.add_lists([served("late", "ann", before), served("new", "ann", time.time())])
     changes = store.changes_since(START)
     assert items_in(changes) == ["2", "21", "3"]
-    assert not changes.impressions
-    assert changes.erasures.matches(["ann", "bob", "cy"]).tolist() == [True, False, True]
+    assert not changes.batch.impressions
+    assert list(changes.batch.erasures.find(["ann", "bob", "cy"])) == [0, 2]
     assert store.lists_and_events()[0]["list_id"].tolist() == ["b", "new"]
 
 
 def test_events_that_are_set_aside_wait_for_a_release(store):
-    store.append([clicks("ann", 1)])
+    append(store, clicks("ann", 1))
     learned = store.changes_since(START).position
-    store.append([clicks("bot", 2) + clicks("ann", 3, 4)])
+    append(store, clicks("bot", 2) + clicks("ann", 3, 4))
     tried = store.changes_since(learned).position
-    store.append([clicks("ann", 5)])
+    append(store, clicks("ann", 5))
     assert store.set_aside(learned.events, tried.events) == 3
     assert store.changes_since(tried).needs_reload
 
@@ -180,7 +182,7 @@ def test_an_event_is_pruned_only_when_it_is_old_and_nobody_needs_it(store, monke
     start = time.time()
     cursors = []
     for item in range(4):
-        store.append([clicks("ann", item)])
+        append(store, clicks("ann", item))
         cursors.append(store.head())
     assert left_after(6, cursors[3:]) == ["0", "1", "2", "3"]
     assert left_after(8, cursors) == ["1", "2", "3"]
@@ -197,11 +199,11 @@ def test_an_event_is_pruned_only_when_it_is_old_and_nobody_needs_it(store, monke
 
 def test_a_reader_of_one_copy_gets_exactly_the_other_copys_new_events(store, tmp_path):
     (tmp_path / "copy").mkdir()
-    store.append([clicks("ann", 1)])
+    append(store, clicks("ann", 1))
     with Store(tmp_path / "copy") as copy:
         store.copy_to(copy)
-        store.append([clicks("ann", 2, 3, 4)])
-        copy.append([clicks("ann", 5)])
+        append(store, clicks("ann", 2, 3, 4))
+        append(copy, clicks("ann", 5))
         changes = copy.changes_since(store.changes_since(START).position)
         assert items_in(changes) == ["5"]
         assert items_in(store.changes_since(changes.position)) == []
@@ -212,15 +214,15 @@ def test_a_reader_of_one_copy_gets_exactly_the_other_copys_new_events(store, tmp
 def test_events_after_a_restore_from_a_backup_are_not_skipped(tmp_path):
     (tmp_path / "backup").mkdir()
     with Store(tmp_path) as store, Store(tmp_path / "backup") as backup:
-        store.append([clicks("ann", 1)])
+        append(store, clicks("ann", 1))
         store.copy_to(backup)
         backup.close()
-        store.append([clicks("ann", 2, 3)])
+        append(store, clicks("ann", 2, 3))
         position = store.changes_since(START).position
         for path in tmp_path.glob(f"{STORE}-*"):
             path.unlink()
         (tmp_path / "backup" / STORE).replace(tmp_path / STORE)
-        store.append([clicks("ann", 4)])
+        append(store, clicks("ann", 4))
         assert items_in(store.changes_since(position)) == ["4"]
     assert items_in(Store(tmp_path).changes_since(START)) == ["1", "4"]
 
@@ -231,7 +233,7 @@ def write_for_ever(place, name, acknowledgements):
     with acknowledgements.open("ab", buffering=0) as file:
         for number in range(10**9):
             with suppress(StoreError):
-                store.append([clicks(name, number), clicks(name, number)])
+                append(store, clicks(name, number), clicks(name, number))
                 file.write(f"{name} {number}\n".encode())
             time.sleep(0.002)
 
@@ -252,7 +254,7 @@ def test_killing_writers_and_the_database_loses_and_doubles_nothing(
             with Store(place) as store:
                 changes = store.changes_since(position)
             position = changes.position
-            seen.extend(f"{event.user} {event.item}" for event in changes.events.values())
+            seen.extend(f"{event.user} {event.item}" for event in rows_of(changes.batch.events))
             if log.read_bytes().count(b"\n") >= until_acknowledged:
                 return
             assert time.monotonic() < deadline
@@ -287,28 +289,26 @@ def test_killing_writers_and_the_database_loses_and_doubles_nothing(
 
 def test_while_the_database_is_away_calls_fail_and_then_work_again(postgres, postgres_url):
     with Store(Address(postgres_url)) as store:
-        store.append([clicks("ann", 1)])
+        append(store, clicks("ann", 1))
         postgres.kill()
-        for call in (lambda: store.append([clicks("ann", 2)]), lambda: store.changes_since(START)):
+        for call in (lambda: append(store, clicks("ann", 2)), lambda: store.changes_since(START)):
             with pytest.raises(StoreError, match="can't use the store") as error:
                 call()
             assert "s3cret" not in str(error.getrepr(chain=True, style="native"))
         postgres.start()
-        store.append([clicks("ann", 3)])
+        append(store, clicks("ann", 3))
         assert items_in(store.changes_since(START)) == ["1", "3"]
 
 
 def test_a_writer_that_holds_the_lock_delays_no_reader(place, monkeypatch):
     monkeypatch.setattr(database, "LOCK_SECONDS", 0.05)
     with Store(place) as first, Store(place) as second:
-        first.append([clicks("ann", 1)])
+        append(first, clicks("ann", 1))
         with first._writing() as writing:
-            stores.append_live(
-                writing, stores.tables.events, stores.EVENT_COLUMNS, [clicks("a", 2)]
-            )
+            stores.append_events(writing, [table(clicks("a", 2))])
             assert items_in(second.changes_since(START)) == ["1"]
             with pytest.raises(StoreError, match="lock"):
-                second.append([clicks("ann", 3)])
+                append(second, clicks("ann", 3))
         assert items_in(second.changes_since(START)) == ["1", "2"]
 
 
@@ -316,7 +316,7 @@ def test_servers_that_start_together_create_one_store(place):
     def start(number):
         with Store(place) as store:
             barrier.wait()
-            store.append([clicks("ann", number)])
+            append(store, clicks("ann", number))
 
     barrier = threading.Barrier(4)
     threads = [threading.Thread(target=start, args=(number,)) for number in range(4)]
@@ -333,7 +333,7 @@ def test_a_new_file_that_another_process_is_setting_up_is_waited_for(tmp_path):
         other.execute("BEGIN IMMEDIATE")
         threading.Timer(0.2, other.rollback).start()
         with Store(tmp_path) as store:
-            assert store.append([clicks("ann", 1)])[0]
+            assert append(store, clicks("ann", 1))[0]
 
 
 def read_as_another_user(folder, pipe):
@@ -346,7 +346,7 @@ def read_as_another_user(folder, pipe):
 def test_a_read_only_copy_opens(tmp_path, copied):
     with tempfile.TemporaryDirectory() as name, Store(tmp_path) as store:
         copy = Path(name)
-        store.append([clicks("ann", 1)])
+        append(store, clicks("ann", 1))
         store.changes_since(START)  # imports all that the other user will need
         with closing(sqlite3.connect(tmp_path / STORE)) as writer:
             # A small cache makes the unfinished write reach the disk.

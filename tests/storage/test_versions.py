@@ -32,7 +32,7 @@ def test_the_last_five_are_kept_and_share_their_unchanged_files(saved, small):
     listed = mindrec.versions(saved)
     assert kept(saved) == ([3, 4, 5, 6, 7], 7)
     assert (listed["events"] - len(small.events)).tolist() == [2, 3, 4, 5, 6]
-    assert listed["check"].iloc[-1] == model.engine.notes["check"]["summary"]
+    assert listed["check"].iloc[-1] == model.engine.notes.check["summary"]
     assert [len(list(saved.glob(f"{name}-*"))) for name in ("histories", "items")] == [5, 1]
 
     night(saved, 7, keep_versions=2)

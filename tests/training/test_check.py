@@ -11,6 +11,7 @@ import torch
 
 from mindrec import Config, ConfigError, MindrecWarning, Recommender
 from mindrec.data.attributes import Attributes
+from mindrec.data.batch import Events
 from mindrec.data.interactions import Interactions
 from mindrec.engine import Engine
 from mindrec.errors import UpdateRefusedError
@@ -44,7 +45,7 @@ def crowd(users, items, today):
 
 
 def faults(past, *today):
-    events = NewEvents(Interactions.of(past).merge(pd.concat(today)).interactions)
+    events = NewEvents(Interactions.of(past).merge(Events.of_frame(pd.concat(today))).interactions)
     return [name for name in ("swapped_columns", "flood", "burst") if getattr(events, name)()]
 
 
@@ -63,7 +64,7 @@ def news():
 
 @pytest.mark.filterwarnings("error")
 def test_an_ordinary_night_passes_although_yesterdays_articles_have_left_the_lists(news):
-    check = copy.copy(news).update(TODAY, on_worse="raise").engine.notes["check"]
+    check = copy.copy(news).update(TODAY, on_worse="raise").engine.notes.check
     assert json.loads(json.dumps(check)) == check
     assert (check["verdict"], check["users"], check["new_events"]) == ("passed", 80, len(TODAY))
     assert check["period"] == [TODAY["timestamp"].min(), TODAY["timestamp"].max()]
@@ -90,9 +91,9 @@ def test_events_that_arrived_live_are_checked_like_those_of_a_file(news):
 def test_a_warning_applies_the_update_and_the_saved_result_holds_no_id(news):
     with pytest.warns(MindrecWarning, match="9000"):
         model = copy.copy(news).update(pd.concat([TODAY, FAKE_USERS]))
-    assert model.engine.notes["check"]["verdict"] == "worse"
-    assert "9000" not in model.engine.notes["check"]["summary"]
-    assert "top_users" not in model.engine.notes["check"]
+    assert model.engine.notes.check["verdict"] == "worse"
+    assert "9000" not in model.engine.notes.check["summary"]
+    assert "top_users" not in model.engine.notes.check
     assert 9000 in model.engine.interactions.users.ids
 
 
@@ -129,7 +130,7 @@ def test_a_network_that_has_collapsed_is_caught(grocer_model):
 @pytest.mark.filterwarnings("error")
 def test_ignore_skips_the_check_and_another_word_is_refused(news):
     model = copy.copy(news).update(swapped(TODAY), on_worse="ignore")
-    assert model.engine.notes["check"]["verdict"] == "unchecked"
+    assert model.engine.notes.check["verdict"] == "unchecked"
     with pytest.raises(ConfigError, match="on_worse"):
         model.update(on_worse="refuse")
 
@@ -138,14 +139,14 @@ def test_ignore_skips_the_check_and_another_word_is_refused(news):
 def test_too_few_users_pass_and_the_result_says_so():
     past, today = last_day(feed(days=4, readers=lambda day: range(10)))
     model = Recommender(Config(dim=8, epochs=1)).fit(past).update(today, on_worse="raise")
-    assert "fewer than 30 returning users" in model.engine.notes["check"]["summary"]
+    assert "fewer than 30 returning users" in model.engine.notes.check["summary"]
 
 
 def test_a_log_without_times_is_checked_too(fit_small, small):
     events = small.events.drop(columns="timestamp")
     newest = events.groupby("user_id").tail(1)
     model = fit_small(events.drop(newest.index), epochs=1).update(newest, on_worse="raise")
-    assert model.engine.notes["check"]["verdict"] == "passed"
+    assert model.engine.notes.check["verdict"] == "passed"
 
 
 def test_each_known_fault_is_found():

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 import mindrec
+from mindrec.data.batch import Events
 from mindrec.training.co_clicks import move_towards_co_clicks
 
 
@@ -75,7 +76,7 @@ def test_placing_items_by_their_co_clicks_leaves_their_popularity(grocer, grocer
     engine = grocer_model.engine
     again = grocer.events.assign(timestamp=grocer.events["timestamp"] + pd.Timedelta(days=100))
     network = copy.deepcopy(engine.trained.network)
-    move_towards_co_clicks(network, engine.interactions.merge(again).interactions)
+    move_towards_co_clicks(network, engine.interactions.merge(Events.of_frame(again)).interactions)
     moves = network.items.ids.weight - engine.trained.network.items.ids.weight
     centre = network.users.centre
     assert moves.norm(dim=1).mean() > 0.01

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mindrec.data.attributes import Attributes
+from mindrec.data.batch import Batch
+from mindrec.data.cells import attributes_of
 from mindrec.data.events import as_events, chosen_kinds
-from mindrec.data.features import check_features
 from mindrec.data.interactions import Interactions, Merged
 from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
@@ -26,6 +26,7 @@ from mindrec.ranking.pairs import top_lists
 from mindrec.ranking.rules import Options, Rules
 from mindrec.ranking.trend import decayed
 from mindrec.retrieval.index import Lists
+from mindrec.state import apply
 
 log = logging.getLogger(__name__)
 
@@ -248,9 +249,7 @@ class LiveTrending(Model[LiveRanker]):
         if not interactions.span:
             raise DataError("LiveTrending needs events at different times: otherwise use Popular")
         kinds = chosen_kinds(self._target_events, interactions.kinds)
-        attributes = Attributes()
-        if item_features is not None:
-            attributes = attributes.with_features(check_features(item_features, "item_id"))
+        attributes = attributes_of(item_features)
         everyone = np.arange(len(interactions.users))
         events = Events.of(everyone, interactions.histories, Sequences.empty(len(everyone)))
         counts = Counts.empty(interactions.span).after(events, *_shape(interactions))
@@ -273,9 +272,7 @@ class LiveTrending(Model[LiveRanker]):
             DataError: If the frame is not a valid events frame.
             ModelError: If the model is not fitted.
         """
-        merged = self.engine.interactions.merge(as_events(events, allow_empty=True))
-        if merged.new:
-            self._engine = self.engine.after(merged)
+        self._engine = apply(self.engine, Batch.of_frames(events))
         return self
 
     @property

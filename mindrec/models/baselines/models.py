@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from mindrec.data.attributes import Attributes
+from mindrec.data.batch import Batch
+from mindrec.data.cells import attributes_of
 from mindrec.data.events import as_events, chosen_kinds
-from mindrec.data.features import check_features
 from mindrec.data.interactions import Interactions
 from mindrec.data.splits import SPLITS, Holdout, Kinds
 from mindrec.errors import DataError, MindrecWarning
@@ -23,6 +23,7 @@ from mindrec.models.baselines.tables import Hyperparameters, Tables
 from mindrec.models.baselines.tuning import STEPS, Tuner, longest_run
 from mindrec.models.request import Ids, Request, Texts, question
 from mindrec.ranking.rules import Rules
+from mindrec.state import apply
 
 # Unless it is asked for the whole catalogue, `tuned_baselines` lets EASE's last solution take this
 # many operations for each event. Its time then grows with the log, as that of training does.
@@ -202,9 +203,7 @@ class Baseline(Model[MixtureRanker]):
             DataError: The frame is malformed.
             ModelError: The model is not fitted.
         """
-        merged = self.engine.interactions.merge(as_events(events, allow_empty=True))
-        if merged.new:
-            self._engine = self.engine.after(merged)
+        self._engine = apply(self.engine, Batch.of_frames(events))
         return self
 
     @property
@@ -449,7 +448,5 @@ def _ease_items_in_memory() -> int:
 
 
 def _rules(interactions: Interactions, item_features: pd.DataFrame | None) -> Rules:
-    attributes = Attributes()
-    if item_features is not None:
-        attributes = attributes.with_features(check_features(item_features, "item_id"))
+    attributes = attributes_of(item_features)
     return Rules(attributes, interactions.items, interactions.catalogue_size)

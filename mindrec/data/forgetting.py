@@ -1,0 +1,64 @@
+"""What an erasure means for the events that a log already holds."""
+
+from typing import Any
+
+import numpy as np
+
+from mindrec.data.batch import Events
+from mindrec.data.erasures import Erasures
+from mindrec.data.interactions import TABLES, Interactions
+from mindrec.data.sequences import UNTIMED, Sequences
+from mindrec.data.times import Time, latest
+
+
+def covering(erasures: Erasures, log: Interactions) -> Erasures:
+    """Extends each erasure over all that the log holds of its user.
+
+    This is for a log that had its events before the erasure was made, whatever their times say.
+    """
+    ends = {}
+    for user in erasures.find(log.users.ids):
+        tables = (getattr(log, name) for name in TABLES)
+        times = [time for table in tables for time in _times_of(log, _row(table, user))]
+        ends[log.users.ids[user]] = latest(time for time in times if log.clock.is_possible(time))
+    return erasures.reaching_each(ends)
+
+
+def later_events(log: Interactions, erasures: Erasures) -> tuple[list[int], Events]:
+    """Returns the codes of the users to remove, and those users' events after their erasure."""
+    removed = []
+    later: list[tuple[Any, ...]] = []
+    for user, erasure in erasures.find(log.users.ids).items():
+        user_id = str(log.users.ids[user])
+        rows: list[tuple[Any, ...]] = []
+        for table in (log.histories, log.negatives):
+            own = _row(table, user)
+            items = map(str, log.items.ids_of(own.items))
+            columns = zip(items, _times_of(log, own), _kinds(log, own), strict=True)
+            rows += [(user_id, *event) for event in columns]
+        kept = [row for row in rows if erasure.admits(row[2])]
+        shown = _times_of(log, _row(log.impressions, user))
+        has_only_later = kept and len(kept) == len(rows) and all(map(erasure.admits, shown))
+        if not has_only_later:
+            removed.append(user)
+            later += kept
+    users, item_ids, times, kinds = ([row[column] for row in later] for column in range(4))
+    return removed, Events.of_live(users, item_ids, times, [True] * len(later), kinds=kinds)
+
+
+def _row(table: Sequences | None, user: int) -> Sequences:
+    return Sequences.empty(1) if table is None else table.take(np.array([user]))
+
+
+def _times_of(log: Interactions, events: Sequences) -> list[Time]:
+    if events.times is None:
+        return [None] * events.event_count
+    pairs = zip(events.times.tolist(), events.marked(UNTIMED), strict=True)
+    return [None if is_untimed else log.clock.written(ticks) for ticks, is_untimed in pairs]
+
+
+def _kinds(log: Interactions, events: Sequences) -> list[str]:
+    if events.kinds is None:
+        return [""] * events.event_count
+    names = ("", *log.kinds)
+    return [names[code] for code in events.kinds]

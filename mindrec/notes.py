@@ -1,0 +1,83 @@
+"""What a model remembers about itself: how it was made, and how far it has followed its store."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypedDict
+
+# For each writer of a store, the last of its revisions that a reader has seen.
+Cursor = dict[str, int]
+
+
+class Position(NamedTuple):
+    """How far a reader has followed a store's two kinds of change."""
+
+    events: Cursor  # and impressions
+    snapshot: Cursor  # attributes and erasures
+
+
+class Check(TypedDict):
+    """What the check of an update found. It holds no id that `forget` would have to erase.
+
+    Attributes:
+        verdict: "passed", "worse" or "unchecked".
+        summary: The verdict with its reasons, in words.
+        before: The next-click score before the update, if it was measured.
+        after: The same after it.
+        users: How many users were scored.
+        new_events: How many events the update learned.
+        period: The oldest and the newest of their times, on the model's clock.
+    """
+
+    verdict: str
+    summary: str
+    before: float | None
+    after: float | None
+    users: int
+    new_events: int
+    period: list[float] | None
+
+
+@dataclass(frozen=True)
+class Notes:
+    """Facts about an engine that no list depends on.
+
+    Attributes:
+        reading: The reader's options for the training log, by name, for reading later files alike.
+        check: The check of the update that made it.
+        seconds: The CPU time of its `fit`, if a benchmark measured that.
+        imported: For each writer of events outside the store, the number of the last that it holds.
+        position: How far it has followed a store.
+        revision: The last revision of that store whose events it holds. Not saved.
+        missed: Whether the store had pruned events before it got them. Not saved.
+        version: The number under which `versions` lists it, or 0 unless it was loaded. Not saved.
+    """
+
+    reading: dict[str, Any] | None = None
+    check: Check | None = None
+    seconds: float = 0.0
+    imported: dict[str, int] = field(default_factory=dict)
+    position: Position = field(default_factory=lambda: Position({}, {}))
+    revision: int = 0
+    missed: bool = False
+    version: int = 0
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns what a version's entry in the manifest keeps."""
+        values = {
+            "reading": self.reading,
+            "check": self.check,
+            "seconds": self.seconds,
+            "live_events": self.imported,
+            "store": {"events": self.position.events},
+        }
+        return {name: value for name, value in values.items() if value}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Notes":
+        """Reverses `to_json`."""
+        return cls(
+            reading=values.get("reading"),
+            check=values.get("check"),
+            seconds=values.get("seconds", 0.0),
+            imported=values.get("live_events", {}),
+            position=Position(values.get("store", {}).get("events", {}), {}),
+        )

@@ -1,0 +1,79 @@
+"""What has happened to a model in memory since it was last in its folder."""
+
+import math
+import secrets
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from mindrec.data.batch import Batch
+from mindrec.data.cells import Cells, last_set
+from mindrec.data.erasures import Erasures
+from mindrec.storage.database import Address
+
+# So many waiting batches are merged into one, lest a model that is never saved grows for ever.
+MAX_WAITING = 256
+
+
+class Origin(NamedTuple):
+    """The folder that a model was loaded from, and its version's number and state there."""
+
+    folder: Path
+    version: int
+    state: str
+
+
+def random_id() -> str:
+    return secrets.token_hex(8)
+
+
+@dataclass(frozen=True, eq=False)
+class Unsaved:
+    """What `save` must know beside the engine. Its pickle holds no password and no erased id.
+
+    Attributes:
+        facts: The changes to attributes and the erasures that wait to be written.
+        is_changed: Whether the version itself has changed.
+        events_since: The Unix time at which it was first given events that are not saved.
+        training_id: Identifies its last `fit` or `update`. Each is one version.
+        origin: Where it was loaded from, unless it has been fitted since.
+        address: The store that it was loaded with, unless that is SQLite.
+    """
+
+    facts: tuple[Batch, ...] = ()
+    is_changed: bool = True
+    events_since: float = math.inf
+    training_id: str = ""
+    origin: Origin | None = None
+    address: Address | None = None
+
+    @property
+    def cells(self) -> list[Cells]:
+        """The waiting changes to attributes, oldest first."""
+        changes = (cells for batch in self.facts for cells in batch.cells)
+        return sorted(changes, key=lambda cells: cells.written or 0)
+
+    def after(self, batch: Batch, at: float | None = None) -> "Unsaved":
+        """Notes that a batch was applied. It arrived at the Unix time `at`, or now."""
+        at = time.time() if at is None else at
+        state = self
+        if len(batch.events) or len(batch.impressions):
+            state = replace(state, is_changed=True, events_since=min(self.events_since, at))
+        if not batch.cells and not batch.erasures:
+            return state
+        written = [cells._replace(written=at) for cells in batch.cells]
+        state = replace(state, facts=(*self.facts, Batch(cells=written, erasures=batch.erasures)))
+        if len(state.facts) < MAX_WAITING:
+            return state
+        erasures = Erasures.of_rows(row for each in state.facts for row in each.erasures)
+        return replace(state, facts=(Batch(cells=last_set(state.cells), erasures=erasures),))
+
+    def after_training(self, started: float, *, from_scratch: bool) -> "Unsaved":
+        """Notes a `fit` or an `update` that began at this Unix time. The facts outlive both."""
+        state = replace(self, is_changed=True, training_id=random_id())
+        return replace(state, events_since=started, origin=None) if from_scratch else state
+
+    def after_save(self, origin: Origin) -> "Unsaved":
+        """Notes a save to the folder that the model came from."""
+        return replace(self, facts=(), is_changed=False, events_since=math.inf, origin=origin)
