@@ -7,10 +7,10 @@ from scipy.special import logsumexp
 from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
 from mindrec.engine import Engine
+from mindrec.ranking.counts import decayed
 from mindrec.ranking.listing import RESULTS_PER_BLOCK, blocks
 from mindrec.ranking.pairs import find
 from mindrec.ranking.rules import Options
-from mindrec.ranking.trend import decayed
 from mindrec.retrieval.index import Lists
 
 # This many of a user's best items stand for all that an item competes with.

@@ -79,9 +79,9 @@ def _trends_in_words(engine: Engine, items: np.ndarray) -> list[str]:
     signals = engine.signals
     activity = signals.activity
     has_unit = engine.interactions.clock.day is not None
-    others = activity.users.at(engine.hot_items.codes, activity.now)[:, _DAYS]
+    others = activity.users.at(engine.hot_items.codes)[:, _DAYS]
     least = np.quantile(np.append(others[others >= 1], 2), 1 - POPULAR_SHARE)
-    now, lately = activity.users.at(items, activity.now).T[[_HOURS, _DAYS]]
+    now, lately = activity.users.at(items).T[[_HOURS, _DAYS]]
     ages = signals.ages(items)
     phrases = {
         "new today" if has_unit else "new": (np.abs(ages) < signals.ranking.day),

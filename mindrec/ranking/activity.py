@@ -1,6 +1,5 @@
 """Running summaries of each item's events, which the ranking reads and every new event updates."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -8,14 +7,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from mindrec.data.clock import LONG_AGO
 from mindrec.data.interactions import Interactions
 from mindrec.data.sequences import CLICKED, LEARNED, Sequences, pair_keys
-from mindrec.ranking.pairs import find, top_places
-from mindrec.ranking.tables import DecayedCounts, RowTable
-from mindrec.ranking.trend import DistinctItems
+from mindrec.ranking.changes import HistoryChange
+from mindrec.ranking.counts import DecayedCounts
+from mindrec.ranking.pairs import top_places
+from mindrec.ranking.tables import RowTable
 
-EVENTS_PER_BLOCK = 2_000_000
 SAMPLED_USERS = 32
 # When this many items have had events, the shortlists of a large catalogue are made again.
 MAX_TOUCHED = 10_000
@@ -41,7 +39,6 @@ class Activity:
         pairs: The sum of `sizes`.
         shown: Like `users`, for the users who were shown the item. None without impressions.
         clicked: The same for those who clicked it when it was shown.
-        shown_until: The time of the newest impression, which may be later than `now`.
         touched: The sorted items that have had an event since `shortlists` was empty.
         shortlists: A cache of the most popular items by name of a question, which later
             activities share. Only an item in `touched` can have risen since.
@@ -59,7 +56,6 @@ class Activity:
     pairs: int = 0
     shown: DecayedCounts | None = None
     clicked: DecayedCounts | None = None
-    shown_until: float = LONG_AGO
     touched: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     shortlists: dict[str, Any] = field(default_factory=dict)
 
@@ -80,62 +76,46 @@ class Activity:
             samples=RowTable.of(np.zeros((0, SAMPLED_USERS), np.int32), -1),
             sizes=RowTable.of(np.zeros(0, np.int32)),
         )
-        for users, nothing, histories in _in_blocks(interactions.histories):
-            activity = activity.following(users, nothing, histories, interactions.newest)
+        for change in HistoryChange.from_nothing(interactions.histories, interactions.newest):
+            activity = activity.after(change)
         if interactions.impressions is not None:
-            for _, nothing, shown in _in_blocks(interactions.impressions):
-                activity = activity.following_impressions(nothing, shown)
+            now = interactions.newest_shown
+            for change in HistoryChange.from_nothing(interactions.impressions, now):
+                activity = activity.after_impressions(change)
         return replace(activity, touched=activity.touched[:0])
 
-    def following(
-        self, users: np.ndarray, before: Sequences, after: Sequences, now: float
-    ) -> "Activity":
-        """Return the activity once the sorted `users`' histories have grown from `before`.
+    def after(self, change: HistoryChange) -> "Activity":
+        """Return the activity once some users' histories have grown.
 
         The cost depends on those histories, and not on the rest of the log.
         """
-        old = DistinctItems.of(before)
-        new = DistinctItems.of(after)
-        was_known, _ = find(old.keys, new.keys)
-        counts, changed = _recounted(self.users, (before, old), (after, new), now)
+        new = change.new
         activity = replace(
             self,
-            now=now,
-            users=counts,
-            first=self._first_with(after),
-            sizes=self.sizes.with_rows(users, new.pairs.lengths),
-            pairs=self.pairs + len(new.keys) - len(old.keys),
-        ).with_touched(changed)
-        if was_known.all():
+            now=change.now,
+            users=self.users.after(change.by_user, change.now),
+            first=self._first_with(change.after),
+            sizes=self.sizes.with_rows(change.users, new.pairs.lengths),
+            pairs=self.pairs + len(change.gained.items),
+        ).with_touched(change.by_user.items)
+        if not len(change.gained.items):
             return activity
-        was_learned = new.sums(after.marked(LEARNED)) > 0
+        was_learned = new.sums(change.after.marked(LEARNED)) > 0
         tastes = self.tastes_of(new.pairs, was_learned.astype(np.float32))
-        return activity.with_new_users(users, new.pairs.keep(~was_known), tastes)
+        return activity.with_new_users(change.users, change.gained, tastes)
 
-    def following_impressions(self, before: Sequences, after: Sequences) -> "Activity":
-        """Return the activity once some users' impressions have changed from `before`."""
-        until = np.asarray(after.times).max(initial=max(self.shown_until, self.now)).item()
-        nothing = DecayedCounts.empty(self.users.half_lives, until)
-
-        def recounted(
-            counts: DecayedCounts | None, old: Sequences, new: Sequences
-        ) -> DecayedCounts:
-            distinct = (old, DistinctItems.of(old)), (new, DistinctItems.of(new))
-            return _recounted(counts or nothing, *distinct, until)[0]
-
-        clicks = before.keep(before.marked(CLICKED)), after.keep(after.marked(CLICKED))
-        return replace(
-            self,
-            shown=recounted(self.shown, before, after),
-            clicked=recounted(self.clicked, *clicks),
-            shown_until=until,
-        )
+    def after_impressions(self, change: HistoryChange) -> "Activity":
+        """Return the activity once some users' impressions have changed."""
+        nothing = DecayedCounts.empty(self.users.half_lives, change.now)
+        shown = (self.shown or nothing).after(change.by_user, change.now)
+        clicked = (self.clicked or nothing).after(change.only(CLICKED).by_user, change.now)
+        return replace(self, shown=shown, clicked=clicked)
 
     def impressions_of(self, items: np.ndarray) -> list[np.ndarray]:
         """Return `shown` and `clicked` for these items, each as `[items, half-lives]`."""
-        now = max(self.now, self.shown_until)
-        nothing = DecayedCounts.empty(self.users.half_lives, now)
-        return [(counts or nothing).at(items, now) for counts in (self.shown, self.clicked)]
+        nothing = DecayedCounts.empty(self.users.half_lives, self.now)
+        both = self.shown or nothing, self.clicked or nothing
+        return [counts.until(max(counts.now, self.now)).at(items) for counts in both]
 
     def with_touched(self, items: np.ndarray) -> "Activity":
         """Note that these items have had events."""
@@ -158,7 +138,7 @@ class Activity:
 
     def user_counts(self, items: np.ndarray) -> np.ndarray:
         """Return how many users each item has ever had."""
-        return self.users.stored[items][:, -1]
+        return self.users.at(items)[:, -1]
 
     def _first_with(self, histories: Sequences) -> RowTable:
         times = np.asarray(histories.times).astype(np.float64)
@@ -210,10 +190,9 @@ class LazyActivity:
         """Return the activity of a log in which only these users' histories have grown."""
         later = LazyActivity(interactions, self._vectors, self._half_lives)
         if "value" in vars(self):
-            known = np.where(users < len(self._interactions.users), users, -1)
-            before = self._interactions.histories.take(known)
-            after = interactions.histories.take(users)
-            later.value = self.value.following(users, before, after, interactions.newest)
+            tables = self._interactions.histories, interactions.histories
+            change = HistoryChange.between(*tables, users, interactions.newest)
+            later.value = self.value.after(change)
         return later
 
     def following_impressions(
@@ -223,37 +202,7 @@ class LazyActivity:
         later = LazyActivity(interactions, self._vectors, self._half_lives)
         held = self._interactions.impressions
         if "value" in vars(self) and held is not None and interactions.impressions is not None:
-            before = held.take(np.where(users < len(held), users, -1))
-            later.value = self.value.following_impressions(
-                before, interactions.impressions.take(users)
-            )
+            tables = held, interactions.impressions
+            change = HistoryChange.between(*tables, users, interactions.newest_shown)
+            later.value = self.value.after_impressions(change)
         return later
-
-
-def _in_blocks(table: Sequences) -> Iterator[tuple[np.ndarray, Sequences, Sequences]]:
-    """Yield blocks of users, each with empty rows for them and with their rows of the table."""
-    blocks = 1 + table.event_count // EVENTS_PER_BLOCK
-    for users in np.array_split(np.arange(len(table)), blocks):
-        yield users, table.take(users, last=0), table.take(users)
-
-
-def _recounted(
-    counts: DecayedCounts,
-    before: tuple[Sequences, DistinctItems],
-    after: tuple[Sequences, DistinctItems],
-    now: float,
-) -> tuple[DecayedCounts, np.ndarray]:
-    """Return the counts of users once some users' rows have changed, and the items that did."""
-    (old_rows, old) = before
-    (new_rows, new) = after
-    old_times = np.asarray(old_rows.times)[old.newest]
-    new_times = np.asarray(new_rows.times)[new.newest]
-    is_same, places = find(old.keys, new.keys)
-    has_same_time = new_times[is_same] == old_times[places]
-    is_same[is_same] = has_same_time
-    is_gone = np.ones(len(old.keys), bool)
-    is_gone[places[has_same_time]] = False
-    items = np.concatenate([new.pairs.items[~is_same], old.pairs.items[is_gone]])
-    times = np.concatenate([new_times[~is_same], old_times[is_gone]])
-    signs = np.repeat([1, -1], [np.count_nonzero(~is_same), np.count_nonzero(is_gone)])
-    return counts.with_events(items, times, signs, now), items

@@ -8,8 +8,8 @@ from scipy import sparse
 
 from mindrec.data.interactions import Interactions
 from mindrec.data.sequences import Sequences
-from mindrec.ranking.pairs import top_places
-from mindrec.ranking.trend import DistinctItems, decayed
+from mindrec.ranking.counts import decayed
+from mindrec.ranking.pairs import DistinctItems, top_places
 
 PAIRS_PER_BLOCK = 2_000_000
 

@@ -17,9 +17,9 @@ from mindrec.data.visits import PAUSES_PER_DAY
 from mindrec.ranking.activity import SAMPLED_USERS, Activity
 from mindrec.ranking.catalogue import ItemVectors
 from mindrec.ranking.cooccurrence import as_pairs
-from mindrec.ranking.pairs import find, top_pairs
+from mindrec.ranking.counts import decayed
+from mindrec.ranking.pairs import DistinctItems, find, top_pairs
 from mindrec.ranking.tables import RowTable
-from mindrec.ranking.trend import DistinctItems, decayed
 from mindrec.ranking.weights import TASTE_HALF_LIFE, Ranking
 
 COUNT_FEATURES = r"trend\.(faint_)?\d"  # the names of the logarithms of an item's users
@@ -92,7 +92,7 @@ class ItemSignals:
         """
         ranking = self.ranking
         activity = self.activity
-        counts = activity.users.at(items, activity.now).T.astype(np.float32, order="C")
+        counts = activity.users.at(items).T.astype(np.float32, order="C")
         age = self.ages(items)
         half_hour = ranking.day / 48
         newness = np.log1p(ranking.span / half_hour) - np.log1p(np.abs(age) / half_hour)
@@ -127,10 +127,13 @@ class ItemSignals:
 
     def ages(self, items: np.ndarray) -> np.ndarray:
         """Return the time since each item was published or first clicked; infinity if neither."""
+        now = float(self.activity.now)
         start = self.activity.first[items]
+        # A first event that is later than the clock has just happened.
+        start[(start > now) & (start < np.inf)] = now
         if self.published is not None:
             start = np.fmin(start, self.published[items])
-        return np.where(start < np.inf, float(self.activity.now) - start, np.inf)
+        return np.where(start < np.inf, now - start, np.inf)
 
     def user_tastes(self, items: np.ndarray) -> np.ndarray:
         """Return the mean taste of each item's users, which places an item from its first click."""

@@ -1,9 +1,35 @@
 """Set operations and top-k selection on (user row, item) pairs, which a `Sequences` holds."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from mindrec.data.sequences import Sequences
 from mindrec.retrieval.index import Lists
+
+
+class DistinctItems(NamedTuple):
+    """The distinct items of each of some histories."""
+
+    pairs: Sequences  # each row's items, in the order of their codes
+    keys: np.ndarray  # `pairs.keys()`
+    newest: np.ndarray  # for each pair, the place of its newest event in the histories
+    of_event: np.ndarray  # for each event, the place of its pair
+
+    @classmethod
+    def of(cls, histories: Sequences) -> "DistinctItems":
+        keys = histories.keys()
+        order = np.argsort(keys, kind="stable")
+        keys = keys[order]
+        is_last = np.diff(keys, append=-1) != 0
+        of_event = np.empty(len(keys), np.int64)
+        of_event[order] = is_last.cumsum() - is_last
+        keys = keys[is_last]
+        return cls(from_keys(keys, len(histories)), keys, order[is_last], of_event)
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """Return each pair's sum of a value for each event."""
+        return np.bincount(self.of_event, values, len(self.keys))
 
 
 def from_keys(keys: np.ndarray, rows: int) -> Sequences:

@@ -1,6 +1,6 @@
 """Tables that never change in place, and that are cheap to change a few rows of."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,8 +8,6 @@ from mindrec.ranking.pairs import find
 
 # A table of up to this size is simply copied when it changes.
 SMALL_BYTES = 2**21
-# Weights are rescaled before they reach 2 to this power, far below a float64's limit.
-MAX_DOUBLINGS = 500
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,46 +57,3 @@ class RowTable:
         base[self.codes] = self.patch
         base[codes] = rows
         return RowTable(base, patched[:0], self.patch[:0])
-
-
-@dataclass(frozen=True, eq=False)
-class DecayedCounts:
-    """Each item's count of events at several half-lives.
-
-    The stored counts are those at the time `reference`, at which a later event counts for more
-    than 1. So time can pass without any row being changed.
-    """
-
-    half_lives: np.ndarray
-    stored: RowTable
-    reference: float
-
-    @classmethod
-    def empty(cls, half_lives: np.ndarray, now: float) -> "DecayedCounts":
-        return cls(half_lives, RowTable.of(np.zeros((0, len(half_lives)))), float(now))
-
-    def at(self, items: np.ndarray, now: float) -> np.ndarray:
-        """Return the counts at the time `now`, as `[items, half-lives]`."""
-        # A removal may leave a rounding error below zero.
-        return np.maximum(self.stored[items] * self._decay_until(now), 0)
-
-    def with_events(
-        self, items: np.ndarray, times: np.ndarray, signs: np.ndarray | float, now: float
-    ) -> "DecayedCounts":
-        """Return the counts with events up to `now` added, or removed where their sign is -1."""
-        counts = self
-        if float(now) - self.reference > MAX_DOUBLINGS * self.half_lives.min():
-            decay = self._decay_until(now)
-            old = self.stored
-            stored = RowTable(old.base * decay, old.codes, old.patch * decay)
-            counts = DecayedCounts(self.half_lives, stored, float(now))
-        codes, places = np.unique(items, return_inverse=True)
-        rows = counts.stored[codes]
-        since = times.astype(np.float64) - counts.reference
-        for column, half_life in enumerate(self.half_lives):
-            weights = np.exp2(np.maximum(since / half_life, -MAX_DOUBLINGS))
-            rows[:, column] += np.bincount(places, signs * weights, len(codes))
-        return replace(counts, stored=counts.stored.with_rows(codes, rows))
-
-    def _decay_until(self, now: float) -> np.ndarray:
-        return np.exp2((self.reference - float(now)) / self.half_lives)

@@ -17,6 +17,7 @@ from mindrec.data.queries import Query
 from mindrec.data.sequences import CLICKED, UNTIMED, Sequences, offsets_of
 from mindrec.data.visits import PAUSES_PER_DAY
 from mindrec.engine import Engine
+from mindrec.ranking.changes import HistoryChange
 from mindrec.ranking.features import ItemSignals, RankingFeatures
 from mindrec.ranking.pairs import find, union
 from mindrec.ranking.regression import Choices
@@ -301,10 +302,13 @@ class Replay:
         shown = (
             self._impressions.changes(moments) if self._impressions and reads_impressions else None
         )
+        until = self._engine.interactions.newest_shown
         for users, before, after in self._events.changes(moments):
             if len(users):
                 now = max(activity.now, np.asarray(after.times).max().item())
-                activity = activity.following(users, before, after, now)
+                activity = activity.after(HistoryChange(users, before, after, now))
             if shown is not None:
-                activity = activity.following_impressions(*next(shown)[1:])
+                users, before, after = next(shown)
+                until = np.asarray(after.times).max(initial=max(until, activity.now)).item()
+                activity = activity.after_impressions(HistoryChange(users, before, after, until))
             yield replace(signals, activity=activity, vectors=vectors)

@@ -116,6 +116,7 @@ def test_visits_and_their_targets(rival, exclude_seen, visits, targets, fresh):
         ("ann", "news", 64),
         ("bob", "old", 70),
         ("bob", "scoop", 100),
+        ("dee", "scoop", 100),  # a second user confirms the time, which bob alone could not
         ("cy", "scoop", 101),
     )
     result = replay({"a": rival, "b": rival}, later, k=1, exclude_seen=exclude_seen)
@@ -141,8 +142,9 @@ def test_co_visitation_is_the_sum_of_cosines_and_follows_remember(grocer):
     history = interactions.histories.take(interactions.users.codes([3]))
     counts = model.engine.counts
     assert counts.co_visitation(history, 1000) == pytest.approx(expected / expected.max(), abs=1e-4)
-    ages = (events["timestamp"].max() - events["timestamp"]) / pd.Timedelta(counts.span / 30)
-    trend = (0.5**ages).groupby(events["item_id"]).sum()[interactions.items.ids]
+    now = pd.Timestamp(interactions.newest)
+    ages = (now - events["timestamp"]) / pd.Timedelta(counts.span / 30)
+    trend = (0.5 ** ages.clip(lower=0)).groupby(events["item_id"]).sum()[interactions.items.ids]
     assert counts.trend(1 / 30) == pytest.approx(trend / trend.max(), abs=1e-6)
 
 

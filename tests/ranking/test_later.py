@@ -8,10 +8,8 @@ from hypothesis import strategies as st
 
 import mindrec
 from mindrec import Recommender
-from mindrec.data.interactions import Interactions
 from mindrec.data.sequences import Sequences
 from mindrec.ranking import pairs, scorers
-from mindrec.ranking.trend import Trend
 
 USERS = range(1, 41)
 IN_FASHION, OUT_OF_FASHION = [138, 139, 140], [125, 126, 127]
@@ -119,14 +117,6 @@ def test_a_remembered_rush_reaches_other_users_lists(own_grocer):
     )
     after = own_grocer.remember(rush).recommend(USERS, k=3)
     assert (after["item_id"] == 125).sum() > (before["item_id"] == 125).sum() + 10
-
-
-def test_the_trend_counts_each_user_once_by_their_newest_event():
-    events = pd.DataFrame(
-        {"user_id": [1, 1, 2, 3], "item_id": list("aaab"), "timestamp": [0, 10, 20, 0]}
-    )
-    trend = Trend.of(Interactions.of(events), np.array([10, np.inf]))
-    np.testing.assert_allclose(trend.users, [[1.5, 2], [0.25, 1]])
 
 
 def test_the_ranking_survives_a_save(own_grocer, tmp_path):

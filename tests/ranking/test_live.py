@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import mindrec
 from mindrec import Recommender
 from mindrec.ranking import activity, features, scorers, tables
-from mindrec.ranking.tables import DecayedCounts, RowTable
+from mindrec.ranking.tables import RowTable
 from mindrec.ranking.weights import Ranking
 
 USERS = list(range(1, 41))
@@ -194,13 +194,6 @@ def test_a_row_table_acts_as_a_dictionary_and_its_older_states_stay(changes):
             states.append((table, expected | change))
     for table, expected in states:
         assert table.head(45).tolist() == [expected.get(code, -1) for code in range(45)]
-
-
-def test_decayed_counts_survive_any_number_of_half_lives():
-    counts = DecayedCounts.empty(np.array([1.0, np.inf]), 0)
-    for now in (0, 400, 5000, 5001):
-        counts = counts.with_events(np.array([0]), np.array([now]), 1, now)
-    np.testing.assert_allclose(counts.at(np.array([0, 1]), 5002), [[0.75, 4], [0, 0]])
 
 
 def test_sparse_tables_score_as_dense_ones_do(today, monkeypatch):

@@ -21,10 +21,11 @@ from mindrec.data.visits import Visits, find_visits
 from mindrec.errors import ConfigError, DataError
 from mindrec.models.base import Model
 from mindrec.models.baselines.models import Baseline
+from mindrec.ranking.changes import Increments
+from mindrec.ranking.counts import DecayedCounts, decayed
 from mindrec.ranking.listing import allowed_pairs, make_lists
 from mindrec.ranking.pairs import top_lists
 from mindrec.ranking.rules import Options, Rules
-from mindrec.ranking.trend import decayed
 from mindrec.retrieval.index import Lists
 from mindrec.state import apply
 
@@ -79,46 +80,44 @@ class Events(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Counts:
+class LiveCounts:
     """Running counts of the events so far, from which the terms are computed.
 
     Attributes:
         span: The span of the log that was fitted, which turns half-lives into times.
-        now: The time of the newest event.
-        trends: `[half-lives, items]`: each item's events, decayed to `now`.
+        events: Each item's events, at each of `TREND_HALF_LIVES`.
         taken: `[users, items]`: 1 where the user has had the item.
         users_of_item: The sums of the columns of `taken`.
     """
 
     span: float
-    now: float
-    trends: np.ndarray
+    events: DecayedCounts
     taken: sparse.coo_array
     users_of_item: np.ndarray
 
     @classmethod
-    def empty(cls, span: float) -> "Counts":
+    def empty(cls, span: float, now: float) -> "LiveCounts":
         nothing = sparse.coo_array((1, 1), dtype=np.float32)
-        return cls(span, -np.inf, np.zeros((len(TREND_HALF_LIVES), 0)), nothing, np.zeros(0))
+        events = DecayedCounts.empty(span * np.array(TREND_HALF_LIVES), now)
+        return cls(span, events, nothing, np.zeros(0))
 
-    def after(self, events: Events, users: int, items: int) -> "Counts":
+    def after(self, events: Events, now: float, users: int, items: int) -> "LiveCounts":
         """Return the counts with more events, for a log that now has so many users and items."""
-        now = max(self.now, float(events.times.astype(np.float64).max(initial=-np.inf)))
-        half_lives = self.span * np.array(TREND_HALF_LIVES)
+        times = events.times.astype(np.float64)
+        added = Increments(events.items, times, np.ones(len(times)))
         new_items = items - len(self.users_of_item)
-        trends = np.pad(self.trends, ((0, 0), (0, new_items)))
-        if self.trends.size:
-            trends *= decayed(np.array([self.now]), now, half_lives).T
-        for trend, weights in zip(trends, decayed(events.times, now, half_lives).T, strict=True):
-            np.add.at(trend, events.items, weights)
-
         firsts = events.take(events.is_first)
         rows = np.concatenate([self.taken.row, firsts.users])
         columns = np.concatenate([self.taken.col, firsts.items])
         taken = sparse.coo_array((np.ones(len(rows), np.float32), (rows, columns)), (users, items))
         users_of_item = np.pad(self.users_of_item, (0, new_items))
         np.add.at(users_of_item, firsts.items, 1)
-        return Counts(self.span, now, trends, taken, users_of_item)
+        return LiveCounts(self.span, self.events.after(added, now), taken, users_of_item)
+
+    @cached_property
+    def trends(self) -> np.ndarray:
+        """Each item's decayed number of events, `[half-lives, items]`."""
+        return self.events.at(np.arange(len(self.users_of_item))).T
 
     def trend(self, half_life: float) -> np.ndarray:
         """Return each item's decayed number of events, scaled to a maximum of 1."""
@@ -137,7 +136,9 @@ class Counts:
 
     def own(self, history: Sequences, half_life: float) -> np.ndarray:
         """Return the user's own decayed count of each item."""
-        weights = decayed(np.asarray(history.times), self.now, np.array([self.span * half_life]))
+        weights = decayed(
+            np.asarray(history.times), self.events.now, np.array([self.span * half_life])
+        )
         return np.bincount(history.items, weights[:, 0], len(self.users_of_item))
 
 
@@ -147,7 +148,7 @@ class LiveRanker:
 
     interactions: Interactions
     rules: Rules
-    counts: Counts
+    counts: LiveCounts
     settings: dict[bool, Settings]
 
     answers_later = True
@@ -199,7 +200,7 @@ class LiveRanker:
         known = np.where(merged.users < len(self.interactions.users), merged.users, -1)
         added = Events.of(merged.users, merged.added, self.interactions.histories.take(known))
         rules = Rules(self.rules.attributes, interactions.items, interactions.catalogue_size)
-        counts = self.counts.after(added, *_shape(interactions))
+        counts = self.counts.after(added, interactions.newest, *_shape(interactions))
         return LiveRanker(interactions, rules, counts, self.settings)
 
 
@@ -252,7 +253,8 @@ class LiveTrending(Model[LiveRanker]):
         attributes = attributes_of(item_features)
         everyone = np.arange(len(interactions.users))
         events = Events.of(everyone, interactions.histories, Sequences.empty(len(everyone)))
-        counts = Counts.empty(interactions.span).after(events, *_shape(interactions))
+        now = interactions.newest
+        counts = LiveCounts.empty(interactions.span, now).after(events, now, *_shape(interactions))
         rules = Rules(attributes, interactions.items, interactions.catalogue_size)
         self._engine = LiveRanker(interactions, rules, counts, _tuned(interactions, events, kinds))
         return self
@@ -323,14 +325,15 @@ def _tuned(
 
 def _states_before(
     visits: Visits, interactions: Interactions, events: Events
-) -> Iterator[tuple[Counts, Sequences]]:
+) -> Iterator[tuple[LiveCounts, Sequences]]:
     """Yield the counts and the user's history as they stood just before each visit."""
     events = events.take(np.argsort(events.times, kind="stable"))
     ends = np.searchsorted(events.times, visits.starts)
-    counts = Counts.empty(interactions.span)
+    counts = LiveCounts.empty(interactions.span, events.times[0])
     counted = 0
     for user, earlier, end in zip(visits.users, visits.earlier, ends, strict=True):
-        counts = counts.after(events.take(slice(counted, end)), *_shape(interactions))
+        now = min(events.times[end - 1], interactions.newest)
+        counts = counts.after(events.take(slice(counted, end)), now, *_shape(interactions))
         counted = end
         history = interactions.histories.take(np.array([user]))
         yield counts, history.at(slice(earlier), np.array([0, earlier]))

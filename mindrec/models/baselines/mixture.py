@@ -12,18 +12,18 @@ from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
 from mindrec.errors import ConfigError
 from mindrec.models.baselines.tables import (
-    Counts,
     Ease,
     Hyperparameters,
     Similarities,
     Tables,
     time_weights,
 )
+from mindrec.ranking.changes import HistoryChange, Increments
 from mindrec.ranking.cooccurrence import as_matrix, as_pairs
+from mindrec.ranking.counts import MAX_HALVINGS, DecayedCounts
 from mindrec.ranking.listing import make_lists
 from mindrec.ranking.pairs import top_lists
 from mindrec.ranking.rules import Options, Rules
-from mindrec.ranking.trend import Trend
 from mindrec.retrieval.index import Lists
 
 USERS_PER_BLOCK = 128
@@ -46,7 +46,7 @@ class Mixture:
     interactions: Interactions
     settings: Hyperparameters
     similarities: Similarities
-    popularity: Trend | Counts
+    popularity: DecayedCounts
     span: float
 
     @classmethod
@@ -62,9 +62,8 @@ class Mixture:
     @cached_property
     def trend(self) -> np.ndarray:
         """Each item's popularity."""
-        popularity = self.popularity
-        values = popularity.values if isinstance(popularity, Counts) else popularity.users[:, 0]
-        return values.astype(np.float32)
+        counts = self.popularity.at(np.arange(len(self.interactions.items)))[:, 0]
+        return np.maximum(counts, 2.0**-MAX_HALVINGS).astype(np.float32)
 
     @cached_property
     def by_trend(self) -> np.ndarray:
@@ -125,7 +124,7 @@ class Mixture:
         trend_share = np.float32(max(settings.trend_share, TIE_BREAK))
         trend_weights = np.repeat(scale * trend_share, pairs.lengths)
         scores = pool.data + trend_weights * self.relative_trend[pairs.items]
-        if settings.similarity == "clicks":
+        if settings.counts_clicks:
             scores = np.where(scores < 0, scores, self.trend[pairs.items])
         if options.boost is not None:
             scores *= np.exp(options.boost.bonuses[pairs.items])
@@ -207,17 +206,14 @@ class MixtureRanker:
     def after(self, merged: Merged) -> "MixtureRanker":
         """Return a ranker whose histories and trends have the new events. Similarities stay."""
         interactions = merged.interactions.with_whole_catalogue()
-        known_users = merged.users[merged.users < len(self.interactions.users)]
-        before = self.interactions.histories.take(known_users)
-        after = interactions.histories.take(merged.users)
-        mixtures = {
-            when: replace(
-                mixture,
-                interactions=interactions,
-                popularity=mixture.popularity.following(interactions, before, after),
-            )
-            for when, mixture in self.mixtures.items()
-        }
+        tables = self.interactions.histories, interactions.histories
+        change = HistoryChange.between(*tables, merged.users, interactions.newest)
+        mixtures = {}
+        for when, mixture in self.mixtures.items():
+            counts_clicks = mixture.settings.counts_clicks
+            events = Increments.of(merged.added) if counts_clicks else change.by_user
+            popularity = mixture.popularity.after(events, change.now)
+            mixtures[when] = replace(mixture, interactions=interactions, popularity=popularity)
         rules = Rules(self.rules.attributes, interactions.items, interactions.catalogue_size)
         return MixtureRanker(interactions, rules, mixtures)
 

@@ -10,8 +10,10 @@ from scipy import sparse
 
 from mindrec.data.interactions import Interactions
 from mindrec.data.sequences import Sequences
+from mindrec.ranking.changes import Increments
 from mindrec.ranking.cooccurrence import as_matrix, in_runs, nearest_items, regress_items
-from mindrec.ranking.trend import DistinctItems, Trend, decayed
+from mindrec.ranking.counts import DecayedCounts, decayed
+from mindrec.ranking.pairs import DistinctItems
 
 # EASE inverts a matrix with a row for each item, in cubic time. Tuning does so about ten times, and
 # therefore keeps to this many items.
@@ -57,6 +59,11 @@ class Hyperparameters:
     own_fade: float = 0.0
     own_life: float = math.inf
 
+    @property
+    def counts_clicks(self) -> bool:
+        """Whether an item's popularity is its number of clicks, and not of users."""
+        return self.similarity == "clicks"
+
 
 class Ease(NamedTuple):
     """EASE's solution: a click on `items[i]` adds `weights[i, j]` to the score of `items[j]`."""
@@ -68,56 +75,29 @@ class Ease(NamedTuple):
 Similarities: TypeAlias = sparse.csr_array | Ease | None
 
 
-@dataclass(frozen=True, eq=False)
-class Counts:
-    """Each item's number of users, or of clicks, without decay."""
-
-    values: np.ndarray
-    of_users: bool
-
-    @classmethod
-    def of(cls, interactions: Interactions, of_users: bool) -> "Counts":
-        nothing = cls(np.zeros(0, np.int64), of_users)
-        return nothing.following(interactions, Sequences.empty(0), interactions.histories)
-
-    def following(
-        self, interactions: Interactions, before: Sequences, after: Sequences
-    ) -> "Counts":
-        """Return the counts once some users' histories have changed from `before` to `after`."""
-        items = len(interactions.items)
-
-        def count(histories: Sequences) -> np.ndarray:
-            counted = histories.items_only().distinct() if self.of_users else histories
-            return np.bincount(counted.items, minlength=items)
-
-        values = np.pad(self.values, (0, items - len(self.values)))
-        return Counts(values - count(before) + count(after), self.of_users)
-
-
 class Tables:
     """Builds trends and similarities from a log, and caches those that tuning may want again."""
 
     def __init__(self, interactions: Interactions) -> None:
         self.interactions = interactions
-        self._trends: dict[float, Trend | Counts] = {}
+        self._trends: dict[float, DecayedCounts] = {}
         self._similarities: dict[tuple[object, ...], Similarities] = {}
 
     @cached_property
     def is_timed(self) -> bool:
         return self.interactions.span > 0
 
-    def popularity(self, settings: Hyperparameters) -> Trend | Counts:
-        """Return the counts behind the trend term."""
-        interactions = self.interactions
-        if settings.similarity == "clicks":
-            return Counts.of(interactions, of_users=False)
-        share = settings.trend_life
-        if share not in self._trends:
-            if self.is_timed:
-                self._trends[share] = Trend.of(interactions, np.array([share * interactions.span]))
-            else:
-                self._trends[share] = Counts.of(interactions, of_users=True)
-        return self._trends[share]
+    def popularity(self, settings: Hyperparameters) -> DecayedCounts:
+        """Return the counts behind the trend term, which have one half-life."""
+        histories = self.interactions.histories
+        now = self.interactions.newest
+        if settings.counts_clicks:
+            nothing = DecayedCounts.empty(np.array([math.inf]), now)
+            return nothing.after(Increments.of(histories), now)
+        half_life = settings.trend_life * self.interactions.span if self.is_timed else math.inf
+        if half_life not in self._trends:
+            self._trends[half_life] = DecayedCounts.of_users(histories, np.array([half_life]), now)
+        return self._trends[half_life]
 
     def similarities(self, settings: Hyperparameters) -> Similarities:
         """Return the item-to-item weights, or None if these settings use none."""
