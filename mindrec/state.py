@@ -16,6 +16,7 @@ from mindrec.data.erasures import Erasures
 from mindrec.data.forgetting import later_events
 from mindrec.data.impressions import merge_impressions
 from mindrec.data.interactions import Interactions, Merged
+from mindrec.data.times import Time
 from mindrec.engine import Engine
 
 log = logging.getLogger(__name__)
@@ -45,15 +46,17 @@ def apply(state: StateT, batch: Batch) -> StateT:
     engine = _with_erasures(state, batch.erasures)
     if batch.cells:
         engine = engine.with_attributes(with_cells(engine.rules.attributes, batch.cells))
-    engine = _with_events(engine, batch.events)
+    engine = _with_events(engine, batch.events, batch.reached)
     shown = merge_impressions(engine.interactions, batch.impressions)
     return engine.after_impressions(shown) if len(shown.users) else engine  # type: ignore[return-value]
 
 
-def _with_events(state: StateT, events: Events) -> StateT:
+def _with_events(state: StateT, events: Events, reached: Time = None) -> StateT:
     if not len(events):
         return state
     merged = state.interactions.merge(events)
+    if reached is not None:
+        merged = merged._replace(interactions=merged.interactions.confirming(reached))
     log.debug("%s", merged.describe())
     has_changed = len(merged.users) or merged.interactions.newest != state.interactions.newest
     return state.after(merged) if has_changed else state

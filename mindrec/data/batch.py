@@ -166,7 +166,7 @@ class Events:
 
         The store has done that for the rows that come from it.
         """
-        if not erasures or self.arrivals is not None:
+        if not erasures or not len(self) or self.arrivals is not None:
             return self
         is_kept = erasures.admit(*self.users, self.times, self.has_zone)
         return self if is_kept.all() else self.take(is_kept)
@@ -184,12 +184,14 @@ class Batch:
         impressions: What users were shown.
         cells: New values of items' attributes, in the order in which they were set.
         erasures: The users to forget. They come before the rest, which may hold later events.
+        reached: A time that is known to have passed, as a later version's clock has reached it.
     """
 
     events: Events = NO_EVENTS
     impressions: Events = NO_EVENTS
     cells: Sequence[Cells] = ()
     erasures: Erasures = field(default_factory=Erasures)
+    reached: Time = None
 
     @classmethod
     def of_frames(cls, events: Any = None, impressions: Any = None) -> "Batch":

@@ -45,6 +45,8 @@ LOCAL_TIME_SHARE = 0.05
 # A time is confirmed once so many users have events after it, or at most so many seconds before.
 WITNESSES = 3
 WITNESS_SECONDS = 600
+# In a quiet log they may be so many of its usual gaps before, as a pause of that length is normal.
+WITNESS_GAPS = 5
 
 # A gap between consecutive events is long if it exceeds both this share of the log before it, and
 # this many days. Where the unit is unknown, it must exceed the whole log before it.
@@ -90,6 +92,7 @@ class Past(NamedTuple):
         newest: The time that the clock has reached.
         start: When the log begins, or None if it has too few timed events.
         users: How many users it has.
+        window: Its `Clock.witness_window`.
         witnesses: Its latest events, as `Clock.confirmed` returned them.
         doubted: Its events that were dated after `newest` and not believed.
     """
@@ -97,6 +100,7 @@ class Past(NamedTuple):
     newest: float
     start: float | None
     users: int
+    window: float
     witnesses: UserTimes
     doubted: UserTimes
 
@@ -361,6 +365,7 @@ class Clock(NamedTuple):
             start = start_of(events.times, MIN_EVENTS_TO_JUDGE)
             end = np.quantile(events.times, 0.5, method="lower").item()
         clock: Clock = self.recognising(end)
+        window = clock.witness_window(events.times) if past.newest == LONG_AGO else past.window
         arrived = clock._arrival_ticks(arrivals)
         is_believed = events.times <= clock._end_of_pause(past, start, end, events)
         if arrived is not None:
@@ -375,7 +380,7 @@ class Clock(NamedTuple):
         # The events that were doubted until these confirmed a pause are witnesses too.
         last = believed.times.max(initial=LONG_AGO)
         witnesses = witnesses.joined(past.doubted.keep(past.doubted.times <= last))
-        newest, witnesses = clock.confirmed(witnesses, past.users, past.newest)
+        newest, witnesses = clock.confirmed(witnesses, past.users, window, past.newest)
         if arrived is not None:
             # The real time is a witness of what has only just happened.
             is_fresh = np.abs(events.times - arrived) <= clock.ticks(WITNESS_SECONDS)
@@ -391,8 +396,26 @@ class Clock(NamedTuple):
             times = np.where(is_believed, times, instead).astype(times.dtype)
         return Judgement(clock, newest, witnesses, is_believed, times)
 
+    def witness_window(self, times: np.ndarray) -> float:
+        """Returns how far past its witnesses a time is still confirmed.
+
+        Args:
+            times: The times of the log's events, user by user.
+        """
+        if self.day is None:
+            return 0
+        is_known = times > LONG_AGO
+        is_known[1:] &= times[1:] != times[:-1]  # a basket counts once
+        known = times[is_known]
+        if len(known) < MIN_EVENTS_TO_JUDGE:
+            return self.ticks(WITNESS_SECONDS)
+        # The usual gap is that of the newer half, without the very newest, which may be wrong.
+        first, last = np.quantile(_sample(known), [0.5, 0.95], method="lower").tolist()
+        usual_gap = (last - first) / (0.45 * len(known))
+        return max(self.ticks(WITNESS_SECONDS), int(WITNESS_GAPS * usual_gap))
+
     def confirmed(
-        self, events: UserTimes, users: int, newest: float = LONG_AGO
+        self, events: UserTimes, users: int, window: float, newest: float = LONG_AGO
     ) -> tuple[float, UserTimes]:
         """Returns the latest time of these events that enough users confirm, or `newest` if later.
 
@@ -402,6 +425,7 @@ class Clock(NamedTuple):
         Args:
             events: Believed events.
             users: How many users the log has.
+            window: Its `witness_window`.
             newest: The time that is confirmed already.
 
         Returns:
@@ -415,8 +439,7 @@ class Clock(NamedTuple):
             is_other &= events.users != events.users[leaders[-1]]
         needed = 1 if self.day is None else _at_most_half(WITNESSES, users)
         if leaders and (len(leaders) >= needed or newest == LONG_AGO):
-            limit = events.times[leaders[:needed][-1]].item()
-            limit += self.ticks(WITNESS_SECONDS) if self.day else 0
+            limit = events.times[leaders[:needed][-1]].item() + window
             newest = max(newest, events.times[events.times <= limit].max().item())
         is_kept = events.times > newest
         is_kept[leaders] = True
@@ -513,8 +536,12 @@ def start_of(times: np.ndarray | None, least_events: int = 1) -> float | None:
     known = None if times is None else times[times > LONG_AGO]
     if known is None or len(known) < least_events:
         return None
-    sample = known[:: 1 + len(known) // 10**6]
-    return float(np.quantile(sample, 0.001, method="lower"))
+    return float(np.quantile(_sample(known), 0.001, method="lower"))
+
+
+def _sample(times: np.ndarray) -> np.ndarray:
+    """Returns at most a million of the times, which is plenty for a quantile."""
+    return times[:: 1 + len(times) // 10**6]
 
 
 def _at_most_half(wanted: int, users: int) -> int:

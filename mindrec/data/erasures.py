@@ -72,12 +72,21 @@ class Erasure(NamedTuple):
             return False
         if _CALENDAR.is_possible(self.time) and not _CALENDAR.is_possible(moment):
             return False
-        # Only the erasure of a current log reaches to when it was made, give or take a minute.
-        is_current = (unix_nanoseconds(self.time) or 0) > (self.erased_at - 60) * 10**9
-        if is_current and isinstance(moment, str) and not has_zone:
+        if self.is_current and isinstance(moment, str) and not has_zone:
             # The date may be in local time, and so look later than it is.
             return is_later(moment, self.erased_at + ZONE_SECONDS)
         return True
+
+    def precedes(self, moment: Time) -> bool:
+        """Says whether an event happened after the erasure was made, in whichever time zone."""
+        if unix_nanoseconds(moment) is None or is_later(moment, time.time() + ZONE_SECONDS):
+            return False
+        return is_later(moment, self.erased_at + ZONE_SECONDS)
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it reaches to when it was made, give or take a minute, as for a current log."""
+        return (unix_nanoseconds(self.time) or 0) > (self.erased_at - 60) * 10**9
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,11 +147,13 @@ class Erasures:
         )
 
     def reaching(self, until: Time) -> "Erasures":
-        """Extends each erasure to this time, if it ends earlier."""
-        return Erasures.of_rows(
-            (key, digest, erasure._replace(time=latest([erasure.time, until])))
+        """Extends each erasure to this time, unless it reaches to when it was made already."""
+        until_now = Erasures.of_rows(
+            (key, digest, erasure._replace(time=until))
             for key, digest, erasure in self
+            if not erasure.is_current
         )
+        return self | until_now
 
     def reaching_each(self, ends: Mapping[Any, Time]) -> "Erasures":
         """Extends the erasures of some users, by id, each to a time of its own."""

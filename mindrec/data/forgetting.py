@@ -12,15 +12,13 @@ from mindrec.data.times import Time, latest
 
 
 def covering(erasures: Erasures, log: Interactions) -> Erasures:
-    """Extends each erasure over all that the log holds of its user.
-
-    This is for a log that had its events before the erasure was made, whatever their times say.
-    """
+    """Extends each erasure over what the log holds of its user, but what surely happened later."""
     ends = {}
-    for user in erasures.find(log.users.ids):
+    for user, erasure in erasures.find(log.users.ids).items():
         tables = (getattr(log, name) for name in TABLES)
-        times = [time for table in tables for time in _times_of(log, _row(table, user))]
-        ends[log.users.ids[user]] = latest(time for time in times if log.clock.is_possible(time))
+        times = (time for table in tables for time in _times_of(log, _row(table, user)))
+        possible = (time for time in times if log.clock.is_possible(time, log.newest))
+        ends[log.users.ids[user]] = latest(time for time in possible if not erasure.precedes(time))
     return erasures.reaching_each(ends)
 
 

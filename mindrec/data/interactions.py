@@ -13,7 +13,6 @@ from mindrec.data.batch import Events, Labels
 from mindrec.data.clock import (
     LONG_AGO,
     MIN_EVENTS_TO_JUDGE,
-    WITNESS_SECONDS,
     Clock,
     Judgement,
     Past,
@@ -33,6 +32,7 @@ from mindrec.data.merging import (
 )
 from mindrec.data.overlay import Patch, Patched, with_rows
 from mindrec.data.sequences import LEARNED, LIFTED, UNTIMED, Sequences, stable_order
+from mindrec.data.times import Time
 from mindrec.errors import DataError, warn
 
 MAX_KINDS = 64
@@ -210,6 +210,15 @@ class Interactions:
         """Adds erasures, whose users the log must not hold any more."""
         return self._changed(erasures=self.erasures | erasures)
 
+    def confirming(self, reached: Time) -> "Interactions":
+        """Moves the clock to the last event that is confirmed by a time known to have passed."""
+        times, _ = self.clock.read_times(np.array([reached], object))
+        if times is None or times[0] <= self.newest:
+            return self
+        ahead = self._witnesses.times
+        ahead = ahead[ahead <= times[0].item() + self._witness_window]
+        return self._changed(newest=max([self.newest, *ahead.tolist()]))
+
     def keeping(self, is_kept: np.ndarray, until: float = LONG_AGO) -> "Interactions":
         """Keeps only some events of the histories, and sets the clock back to what they confirm.
 
@@ -221,7 +230,9 @@ class Interactions:
         last = np.asarray(log.histories.times).max().item()
         events = log._timed_events(LONG_AGO)
         events = events.keep(events.times <= max(last, until))
-        newest = self.clock.confirmed(events, len(self.users))[0] if len(events.times) else last
+        newest = last
+        if len(events.times):
+            newest, _ = self.clock.confirmed(events, len(self.users), self._witness_window)
         return replace(log, newest=min(newest, self.newest))
 
     def all_learned(self) -> "Interactions":
@@ -450,6 +461,7 @@ class Interactions:
         changed = replace(self, **changes)
         # The start is measured again whenever the histories have been rebuilt anyway.
         kept = ["counts", "_witnesses", "_shown_clock"]
+        kept += ["_witness_window"] if changed.clock == self.clock else []
         kept += ["_start"] if isinstance(changed.histories, Patched) else []
         cached = {name: vars(self).get(name) for name in kept}
         vars(changed).update({name: value for name, value in cached.items() if value is not None})
@@ -556,14 +568,20 @@ class Interactions:
         shown = timed_after(self.impressions, self._witnesses_since)
         return self._confirmed_shown(shown, self.newest)
 
+    @cached_property
+    def _witness_window(self) -> float:
+        """It goes by the learned events alone, which are the same however later ones arrive."""
+        times = self.histories.times
+        learned = _NO_ROWS if times is None else times[self.histories.marked(LEARNED)]
+        return self.clock.witness_window(learned)
+
     @property
     def _witnesses_since(self) -> float:
-        if self.clock.day is None or self.newest == LONG_AGO:
-            return self.newest
-        return self.newest - self.clock.ticks(WITNESS_SECONDS)
+        return max(self.newest - self._witness_window, LONG_AGO)
 
     def _confirmed_shown(self, shown: UserTimes, until: float) -> tuple[float, UserTimes]:
-        return self.clock.confirmed(self.clock.until_now(shown), len(self.users), until)
+        shown = self.clock.until_now(shown)
+        return self.clock.confirmed(shown, len(self.users), self._witness_window, until)
 
     def _timed_events(self, since: float) -> UserTimes:
         return timed_after(self.histories, since).joined(timed_after(self.negatives, since))
@@ -583,7 +601,14 @@ class Interactions:
         # Only events after a long gap need the doubted ones, which are slow to find in a large log.
         misdated = self.misdated if self.clock.may_follow_gap(events, self.newest) else None
         doubted = timed_after(misdated, self.newest)
-        past = Past(self.newest, self._start, len(self.users), self._witnesses, doubted)
+        past = Past(
+            self.newest,
+            self._start,
+            len(self.users),
+            self._witness_window,
+            self._witnesses,
+            doubted,
+        )
         judgement = self.clock.judge(past, events, None if arrivals is None else arrivals[is_timed])
         # A site's visitors can't mend their clocks, so only a frame's rows are worth a warning.
         is_doubted = ~judgement.is_believed

@@ -13,10 +13,10 @@ from mindrec.models.recommender import Recommender
 def newest_trained(model: Model) -> float:
     """Return the time of the newest event that can't be taken out of a model again."""
     interactions = model.engine.interactions
-    if not isinstance(model, Recommender):
-        return interactions.newest
     histories = interactions.histories
-    times = np.asarray(histories.times)[histories.marked(LEARNED)]
+    times = np.asarray(histories.times)
+    if isinstance(model, Recommender):
+        times = times[histories.marked(LEARNED)]
     return times.max().item() if len(times) else interactions.newest
 
 

@@ -79,29 +79,30 @@ def load_model(
     """
     folder = model_folder(path)
 
-    def read(contents: Contents) -> tuple[Manifest, Stored, Cursor]:
+    def read(contents: Contents) -> tuple[Contents, Manifest, Stored]:
         fields = contents.version(version)
         files = contents.files_of(fields)
         snapshot = contents.attributes(), contents.erasures()
         stored = model_files.read_version(fields, files, *snapshot, device)
         kind = index or stored.index_kind
         stored = Stored(stored.engine.indexed(kind, files.get(INDEX)), stored.requested, kind)
-        return fields, stored, contents.snapshot_cursor
+        return contents, fields, stored
 
-    fields, stored, snapshot_cursor = read_contents(folder, read)
+    contents, fields, stored = read_contents(folder, read)
     if not (folder / MANIFEST).exists():
         warn(
             f"{folder / MANIFEST} is lost, so its copy was used: save the model there to repair "
             "the folder"
         )
-    position = Position(events_cursor(fields), snapshot_cursor)
+    position = Position(events_cursor(fields), contents.snapshot_cursor)
     notes = replace(stored.engine.notes, position=position, version=fields["version"])
     engine = migrations.with_unmoved_events(replace(stored.engine, notes=notes), folder)
 
     def applied(engine: Engine, source: Store) -> Engine:
         changes = source.changes_since(engine.notes.position)
         # A save that was cut off may have left erasures that the snapshot's cursor has passed.
-        return facts.apply_changes(engine, changes, erasures=source.erasures())
+        erasures = source.erasures()
+        return facts.apply_changes(engine, changes, erasures=erasures, reached=contents.newest())
 
     with (
         nullcontext(store) if isinstance(store, Store) else facts.open_store(folder, store) as main

@@ -17,7 +17,6 @@ from mindrec.data.batch import Batch, Events
 from mindrec.data.cells import Cells, parse_type
 from mindrec.data.clock import DAY
 from mindrec.data.erasures import Erasures
-from mindrec.data.times import Time, latest
 from mindrec.errors import DataError
 from mindrec.notes import Cursor, Position
 from mindrec.storage import tables
@@ -30,6 +29,7 @@ from mindrec.storage.transaction import (
     append_events,
     append_impressions,
     as_erasures,
+    delete_erased,
     event_rows,
     insert_live,
     last_received_before,
@@ -188,25 +188,18 @@ class Store:
             return read_erasures(reading, 0) if reading else Erasures()
 
     def erase(self, erasures: Erasures) -> tuple[Erasures, set[str]]:
-        """Stores salted erasures, and deletes every row about those users.
+        """Stores salted erasures, and deletes those users' rows but any that surely came later.
 
         Returns:
             The erasures, extended to cover the deleted events, and the users who had rows.
         """
         with self._writing() as writing:
             users: set[str] = set()
-            times: list[Time] = []
             for table in (tables.events, tables.impressions, tables.lists):
-                query = sa.select(table.c.user_id).distinct().where(table.c.user_id.is_not(None))
-                ids = list(writing.connection.scalars(query))
-                erased = [ids[place] for place in erasures.find(ids)]
-                users.update(erased)
-                if "time" in table.c:
-                    times += [row.time for row in writing.where_in(table.c.user_id, erased)]
-                for part in parts(erased, ROWS_PER_STATEMENT):
-                    writing.connection.execute(table.delete().where(table.c.user_id.in_(part)))
-            # A server must drop what it took of these events, even if they are past the clock.
-            erasures = erasures.reaching(latest(times))
+                ends = delete_erased(writing, table, erasures)
+                users.update(ends)
+                # A server must drop what it took of these rows, even if they are past the clock.
+                erasures = erasures.reaching_each(ends)
             earlier = writing.where_in(tables.erasures.c.digest, [row[1] for row in erasures])
             erasures |= as_erasures(earlier)
             revision = writing.take_revisions()

@@ -24,6 +24,7 @@ import sqlalchemy as sa
 from mindrec.data.batch import NO_EVENTS, Events
 from mindrec.data.cells import Cells, parse_type
 from mindrec.data.erasures import Erasure, Erasures, Key
+from mindrec.data.times import Time, latest
 from mindrec.notes import Cursor
 from mindrec.storage import tables
 
@@ -255,6 +256,27 @@ def _set_repeat_keys(rows: list[dict[str, Any]], identity: tuple[str, ...]) -> N
             copies[text] += 1
             numbered = f"{text}{copies[text]}".encode()
             row["repeat_key"] = hashlib.blake2b(numbered, digest_size=12).hexdigest()
+
+
+def delete_erased(writing: Transaction, table: sa.Table, erasures: Erasures) -> dict[str, Time]:
+    """Deletes erased users' rows, and returns the latest time of each user's deleted ones.
+
+    A `forget` in Python may be saved long after it was made. What happened since then stays.
+    """
+    query = sa.select(table.c.user_id).distinct().where(table.c.user_id.is_not(None))
+    ids = list(writing.connection.scalars(query))
+    erased = {ids[place]: erasure for place, erasure in erasures.find(ids).items()}
+    (key,) = table.primary_key
+    ends: dict[str, Time] = {}
+    unwanted = []
+    for row in writing.where_in(table.c.user_id, list(erased)):
+        moment = row.time if "time" in table.c else None
+        if not erased[row.user_id].precedes(moment):
+            unwanted.append(getattr(row, key.name))
+            ends[row.user_id] = latest([ends.get(row.user_id), moment])
+    for part in parts(unwanted, ROWS_PER_STATEMENT):
+        writing.connection.execute(table.delete().where(key.in_(part)))
+    return ends
 
 
 def last_received_before(reading: Transaction, limit: float) -> int:

@@ -157,6 +157,10 @@ class Contents:
             return Erasures()
         return model_files.read_erasures(self.read(self.snapshot[ERASURES]))
 
+    def newest(self) -> Time:
+        """Returns the latest time that the clock of any kept version has reached."""
+        return latest(clock_of(each).written(each["newest"]) for each in self.versions.values())
+
     def erasure_time(self) -> Time:
         """Returns a time that covers the events of every kept version."""
         return latest(

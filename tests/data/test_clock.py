@@ -1,9 +1,13 @@
 """Units and durations, and wrong dates that must not move the clock."""
 
+import time
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from mindrec import ConfigError, DataError, MindrecWarning, Recommender
 from mindrec.data.batch import Events
@@ -50,7 +54,7 @@ def days_moved(log, form):
 @pytest.mark.parametrize(("form", "wrong"), WRONG)
 def test_a_wrong_date_is_named_and_changes_nothing_else(form, wrong):
     clean = Interactions.of(month(form))
-    night = events(form, [1, 2, 77], [END + DAY, END + 5, wrong], item=9)
+    night = events(form, [1, 2, 77], [END + DAY // 4, END + 5, wrong], item=9)
     with pytest.warns(MindrecWarning, match="1 event is dated far past.*user 77, item 9"):
         merged = clean.merge(Events.of_frame(night))
         again = merged.interactions.merge(Events.of_frame(night))
@@ -58,7 +62,7 @@ def test_a_wrong_date_is_named_and_changes_nothing_else(form, wrong):
         refitted = fitted.merge(Events.of_frame(night))
     assert (merged.new, again.new, refitted.new) == (3, 0, 0)
     for log in (merged.interactions, fitted):
-        assert log.span / (log.clock.day or DAY) == 31
+        assert log.span / (log.clock.day or DAY) == 30.25
         assert log.histories.times.max() == log.newest
         assert log.histories[log.users.codes([77])[0]].tolist() == log.items.codes([9]).tolist()
 
@@ -203,3 +207,66 @@ def test_a_saved_model_recognises_a_misdated_row_and_keeps_its_unit(fit_small, t
     assert sum("dated far past" in str(each.message) for each in caught) == 2
     assert (log.histories.event_count, log.newest) == (303, END + 5)
     assert log.duration("1d", "x") == DAY
+
+
+def merged(log, *frames):
+    for frame in frames:
+        log = log.merge(Events.of_frame(frame)).interactions
+    return log
+
+
+@pytest.mark.parametrize("form", ["dates", "unix"])
+def test_the_clock_moves_once_enough_users_confirm_a_time(form):
+    log = merged(Interactions.of(month(form)), events(form, [1] * 30, END + 4 * DAY))
+    assert days_moved(log, form) == 0
+    log = merged(log, events(form, [2], END + 3 * DAY))
+    assert days_moved(log, form) == 0
+    log = merged(log, events(form, [3], END + 2 * DAY))
+    assert days_moved(log, form) == 2
+
+
+def test_in_a_quiet_log_one_event_after_a_usual_gap_moves_the_clock():
+    late = events("unix", [1], END + DAY // 8)
+    assert days_moved(merged(Interactions.of(month("unix")), late), "unix") == 1 / 8
+    busy = events("unix", np.arange(3001) % 50, END - np.arange(3001))
+    assert merged(Interactions.of(busy), late).newest == START + END
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 3 * DAY)), min_size=1), st.randoms())
+def test_the_clock_does_not_depend_on_order_or_batches(rows, random):
+    def frame(rows):
+        users, seconds = np.array(rows).T
+        return events("unix", users, END + seconds)
+
+    log = Interactions.of(month("unix"))
+    one_by_one = [frame([row]) for row in random.sample(rows, len(rows))]
+    assert merged(log, *one_by_one).newest == merged(log, frame(rows)).newest
+
+
+def current_log(hours_ahead=0):
+    now = int(time.time()) - START
+    seconds = now + 3600 * hours_ahead - 60 * np.arange(1, 301)
+    return Interactions.of(events("unix", np.arange(300) % 50, seconds)), START + now
+
+
+def test_a_live_event_from_the_future_counts_at_its_arrival_and_only_once():
+    log, now = current_log()
+    live = Events.of_live(["7"], ["3"], [now + 3600], [True], arrivals=[now - 30])
+    first = log.merge(live)
+    assert first.added.times.tolist() == [now - 30]
+    assert first.interactions.newest == log.newest
+    assert first.interactions.merge(live).new == 0
+
+
+def test_on_a_current_log_one_fresh_event_moves_the_clock():
+    log, now = current_log(hours_ahead=-5)
+    assert merged(log, events("unix", [1], now - START)).newest == now
+
+
+def test_a_log_in_local_time_keeps_its_times_and_a_few_fast_clocks_do_not_pass_for_one():
+    local, now = current_log(hours_ahead=9)
+    assert (local.clock.is_local, local.newest) == (True, now + 9 * 3600 - 60)
+    log, now = current_log()
+    with pytest.warns(MindrecWarning, match="4 events are dated"):
+        log = merged(log, events("unix", range(4), now - START + 9 * 3600))
+    assert (log.clock.is_local, log.newest) == (False, now - 60)

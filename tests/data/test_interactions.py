@@ -177,8 +177,8 @@ def test_records_are_merged_alike_together_or_one_by_one(clicks):
         singly = singly.merge(live_table([record])).interactions
     user = np.array([1])
     tables = [each.histories.take(user) for each in (singly, together)]
-    first, *others = ([column.tolist() for column in table.columns] for table in tables)
-    assert others == [first, first]
+    first, second = ([column.tolist() for column in table.columns] for table in tables)
+    assert first == second
 
 
 def test_binary_ids_get_a_readable_form():

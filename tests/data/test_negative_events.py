@@ -72,11 +72,13 @@ def test_an_item_is_rejected_while_its_last_event_is_negative(clicks, timed, ran
     columns = COLUMNS if timed else ["user_id", "item_id", "event"]
     log = Interactions.of(frame(*first)[columns], negative_events="dislike")
     # With times, events may come in any order, and twice.
-    arrivals = random.sample(rows, len(rows)) + rows[:3] if timed else rows
+    arrivals = random.sample(rows, len(rows)) if timed else rows
     while arrivals:
         count = random.randint(1, 3)
         log = log.merge(Events.of_frame(frame(*arrivals[:count])[columns])).interactions
         arrivals = arrivals[count:]
+    if timed:
+        log = log.merge(Events.of_frame(frame(*rows[:3]))).interactions
     expected = {item for item, is_negative in dict(clicks).items() if is_negative}
     assert set(log.rejected(np.array([0]))[0]) == expected
     assert log.histories.event_count == 3 + sum(not is_negative for _, is_negative in clicks)

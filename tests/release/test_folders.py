@@ -105,3 +105,10 @@ def test_the_versions_and_facts_of_format_3(tmp_path):
     with pytest.warns(MindrecWarning):
         model.update(pd.DataFrame(old_event)).save(folder)
     assert Recommender.load(folder).user_vectors([5], on_unknown="ignore").empty
+
+
+def test_a_version_of_format_2_lists_the_same_after_a_newer_one_is_saved_beside_it(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-2-shop" / "model", tmp_path / "model")
+    before = shop_lists(Recommender.load(folder, device="cpu"))
+    Recommender.load(folder, device="cpu").update(epochs=1, on_worse="ignore").save(folder)
+    pd.testing.assert_frame_equal(shop_lists(Recommender.load(folder, version=1)), before)

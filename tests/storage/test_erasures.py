@@ -231,3 +231,24 @@ def test_a_current_log_is_erased_up_to_the_present():
     until = Clock("numbers").recognising(now).erasure_time(now - 86_400)
     events = pd.DataFrame({"user_id": 17, "timestamp": [now - 60, now + 60]})
     assert Erasures.of_users([17], until).filter_events(events).index.tolist() == [1]
+
+
+@pytest.mark.parametrize("hours_ahead", [0, 9, 14])
+def test_the_last_hours_stay_out_of_a_log_in_local_time(fit_small, small, tmp_path, hours_ahead):
+    now = pd.Timestamp(time.time_ns()) + pd.Timedelta(hours=hours_ahead)
+    # The file ends last night, so nothing in it shows that its times are ahead of UTC.
+    ages = pd.to_timedelta(small.events["timestamp"].max() - small.events["timestamp"], "s")
+    events = small.events.assign(timestamp=now - pd.Timedelta(hours=20) - ages)
+    fit_small(events, epochs=1).save(tmp_path)
+    saving.forget_users(tmp_path, [7])
+    tonight = pd.DataFrame({"user_id": [7], "item_id": 1, "timestamp": now - pd.Timedelta("1min")})
+    assert history(load(tmp_path).remember(tonight), 7) == []
+
+
+def test_a_forget_during_a_fit_covers_events_that_only_the_fit_has(folder, named, data, fit):
+    model = copy.copy(named)
+    events = pd.concat([data.events, click(named, 60)])
+    model.fit(events, on_epoch=lambda _: saving.forget_users(folder, [USER]))
+    model.save(folder)
+    assert places_that_hold("brien", folder) == []
+    assert history(load(folder).remember(events), USER) == []

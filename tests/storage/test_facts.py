@@ -397,3 +397,18 @@ def test_the_waiting_events_of_format_2_count_once_after_they_reach_the_store(fo
 def test_the_waiting_events_of_format_2_can_be_set_aside(format_2):
     assert facts.set_aside(format_2, load(format_2).engine) == 1
     assert history(load(format_2), 77) == []
+
+
+def test_a_withdrawal_outlives_a_fit_in_python(saved, small):
+    model = load(saved).set_items(WITHDRAWAL).fit(small.events, on_epoch=lambda _: True)
+    assert not is_listed(model, 7)
+    model.save(saved)
+    assert not is_listed(load(saved), 7)
+
+
+def test_a_value_that_this_process_already_holds_is_written_all_the_same(saved):
+    facts.set_items(saved, [WITHDRAWAL])
+    model = load(saved)
+    facts.set_items(saved, [WITHDRAWAL.assign(available=True)])
+    model.set_items(WITHDRAWAL).save(saved)
+    assert not is_listed(load(saved), 7)
