@@ -1,5 +1,6 @@
 import copy
 import functools
+import gc
 import hashlib
 import http.server
 import os
@@ -22,6 +23,7 @@ from hypothesis import HealthCheck, settings
 from threadpoolctl import threadpool_limits
 
 import mindrec
+from tests.forked import Forked
 
 pytest_plugins = ["tests.storage.postgres"]
 
@@ -43,6 +45,11 @@ def pytest_configure(config):
     # The variable comes too late for the libraries that this process has already loaded.
     torch.set_num_threads(1)
     threadpool_limits(1)
+
+
+def pytest_collection_finish():
+    """Collect garbage less often: each full pass walks all the objects of torch and pandas."""
+    gc.set_threshold(50_000)
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -195,17 +202,8 @@ def run_page(cli, tmp_path, monkeypatch):
         )
         if arguments[0] == "serve":
             port = [] if "--port" in arguments else ["--port", "0"]
-            command = [
-                sys.executable,
-                "-m",
-                program,
-                *(word for word in arguments if word != "&"),
-                *port,
-            ]
-            server = running.enter_context(
-                subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-            )
-            running.callback(server.kill)
+            words = [word for word in arguments if word != "&"]
+            server = running.enter_context(Forked(program, *words, *port))
             assert any("serving on" in line for line in server.stderr)
         elif program == "curl":
             assert subprocess.check_output([program, *arguments]).startswith(b"{")

@@ -1,8 +1,5 @@
 import argparse
-import os
 import re
-import subprocess
-import sys
 from contextlib import ExitStack, contextmanager
 
 import httpx
@@ -12,6 +9,7 @@ from fastapi.testclient import TestClient
 
 from mindrec.cli import deploy
 from mindrec.serving import service
+from tests.forked import Forked
 
 
 @pytest.fixture(scope="session")
@@ -76,24 +74,15 @@ def server_process(tmp_path_factory):
 
     @contextmanager
     def start(folder, *flags, setup=""):
-        code = f"import sys, mindrec.cli\n{setup}\nsys.exit(mindrec.cli.main())"
-        command = [sys.executable, "-c", code, "serve", "--model", folder]
-        command += ["--port", "0", "--device", "cpu", *flags]
+        command = ["mindrec", "serve", "--model", folder, "--port", 0, "--device", "cpu", *flags]
         # A server that is killed leaves its temporary files behind.
         scratch = str(tmp_path_factory.mktemp("server"))
-        environment = os.environ | {"MINDREC_API_KEY": "sesame", "TMPDIR": scratch}
-        with subprocess.Popen(
-            command, stderr=subprocess.PIPE, text=True, env=environment
-        ) as process:
-            try:
-                line = next(line for line in process.stderr if "serving on" in line)
-                url = re.search(r"http://127\.0\.0\.1:\d+", line)[0]
-                headers = {"X-API-Key": "sesame"}
-                with httpx.Client(
-                    base_url=url, headers=headers, timeout=60, trust_env=False
-                ) as client:
-                    yield client, process
-            finally:
-                process.kill()
+        variables = {"MINDREC_API_KEY": "sesame", "TMPDIR": scratch}
+        with Forked(*command, setup=setup, variables=variables) as process:
+            line = next(line for line in process.stderr if "serving on" in line)
+            url = re.search(r"http://127\.0\.0\.1:\d+", line)[0]
+            headers = {"X-API-Key": "sesame"}
+            with httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False) as client:
+                yield client, process
 
     return start

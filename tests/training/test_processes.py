@@ -1,18 +1,18 @@
 """Real training processes: killed, interrupted, and run side by side."""
 
 import json
+import os
 import signal
 import socket
-import subprocess
-import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 import pytest
 import torch
 
 from mindrec import Recommender, demo_data
+from tests.forked import Forked
 
 SETTINGS = [
     "--data",
@@ -44,35 +44,8 @@ def start(monkeypatch, tmp_path):
     monkeypatch.setenv(
         "GLOO_SOCKET_IFNAME", next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
     )
-    processes = []
-
-    def launch(out, *options, launcher=()):
-        command = [
-            sys.executable,
-            *(["-m", *launcher] if launcher else []),
-            "-m",
-            "mindrec.train",
-            *SETTINGS,
-            "--out",
-            out,
-            *options,
-        ]
-        processes.append(
-            psutil.Popen(
-                command,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-            )
-        )
-        return processes[-1]
-
-    yield launch
-    for process in processes:
-        if process.poll() is None:
-            for each in [*process.children(recursive=True), process]:
-                each.kill()
+    with ExitStack() as running:
+        yield lambda *command: running.enter_context(Forked(*command))
 
 
 def wait_for_checkpoint(out, process):
@@ -85,15 +58,14 @@ def wait_for_checkpoint(out, process):
 
 def test_a_killed_then_interrupted_run_resumes_to_the_same_model(start, cli, tmp_path):
     out = tmp_path / "broken"
-    process = start(out)
+    process = start("mindrec.train", *SETTINGS, "--out", out)
     wait_for_checkpoint(out, process)
     process.kill()
-    process.wait()
-    process = start(out, "--resume")
+    process = start("mindrec.train", *SETTINGS, "--out", out, "--resume")
     next(line for line in process.stderr if line.startswith("epoch"))
-    process.send_signal(signal.SIGINT)
-    assert "--resume continues" in process.communicate()[1]
-    assert process.returncode == 130
+    os.kill(process.pid, signal.SIGINT)
+    assert process.wait() == 130
+    assert "--resume continues" in process.stderr.read()
     assert len(Recommender.load(out).recommend([1])) == 10
     assert "resuming" in cli("train", *SETTINGS, "--out", out, "--resume")[2]
     cli("train", *SETTINGS, "--out", tmp_path / "whole")
@@ -110,15 +82,13 @@ def test_two_machines_survive_a_kill_and_match_one(start, cli, tmp_path):
         endpoint = f"127.0.0.1:{listener.getsockname()[1]}"
     out = tmp_path / "two"
     launcher = [*TORCHRUN, endpoint, "--nnodes", "2", "--max-restarts", "3"]
-    agents = [start(out, launcher=launcher) for _ in range(2)]
+    agents = [start(*launcher, "-m", "mindrec.train", *SETTINGS, "--out", out) for _ in range(2)]
     wait_for_checkpoint(out, agents[0])
-    agents[1].children()[-1].kill()
-    with ThreadPoolExecutor() as pool:
-        printed, log = map(
-            "".join,
-            zip(*pool.map(lambda agent: agent.communicate(timeout=200), agents), strict=True),
-        )
-    assert [agent.returncode for agent in agents] == [0, 0], log
+    psutil.Process(agents[1].pid).children()[-1].kill()
+    statuses = [agent.wait() for agent in agents]
+    printed = "".join(agent.stdout.read() for agent in agents)
+    log = "".join(agent.stderr.read() for agent in agents)
+    assert statuses == [0, 0], log
     assert "resuming at step" in log
     assert log.count("epoch 5: loss") == 1
     two = json.loads(printed)
@@ -152,16 +122,7 @@ with distributed.joined_group(torch.device("cpu")) as workers:
 def test_two_workers_exchange_rows_and_keep_the_same_weights(start, tmp_path):
     script = tmp_path / "side_by_side.py"
     script.write_text(SIDE_BY_SIDE)
-    command = [
-        sys.executable,
-        "-m",
-        *TORCHRUN,
-        "127.0.0.1:0",
-        "--nproc-per-node",
-        "2",
-        script,
-        tmp_path,
-    ]
-    subprocess.run(command, check=True, timeout=200)
+    agent = start(*TORCHRUN, "127.0.0.1:0", "--nproc-per-node", 2, script, tmp_path)
+    assert agent.wait() == 0, agent.stderr.read()
     first, second = (Recommender.load(tmp_path / rank).engine.table for rank in "01")
     assert first.equal(second)
