@@ -17,6 +17,7 @@ import pandas as pd
 import torch
 
 import mindrec
+from mindrec.metrics import student_interval
 
 LOGS = {
     "ml-1m": "ml-1m/ratings.csv.gz",
@@ -116,14 +117,15 @@ def leave_one_out(events: pd.DataFrame) -> tuple[pd.DataFrame, mindrec.Holdout, 
 
 def with_margin(values: pd.Series, digits: int = 3) -> str:
     """The mean, and half the width of its 95% interval."""
-    return f"{values.mean():.{digits}f} ±{1.96 * values.sem():.{digits}f}"
+    low, high = student_interval(values.dropna().to_numpy(float))
+    return f"{values.mean():.{digits}f} ±{(high - low) / 2:.{digits}f}"
 
 
 def gain(ours: pd.Series, theirs: pd.Series) -> str:
     """The paired difference as a share of `theirs`, with its 95% interval."""
     differences = (ours - theirs).dropna() / theirs.mean()
-    mean, margin = differences.mean(), 1.96 * differences.sem()
-    return f"{mean:+.1%} ({mean - margin:+.1%} to {mean + margin:+.1%})"
+    low, high = student_interval(differences.to_numpy(float))
+    return f"{differences.mean():+.1%} ({low:+.1%} to {high:+.1%})"
 
 
 def run_parts(

@@ -19,7 +19,8 @@ from capsnet_core.runtime.files import replacing, require_writable
 log = logging.getLogger(__name__)
 
 URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
-# Digests of the unpacked bytes, since mirrors differ in their gzip wrappers.
+# Digests of the unpacked bytes, since mirrors differ in their gzip wrappers. So pooch, which
+# hashes the file as it comes, can't check them.
 MD5 = {
     "train-images-idx3-ubyte.gz": "6bbc9ace898e44ae57da46a324031adb",
     "train-labels-idx1-ubyte.gz": "a25bea736e30d166cdddb491f175f624",

@@ -55,6 +55,7 @@ def rate_interval(successes: np.ndarray, trials: np.ndarray) -> tuple[float, flo
     size = float(len(trials))
     if variance > 0:
         size = min(rate * (1 - rate) / variance, float(trials.sum()))
+    # scipy has this interval only for whole numbers of trials and successes.
     z = float(stats.norm.ppf(0.975))
     centre = rate + z**2 / (2 * size)
     margin = z * math.sqrt(rate * (1 - rate) / size + (z / (2 * size)) ** 2)

@@ -7,6 +7,7 @@ import time
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import mindrec
 from mindrec.evaluation.intervals import rate_interval
@@ -103,6 +104,18 @@ def test_equal_arms_differ_in_about_one_run_of_twenty(share):
     rng = np.random.default_rng(0)
     rows = [_compared(*draw(rng, 1000, share, 0)) for _ in range(1000)]
     assert 0.025 < np.mean([row["low"] > 0 or row["high"] < 0 for row in rows]) < 0.065
+
+
+@pytest.mark.parametrize("clicks", [0, 40])
+def test_a_rates_interval_is_scipys_where_all_users_agree(clicks):
+    expected = stats.binomtest(clicks, 40).proportion_ci(method="wilson")
+    assert rate_interval(np.full(40, clicks / 40), np.ones(40)) == pytest.approx(expected)
+
+
+def test_a_rates_interval_counts_a_users_equal_trials_as_one():
+    clicked = np.arange(2000) < 100
+    expected = stats.binomtest(100, 2000).proportion_ci(method="wilson")
+    assert rate_interval(5.0 * clicked, np.full(2000, 5)) == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_rates_interval_holds_it_95_times_in_100():
