@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 import mindrec
+from mindrec.models.baselines import live
 
 DOCS = Path(__file__).parents[2] / "docs"
 # The releases that recorded the examples of each page in RUNNABLE, under the page's name.
@@ -49,16 +50,17 @@ def folders_to_run(*names):
 
 
 def shorten_training(monkeypatch):
-    """Shrink the demo log, and any epochs and width that an example leaves to the defaults."""
+    """Shrink the demo log, the tuning, and the sizes that an example leaves to the defaults."""
     check = mindrec.Config.__post_init__
 
     def shrink_and_check(config):
-        for name, value in {"epochs": 1, "dim": 8}.items():
+        for name, value in {"epochs": 1, "dim": 8, "window": 12, "batch_size": 512}.items():
             if getattr(config, name) is None:
                 object.__setattr__(config, name, value)
         check(config)
 
     monkeypatch.setattr(mindrec.Config, "__post_init__", shrink_and_check)
+    monkeypatch.setattr(live, "TUNING_VISITS", 2 * live.MIN_TUNING_VISITS)
     monkeypatch.setitem(mindrec.demo_data.__kwdefaults__, "users", 200)
 
 

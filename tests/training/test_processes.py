@@ -12,6 +12,8 @@ import pytest
 import torch
 
 from mindrec import Recommender, demo_data
+from mindrec.evaluation import report
+from mindrec.models.baselines import tuning
 from tests.forked import Forked
 
 SETTINGS = [
@@ -19,6 +21,8 @@ SETTINGS = [
     "log.csv",
     "--dim",
     "16",
+    "--window",
+    "12",
     "--epochs",
     "5",
     "--batch-size",
@@ -44,6 +48,9 @@ def start(monkeypatch, tmp_path):
     monkeypatch.setenv(
         "GLOO_SOCKET_IFNAME", next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
     )
+    # The runs in this process are compared by their networks, which need no charts or tuning.
+    monkeypatch.setattr(report, "render_report", lambda *_: "")
+    monkeypatch.setattr(tuning, "MIN_USERS", 10**6)
     with ExitStack() as running:
         yield lambda *command: running.enter_context(Forked(*command))
 
