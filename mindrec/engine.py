@@ -25,13 +25,20 @@ from mindrec.notes import Notes
 from mindrec.ranking.activity import LazyActivity
 from mindrec.ranking.catalogue import ItemVectors, LiveCatalogue, LiveIndex
 from mindrec.ranking.diversity import diversified
-from mindrec.ranking.features import MAX_DENSE_CELLS, SHRINKAGE, ItemSignals, RankingFeatures
+from mindrec.ranking.exposure import exposure_of
+from mindrec.ranking.features.base import SHRINKAGE
+from mindrec.ranking.features.trend import Trend
+from mindrec.ranking.features.user_tastes import UserTastes
 from mindrec.ranking.listing import USERS_PER_BLOCK, allowed_pairs, make_lists
 from mindrec.ranking.pairs import top_lists, union
 from mindrec.ranking.rules import Options, Rules
-from mindrec.ranking.scorers import HotItems, NowScorer, RankingScorer, Scores, guest_ranking
+from mindrec.ranking.scorers import RankingScorer, Scores, VectorScorer
+from mindrec.ranking.shortlists import HotItems, guest_ranking
+from mindrec.ranking.signals import Items, Signals, Users
+from mindrec.ranking.sparse_rows import MAX_DENSE_CELLS
 from mindrec.ranking.tables import RowTable
 from mindrec.ranking.weights import Ranking
+from mindrec.ranking.whens import LATER, WHENS, When
 from mindrec.retrieval.choice import build_index
 from mindrec.retrieval.index import ExactIndex, Index, Lists
 
@@ -72,7 +79,7 @@ class Engine:
         stored_interests: Every user's interests, `[users, K, dim]`, which spare a request the
             network. None if they would take more than `MAX_STORED_BYTES`.
         notes: How it was made, and how far it has followed its store.
-        question: Whose weights it ranks by. Any but "later" marks another engine's `view`.
+        question: Whose weights it ranks by. Any but `LATER` marks another engine's `view`.
     """
 
     interactions: Interactions
@@ -85,7 +92,7 @@ class Engine:
     activity: LazyActivity | None = None
     stored_interests: RowTable | None = None
     notes: Notes = field(default_factory=Notes)
-    question: str = "later"
+    question: When = LATER
 
     @classmethod
     def of(
@@ -149,7 +156,7 @@ class Engine:
 
         The cost depends on those events' users, and not on the size of the log.
         """
-        activity = self.activity and self.activity.following(merged.interactions, merged.users)
+        activity = self.activity and self.activity.after(merged.interactions, merged.users)
         engine = replace(self, interactions=merged.interactions, activity=activity)
         if self.stored_interests is not None:
             engine = engine.with_stored_interests(merged.users)
@@ -162,7 +169,7 @@ class Engine:
     def after_impressions(self, merged: Merged) -> "Engine":
         """Return the engine with new impressions, at a cost that depends only on their users."""
         interactions = merged.interactions
-        activity = self.activity and self.activity.following_impressions(interactions, merged.users)
+        activity = self.activity and self.activity.after_impressions(interactions, merged.users)
         engine = replace(self, interactions=interactions, activity=activity)
         return engine.with_current_items(self.interactions.items)
 
@@ -218,44 +225,48 @@ class Engine:
     # The questions that it answers.
 
     @property
-    def answers_later(self) -> bool:
-        return self.ranking is not None
+    def day(self) -> float:
+        return self.interactions.day if self.ranking is None else self.ranking.day
 
-    @property
-    def answers_live(self) -> bool:
-        return self.ranking is not None and "live" in self.ranking.weights
+    def answers(self, when: str) -> bool:
+        return self.is_ranked(when) or not WHENS[when].is_ranked
+
+    def is_ranked(self, when: str | None) -> bool:
+        """Return whether the ranking has weights for this question."""
+        return self.ranking is not None and when in self.ranking.weights
 
     @property
     def is_live(self) -> bool:
         """Whether the catalogue has the items that are new since the last update."""
-        return self.question != "later"
+        return self.question.has_new_items
 
     def view(self, when: str | None) -> "Engine":
         """Return the engine that answers this question, which is only for asking.
 
-        For "live" and "shown" its catalogue, rules and index also have the items that are new since
-        the last update. Its `table` does not; `vectors` does.
+        If the question `has_new_items`, its catalogue, rules and index also have the items that are
+        new since the last update. Its `table` does not; `vectors` does.
         """
-        if when in ("later", self.question) or not self.ranking or when not in self.ranking.weights:
+        if when is None or when == self.question.name or not self.is_ranked(when):
             return self
-        return self._live_view if when == "live" else self._shown_view
+        if when not in self._views:
+            self._views[when] = self._view_for(WHENS[when])
+        return self._views[when]
 
     @cached_property
-    def _live_view(self) -> "Engine":
+    def _views(self) -> dict[str, "Engine"]:
+        return {}
+
+    def _view_for(self, question: When) -> "Engine":
         catalogue = self.live_catalogue
-        if self.is_live or len(catalogue.items) == len(self.table):
-            return replace(self, question="live")
+        if self.is_live or not question.has_new_items or len(catalogue.items) == len(self.table):
+            return replace(self, question=question)
         interactions = replace(
             self.interactions, items=catalogue.items, catalogue_size=len(catalogue.items)
         )
         index = LiveIndex(self.index, ItemVectors(self.table, catalogue.vectors), catalogue)
         return replace(
-            self, interactions=interactions, rules=catalogue.rules, index=index, question="live"
+            self, interactions=interactions, rules=catalogue.rules, index=index, question=question
         )
-
-    @cached_property
-    def _shown_view(self) -> "Engine":
-        return replace(self.view("live"), question="shown")
 
     # The items.
 
@@ -266,19 +277,16 @@ class Engine:
         return ItemVectors(self.table, new)
 
     @cached_property
-    def signals(self) -> ItemSignals:
-        """What the ranking knows about each item. Only an engine with a ranking has it."""
+    def signals(self) -> Signals:
+        """What the ranking knows. Only an engine with a ranking has it."""
         assert self.ranking is not None
         assert self.activity is not None
         catalogue = self.live_catalogue
         # Only a ranking that holds items without clicks back by itself may lengthen their vectors.
-        has_guard = "trend.unclicked" in self.ranking.weights[self.question].personal
+        has_guard = "trend.unclicked" in self.ranking.weights[self.question.name].personal
         lengths = catalogue.lengths if has_guard else None
-        activity = self.activity.value
         known = self.vectors, catalogue.published, lengths
-        return ItemSignals(
-            self.ranking, activity, *known, reads_impressions=self.question == "shown"
-        )
+        return Signals(self.question, self.ranking, self.activity.value, *known)
 
     @cached_property
     def placed_items(self) -> tuple[ItemVectors, Index]:
@@ -286,9 +294,9 @@ class Engine:
         to the mean taste of its users, as it gains them."""
         if not len(self.vectors.new):
             return self.vectors, self.index
-        codes = np.arange(len(self.table), self.vectors.count)
-        tastes = self.table.new_tensor(self.signals.user_tastes(codes))
-        users = self.table.new_tensor(self.signals.activity.user_counts(codes))[:, None]
+        new = Items(self.signals, np.arange(len(self.table), self.vectors.count))
+        tastes = self.table.new_tensor(self.signals[UserTastes].means(new))
+        users = self.table.new_tensor(self.signals[Trend].all_users(new))[:, None]
         vectors = ItemVectors(
             self.table, self.vectors.new * SHRINKAGE / (users + SHRINKAGE) + tastes
         )
@@ -297,23 +305,10 @@ class Engine:
 
     @cached_property
     def exposure(self) -> np.ndarray:
-        """How many chances each item of the catalogue has had, for exploration.
-
-        That is its users, plus its fair share of everyone's since it appeared, so that an item
-        which nobody takes does not stay new for ever. If more users were shown it, they count.
-        """
-        size = self.interactions.catalogue_size
+        """How many chances each item of the catalogue has had, for exploration."""
         if self.ranking is None:
             return self.interactions.counts.astype(np.float64)
-        activity = self.signals.activity
-        items = np.arange(size)
-        ages = self.signals.ages(items)
-        ages = np.where(np.isfinite(ages), np.maximum(ages, 0), 0)
-        shares = np.minimum(ages / self.ranking.span, 1)
-        exposure = activity.user_counts(items) + shares * activity.pairs / size
-        if activity.shown is None:
-            return exposure
-        return np.maximum(exposure, activity.impressions_of(items)[0][:, -1])
+        return exposure_of(Items(self.signals, np.arange(self.interactions.catalogue_size)))
 
     @property
     def category_columns(self) -> list[str]:
@@ -339,7 +334,7 @@ class Engine:
 
     @cached_property
     def _for_guests(self) -> tuple[np.ndarray, np.ndarray]:
-        return guest_ranking(self.signals, self.question)
+        return guest_ranking(self.signals)
 
     # The users.
 
@@ -393,33 +388,26 @@ class Engine:
 
     def lists(self, query: Query, options: Options) -> Lists:
         """Return each user's list, which obeys the rules and is as full as they allow."""
-        if options.when == "shown" and query.candidates is None and options.eligible is None:
+        is_unrestricted = query.candidates is None and options.eligible is None
+        if WHENS[options.when].needs_candidates and is_unrestricted:
             raise ConfigError(
-                'when="shown" orders items that are about to be shown: pass them as candidates, '
-                'or ask "live" to choose from the catalogue'
+                f'when="{options.when}" orders items that are about to be shown: pass them as '
+                'candidates, or ask "live" to choose from the catalogue'
             )
         return make_lists(self.view(options.when), query, options)
 
-    def scorer(self, query: Query, when: str) -> NowScorer:
+    def scorer(self, query: Query, when: str) -> VectorScorer:
         """Return the scorer of these users for a question, whose `view` this engine must be."""
-        if when == "now" or self.ranking is None:
-            return NowScorer(self.vectors, self.index, self.interest_vectors(query))
-        interests = self.ranking_interests(query)
-        assert when == self.question
+        if not self.is_ranked(when):
+            return VectorScorer(self.vectors, self.index, self.interest_vectors(query))
+        assert when == self.question.name
+        weights = self.signals.ranking.weights[when].personal
         passes = passes_of_users(self.interactions, query.users, query.histories)
-        features = RankingFeatures(self.signals, query.users, query.histories, passes)
-        weights = self.ranking.weights[when].personal
-        has_no_events = query.histories.lengths == 0
-        if has_no_events.any() and 0 < weights["interest.best"] < weights.get(
-            "interest.profile", 0
-        ):
-            factors = np.where(
-                has_no_events, weights["interest.profile"] / weights["interest.best"], 1
-            )
-            interests = interests * interests.new_tensor(factors)[:, None, None]
-        return RankingScorer(self.index, interests, features, self.hot_items, weights)
+        interests = self.ranking_interests(query)
+        users = Users(self.signals, weights, query.users, query.histories, passes, interests)
+        return RankingScorer(self.index, users, self.hot_items)
 
-    def scores(self, scorer: NowScorer, pairs: Sequences, options: Options) -> Scores:
+    def scores(self, scorer: VectorScorer, pairs: Sequences, options: Options) -> Scores:
         """Return the pairs' scores with any boost."""
         scores = scorer.score(pairs)
         if options.boost is not None:
@@ -436,7 +424,7 @@ class Engine:
     @torch.inference_mode()
     def rank(self, query: Query, excluded: Sequences, options: Options) -> Lists:
         step = self.users_per_block
-        if options.when == "now" or len(query) <= step:
+        if not self.is_ranked(options.when) or len(query) <= step:
             return self.rank_by(self.scorer(query, options.when), query, excluded, options)
         lists = Lists.empty(len(query), options.k)
         for start in range(0, len(query), step):
@@ -445,12 +433,12 @@ class Engine:
         return lists
 
     def rank_by(
-        self, scorer: NowScorer, query: Query, excluded: Sequences, options: Options
+        self, scorer: VectorScorer, query: Query, excluded: Sequences, options: Options
     ) -> Lists:
         """Retrieve candidates, drop those that break a rule, score the rest, and keep the best."""
         k = options.k
         is_plain = query.candidates is None and not options.boost and not options.diversity
-        if is_plain and type(scorer) is NowScorer:
+        if is_plain and type(scorer) is VectorScorer:
             return scorer.search(k, excluded, options.eligible)
         by_category = bool(options.diversity) and options.diversify_by != "interest"
         pairs = query.candidates
@@ -475,8 +463,8 @@ class Engine:
     @cached_property
     def hot_items(self) -> HotItems:
         """The items that every list of this question scores exactly."""
-        weights = self.signals.ranking.weights[self.question].personal
-        return HotItems(self.signals, self.question, weights)
+        weights = self.signals.ranking.weights[self.question.name].personal
+        return HotItems(self.signals, weights)
 
 
 def _without_unused_items(interactions: Interactions) -> Interactions:

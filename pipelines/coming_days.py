@@ -13,8 +13,10 @@ import mindrec
 from mindrec import Config
 from mindrec.data.batch import Events
 from mindrec.data.sequences import LEARNED
-from mindrec.ranking.weights import FALLBACK, Weights
-from mindrec.training.ranking_examples import Replay
+from mindrec.ranking.targets import coming_days
+from mindrec.ranking.weights import Weights, fallback_weights
+from mindrec.ranking.whens import LATER
+from mindrec.training.ranking_examples import fitting_data
 from mindrec.training.ranking_fit import RankingSplit, fit_question
 
 USERS = 8000
@@ -73,8 +75,9 @@ def ablation(name: str) -> list[dict[str, Any]]:
     older = fitted(Config(), mindrec.split(train, "time")[0], time_unit=unit).engine
     log = older.interactions.merge(Events.of_frame(train)).interactions
     split = RankingSplit.after(log, log.histories.marked(LEARNED), np.zeros(0))
-    replay = Replay(log, split.is_target, older.with_interactions(split.past), seed=0)
-    choices = replay.choices("later", replay.coming_days())
+    older = older.with_interactions(split.past)
+    period = split.period(older, seed=0)
+    data = fitting_data(older, period, LATER, coming_days(period))
 
     def row(label: str, each: mindrec.Recommender, when: str = "later") -> dict[str, Any]:
         recalls = {mode: recall(each, test, seen, when=when).mean() for mode, seen in MODES.items()}
@@ -82,7 +85,7 @@ def ablation(name: str) -> list[dict[str, Any]]:
 
     rows = []
     for term in ("", "interest", "trend", "repeat", "together"):
-        weights = fit_question("later", *choices, FALLBACK["later"], {}, term)
+        weights = fit_question(LATER, data, fallback_weights()[LATER.name], {}, term)
         rows.append(row(f"without `{term}`" if term else "all terms", Reweighted(model, weights)))
     return [*rows, row('`when="now"`', model, "now")]
 

@@ -19,8 +19,10 @@ from mindrec.data.interactions import Interactions
 from mindrec.data.sequences import LEARNED
 from mindrec.ranking.pairs import top_places
 from mindrec.ranking.regression import Choices
-from mindrec.ranking.weights import FALLBACK
-from mindrec.training.ranking_examples import Replay
+from mindrec.ranking.targets import visits
+from mindrec.ranking.weights import fallback_weights
+from mindrec.ranking.whens import LIVE
+from mindrec.training.ranking_examples import FittingData, fitting_data
 from mindrec.training.ranking_fit import RankingSplit, fit_question
 
 LOGS = ["deskdrop", "ebnerd", "foursquare", "shop"]
@@ -70,8 +72,10 @@ def terms(name: str) -> list[dict[str, Any]]:
     model, _, later = cut(name)
     log = model.engine.interactions.merge(Events.of_frame(later)).interactions
     split = RankingSplit.after(log, log.histories.marked(LEARNED), np.zeros(0))
-    replay = Replay(log, split.is_target, model.engine.with_interactions(split.past), seed=0)
-    unseen, own = replay.choices("live", replay.visits())
+    engine = model.engine.with_interactions(split.past)
+    period = split.period(engine, seed=0)
+    unseen, own, item_columns = fitting_data(engine, period, LIVE, visits(period))
+    start = fallback_weights()[LIVE.name]
 
     def half(choices: Choices, is_second: bool) -> Choices:
         return choices.keep((choices.pairs.rows() >= len(choices.pairs) / 2) == is_second)
@@ -80,8 +84,8 @@ def terms(name: str) -> list[dict[str, Any]]:
     for label, pattern in ABLATIONS.items():
         recalls: dict[str, list[float]] = {mode: [] for mode in MODES}
         for is_second in (False, True):
-            fitting = half(unseen, not is_second), half(own, not is_second)
-            weights = fit_question("live", *fitting, FALLBACK["live"], {}, pattern).personal
+            data = FittingData(half(unseen, not is_second), half(own, not is_second), item_columns)
+            weights = fit_question(LIVE, data, start, {}, pattern).personal
             scored = half(unseen, is_second)
             recalls["new items"] += recalls_of(scored, weights)
             recalls["with repeats"] += recalls_of(scored.beside(half(own, is_second)), weights)
@@ -93,7 +97,7 @@ def terms(name: str) -> list[dict[str, Any]]:
 def recalls_of(choices: Choices, weights: dict[str, float]) -> list[float]:
     """Return Recall@10 for each example that has a target."""
     is_listed = np.zeros(len(choices.shares), bool)
-    is_listed[top_places(choices.pairs, choices.features.weighted(weights), 10)[0]] = True
+    is_listed[top_places(choices.pairs, choices.columns.weighted(weights), 10)[0]] = True
     totals = choices.totals(choices.shares)
     hits = choices.totals(choices.shares * is_listed)
     return (hits[totals > 0] / totals[totals > 0]).tolist()

@@ -309,8 +309,8 @@ def main() -> None:
     model = mindrec.Recommender.load(folder)
     events = events[events["item_id"].isin(model.item_vectors()["item_id"])]
     histories = events.groupby("user_id")["item_id"].agg(pd.Series.tolist)
-    whens = ["later" if model.engine.answers_later else "now"]
-    if model.engine.answers_live:
+    whens = ["later" if model.engine.answers("later") else "now"]
+    if model.engine.answers("live"):
         whens.append("live")
     parts = [args.only] if args.only else PARTS
     print(hardware())

@@ -1,8 +1,10 @@
 """The layers themselves are import-linter's contracts, in pyproject.toml."""
 
+import ast
 import re
 import shutil
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -48,3 +50,13 @@ def test_help_imports_nothing_heavy(python):
         "print(heavy & set(sys.modules))"
     )
     assert python(code).endswith("set()\n")
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(
+        node.name
+        for path in (ROOT / "mindrec").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []

@@ -65,6 +65,8 @@ class Events:
         own_times: For live rows, which came with their time. The server stamped the others.
         list_ids: For live rows, the served list that each names, or None.
         values: For live events, what each was worth, or None.
+        were_judged: All true for rows that are read back from a log, which has admitted them and
+            judged their times already. Otherwise None.
     """
 
     users: Labels
@@ -77,6 +79,7 @@ class Events:
     own_times: np.ndarray | None = None
     list_ids: np.ndarray | None = None
     values: np.ndarray | None = None
+    were_judged: np.ndarray | None = None
 
     @classmethod
     def of_frame(cls, frame: pd.DataFrame) -> "Events":
@@ -166,7 +169,8 @@ class Events:
 
         The store has done that for the rows that come from it.
         """
-        if not erasures or not len(self) or self.arrivals is not None:
+        is_admitted = self.arrivals is not None or self.were_judged is not None
+        if not erasures or not len(self) or is_admitted:
             return self
         is_kept = erasures.admit(*self.users, self.times, self.has_zone)
         return self if is_kept.all() else self.take(is_kept)

@@ -67,11 +67,9 @@ class EncodedHoldout:
         return len(self.query)
 
 
-def question_of(test: Holdout) -> str:
-    """Returns the `when` that a holdout tests: "later" if all targets follow all history."""
+def follows_history(test: Holdout) -> bool:
+    """Tells whether all of a holdout's targets are later than all of its history."""
     clock = Clock.of(test.history)
     history = clock.read(test.history)
     targets = clock.read(test.targets)
-    if history is None or targets is None:
-        return "now"
-    return "later" if targets.min() > history.max() else "now"
+    return history is not None and targets is not None and bool(targets.min() > history.max())

@@ -114,7 +114,9 @@ def _merge(
     arrived = log.as_newest(Sequences.from_lengths(items, [len(items)]))
     times = np.asarray(arrived.times).copy()
     times[is_timed] = known_times
-    is_misdated = _is_misdated(log, times, users[rows])
+    is_misdated = np.zeros(len(times), bool)
+    if shown.were_judged is None:
+        is_misdated = _is_misdated(log, times, users[rows])
     times[is_misdated] = log.newest
     marks = marks | (~is_timed | is_misdated) * np.uint8(UNTIMED)
     arrived = replace(arrived, times=times, marks=marks)

@@ -161,8 +161,11 @@ class Interactions:
         order, offsets = _by_row(
             rows, len(users), events.times if is_ordered_by_own else columns.times
         )
+        arrived = columns.at(order, offsets)
+        if events.were_judged is not None:
+            return log._merge(users, arrived, log._believed(users, arrived))
         arrivals = None if events.arrivals is None else events.arrivals[order]
-        return log._merge(users, columns.at(order, offsets), arrivals)
+        return log._merge(users, arrived, log._judged(users, arrived, arrivals))
 
     def coded(self, events: Events) -> tuple["Interactions", np.ndarray, np.ndarray, np.ndarray]:
         """Gives a table's ids their codes.
@@ -505,11 +508,10 @@ class Interactions:
         tables = {name: widened(table.folded()) for name, table in self._tables().items()}
         return self._changed(clock=clock, kinds=kinds, **tables)
 
-    def _merge(self, users: np.ndarray, arrived: Sequences, arrivals: np.ndarray | None) -> Merged:
+    def _merge(self, users: np.ndarray, arrived: Sequences, judgement: Judgement) -> Merged:
         """Adds encoded events, which have a row for each of the sorted `users`."""
         given = arrived.event_count
         is_timed = ~arrived.marked(UNTIMED)
-        judgement = self._judged(users, arrived, is_timed, arrivals)
         nothing = self._no_events.take(np.full(len(users), -1))
         held = dict.fromkeys(_EVENT_TABLES, nothing)
         held |= {name: table.take(users) for name, table in self._tables().items() if name in held}
@@ -586,14 +588,20 @@ class Interactions:
     def _timed_events(self, since: float) -> UserTimes:
         return timed_after(self.histories, since).joined(timed_after(self.negatives, since))
 
+    def _believed(self, users: np.ndarray, arrived: Sequences) -> Judgement:
+        """Moves the clock as far as these events confirm, without doubting any of their times."""
+        events = UserTimes(users.astype(np.int32)[arrived.rows()], np.asarray(arrived.times))
+        witnesses = self._witnesses.joined(events)
+        window = self._witness_window
+        newest, witnesses = self.clock.confirmed(witnesses, len(self.users), window, self.newest)
+        is_believed = np.ones(arrived.event_count, bool)
+        return Judgement(self.clock, newest, witnesses, is_believed, events.times)
+
     def _judged(
-        self,
-        users: np.ndarray,
-        arrived: Sequences,
-        is_timed: np.ndarray,
-        arrivals: np.ndarray | None,
+        self, users: np.ndarray, arrived: Sequences, arrivals: np.ndarray | None
     ) -> Judgement:
         """Has the clock judge the new events that have times, and warns of those that it doubts."""
+        is_timed = ~arrived.marked(UNTIMED)
         if arrived.times is None or not is_timed.any():
             return Judgement(self.clock, self.newest, self._witnesses, is_timed[:0], _NO_ROWS)
         events = UserTimes(users.astype(np.int32)[arrived.rows()], arrived.times)

@@ -26,6 +26,7 @@ from mindrec.evaluation.scoring import encode_holdout
 from mindrec.evaluation.separation import Separation, separation
 from mindrec.models.baselines import tuned_baselines
 from mindrec.models.recommender import Recommender
+from mindrec.ranking.whens import LATER
 
 log = logging.getLogger(__name__)
 
@@ -159,7 +160,7 @@ class Assessment:
         )
         remarks = [baseline.limitation for baseline in baselines.values() if baseline.limitation]
         remarks += _advice(cut, protocol, comparison.scores[MODEL].attrs["counts"])
-        if comparison.when == "now" and model.engine.answers_later:
+        if comparison.when != LATER.name and model.engine.answers(LATER.name):
             remarks.append(
                 'recommend(users) answers when="later" by default, which was not scored here: '
                 "--split time scores it"

@@ -6,13 +6,14 @@ import numpy as np
 import pandas as pd
 
 from mindrec.models.recommender import Recommender
+from mindrec.ranking.whens import LIVE
 
 CLICKS_PER_INTEREST = 4
 LIST_LENGTH = 12
 DIVERSITY = 0.5
 
 
-class Shelf(NamedTuple):
+class TitledShelf(NamedTuple):
     """One row of a user's home page."""
 
     label: str
@@ -33,11 +34,11 @@ def example_users(model: Recommender, count: int) -> list[Any]:
 
 def titles_of(model: Recommender, items: Any) -> list[str]:
     """Return each item's title, or its id if it has none."""
-    engine = model.engine.view("live")  # it knows the items that are new since the last update
+    engine = model.engine.view(LIVE.name)  # it knows the items that are new since the last update
     return engine.rules.titles(engine.interactions.item_codes(items))
 
 
-def as_shelves(model: Recommender, rows: pd.DataFrame) -> list[Shelf]:
+def as_shelves(model: Recommender, rows: pd.DataFrame) -> list[TitledShelf]:
     """Turn one user's rows of `model.shelves` into labels and titles."""
     shelves = []
     for _, shelf in rows.groupby("shelf"):
@@ -45,7 +46,7 @@ def as_shelves(model: Recommender, rows: pd.DataFrame) -> list[Shelf]:
         if shelf["label_item_id"].notna().iloc[0]:
             label = f"Because of {label}"
         interest = int(shelf["interest"].fillna(0).iloc[0])
-        shelves.append(Shelf(label, interest, titles_of(model, shelf["item_id"])))
+        shelves.append(TitledShelf(label, interest, titles_of(model, shelf["item_id"])))
     return shelves
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mindrec.data.interactions import Interactions
-from mindrec.data.visits import PAUSE_SHARE, find_visits
+from mindrec.data.interactions import ASSUMED_DAYS, Interactions
+from mindrec.data.visits import find_visits, has_kind
 from mindrec.evaluation.assessment import (
     LIVE_BASELINE,
     MODEL,
@@ -24,6 +24,7 @@ from mindrec.evaluation.past import events_until
 from mindrec.evaluation.replay import VISITS, Period, Replay, share_under_a_day_old
 from mindrec.models.baselines import LiveTrending
 from mindrec.models.recommender import Recommender
+from mindrec.ranking.whens import LIVE
 
 log = logging.getLogger(__name__)
 
@@ -98,13 +99,13 @@ class LiveAssessment:
         fresh = self.replay.under_a_day_old
         if fresh is None:
             return [
-                f"the unit of the timestamps is unknown, so a pause of 1/{1 / PAUSE_SHARE:,.0f} of "
-                "the log ended a visit: train with --time-unit to make that 30 minutes"
+                "the unit of the timestamps is unknown, so the log was taken to span "
+                f"{ASSUMED_DAYS} days: train with --time-unit, so that 30 minutes end a visit"
             ]
         note = f"{fresh:.0%} of the targets were under a day old"
         if fresh >= MANY_FRESH_TARGETS:
             note += ': items go stale fast here, so when="live" is the question to ask'
-            if self.replay.when != "live":
+            if self.replay.when != LIVE.name:
                 note += ", which this model can answer after its next update"
         return [note]
 
@@ -135,12 +136,8 @@ def goes_stale_fast(events: pd.DataFrame, protocol: Protocol, time_unit: str | N
     if day is None or interactions.span < MIN_DAYS * day:
         return False
     times = np.asarray(interactions.histories.times)
-    visits = find_visits(
-        interactions,
-        np.quantile(times, 1 - protocol.fraction, method="lower"),
-        exclude_seen=protocol.exclude_seen,
-        target_events=protocol.target_events,
-        limit=VISITS,
-        seed=protocol.seed,
-    )
+    cut = np.quantile(times, 1 - protocol.fraction, method="lower")
+    is_target = has_kind(interactions, interactions.kind_codes(protocol.target_events))
+    visits = find_visits(interactions, cut, day, is_target, exclude_seen=protocol.exclude_seen)
+    visits = visits.sample(VISITS, protocol.seed)
     return (share_under_a_day_old(interactions, visits) or 0) >= MANY_FRESH_TARGETS

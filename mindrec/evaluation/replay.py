@@ -1,7 +1,7 @@
 """Scoring live lists: walking through a period visit by visit, as a site would have."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +12,8 @@ from tqdm import tqdm
 from mindrec.data.batch import Batch, Events
 from mindrec.data.events import as_events, as_impressions, chosen_kinds
 from mindrec.data.interactions import Interactions
-from mindrec.data.splits import Kinds, of_kinds
-from mindrec.data.visits import Visits, find_visits, first_event_times, visit_pause
+from mindrec.data.splits import Kinds
+from mindrec.data.visits import Visits, find_visits, first_event_times, has_kind, visit_pause
 from mindrec.errors import ConfigError, DataError
 from mindrec.evaluation.comparison import Comparison
 from mindrec.evaluation.intervals import Estimate
@@ -24,7 +24,9 @@ from mindrec.limits import require_number
 from mindrec.models.base import Model
 from mindrec.models.recommender import Recommender
 from mindrec.models.request import Request
+from mindrec.ranking.whens import LATER, LIVE
 from mindrec.state import apply
+from mindrec.training.walk import NOTHING, Timeline, walk
 
 VISITS = 1500
 
@@ -49,8 +51,8 @@ def replay(
     and only those that begin after the newest event that any of the models was trained on. No
     model is trained or changed.
 
-    Where the unit of the timestamps is unknown, a pause of 1/10,000 of the log ends a visit. Fit
-    the first model with `time_unit=` to avoid that.
+    Where the unit of the timestamps is unknown, the first model's log is taken to span 100 days.
+    Fit it with `time_unit=` to avoid that.
 
     Args:
         models: Two or more fitted models, by name. The first is set against each of the others.
@@ -91,24 +93,22 @@ class Period:
     """The events to walk through, and the visits among them that are scored.
 
     Attributes:
-        events: The events, in time order.
-        times: Their times on the models' clock.
+        events: The events.
         cut: The walk starts after this time.
         log: The first model's events up to the cut, and then these. Visits are in its codes.
+        day: The first model's length of a day.
         visits: The visits to score.
         exclude_seen: Whether the targets leave out what the user had before.
-        impressions: What was shown, in the order in which it is heard.
-        impression_times: When each impression is heard.
+        impressions: What was shown.
     """
 
-    events: pd.DataFrame
-    times: np.ndarray
+    events: Timeline
     cut: float
     log: Interactions
+    day: float
     visits: Visits
     exclude_seen: bool
-    impressions: pd.DataFrame | None = None
-    impression_times: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    impressions: Timeline = NOTHING
 
     @classmethod
     def of(
@@ -128,20 +128,15 @@ class Period:
         times = _times_of(events, models)
         trained_until = max(newest_trained(model) for model in models.values())
         cut = max(trained_until, just_before(times))
-        first = next(iter(models.values()))
-        log = as_of(first.engine, cut).interactions.merge(Events.of_frame(events)).interactions
-        visits = find_visits(
-            log,
-            cut,
-            exclude_seen=exclude_seen,
-            target_events=chosen_kinds(target_events, log.kinds),
-            limit=limit,
-            seed=seed,
-        )
+        first = next(iter(models.values())).engine
+        rows = Events.of_frame(events)
+        log = as_of(first, cut).interactions.merge(rows).interactions
+        is_target = has_kind(log, log.kind_codes(chosen_kinds(target_events, log.kinds)))
+        visits = find_visits(log, cut, first.day, is_target, exclude_seen=exclude_seen)
         if not len(visits.users):
             raise DataError(_why_no_visit(log, times, trained_until, exclude_seen))
-        order = np.argsort(times, kind="stable")
-        return cls(events.iloc[order], times[order], cut, log, visits, exclude_seen)
+        visits = visits.sample(limit, seed)
+        return cls(Timeline.of(rows, times), cut, log, first.day, visits, exclude_seen)
 
     def with_impressions(self, impressions: pd.DataFrame | None) -> "Period":
         """Return the period with those of the impressions that came after the cut."""
@@ -167,13 +162,11 @@ class Period:
             on="time",
             by="user",
             direction="forward",
-            tolerance=visit_pause(self.log),
+            tolerance=visit_pause(self.day),
         )["visit"]
         heard_at = np.where(following.isna(), times[rows], starts[following.fillna(0).astype(int)])
-        order = np.argsort(heard_at, kind="stable")
-        return replace(
-            self, impressions=impressions.iloc[rows[order]], impression_times=heard_at[order]
-        )
+        later = Events.of_impressions(impressions.iloc[rows])
+        return replace(self, impressions=Timeline.of(later, heard_at))
 
     def lists_of(self, model: Model, k: int, when: str) -> np.ndarray:
         """Return a model's list before each visit, as `[visits, k]`, padded with -1.
@@ -182,35 +175,23 @@ class Period:
         most of the time.
         """
         events = self.events
-        times = self.times
-        if self.log.negative_kinds and not isinstance(model, Recommender):
+        shown = self.impressions
+        if not isinstance(model, Recommender):
             # A baseline would take a dislike for a click.
-            is_click = ~of_kinds(events, self.log.negative_kinds)
-            events = events[is_click]
-            times = times[is_click]
-        ranker: Any = as_of(model.engine, self.cut)
-        before_cut = np.searchsorted(times, self.cut, side="right")
-        table = Events.of_frame(events)
-        ranker = apply(ranker, Batch(table.take(slice(before_cut))))
-        table = table.take(slice(before_cut, None))
-        # An event at the very time of a visit's start may be the visit's own, so it is not heard.
-        ends = np.searchsorted(times[before_cut:], self.visits.starts, side="left")
+            kinds = events.rows.kinds
+            negative = np.flatnonzero(np.isin(kinds.values, self.log.negative_kinds))
+            events = events.keep(~np.isin(kinds.places, negative))
+            shown = NOTHING
+        is_past = events.times <= self.cut
+        start: Any = as_of(model.engine, self.cut)
+        start = apply(start, Batch(events.rows.take(is_past)))
+        states = walk(start, self.visits.starts, events.keep(~is_past), shown)
 
         users = self.log.users.ids_of(self.visits.users).tolist()
         question = Request(k=k, when=when, exclude_seen=self.exclude_seen, on_unknown="ignore")
         lists = np.full((len(users), min(k, len(self.log.items))), -1)
-        heard = 0
-        impressions = self.impressions if isinstance(model, Recommender) else None
-        impression_ends = np.searchsorted(self.impression_times, self.visits.starts, side="left")
-        shown = 0
-        for row in tqdm(range(len(users)), unit="visit", disable=None, leave=False):
-            if ends[row] > heard:
-                ranker = apply(ranker, Batch(table.take(slice(heard, ends[row]))))
-                heard = ends[row]
-            if impressions is not None and impression_ends[row] > shown:
-                batch = impressions.iloc[shown : impression_ends[row]]
-                ranker = apply(ranker, Batch(impressions=Events.of_impressions(batch)))
-                shown = impression_ends[row]
+        progress = tqdm(states, total=len(users), unit="visit", disable=None, leave=False)
+        for row, ranker in enumerate(progress):
             request = replace(question, users=[users[row]]).encode(ranker)
             (items,) = ranker.lists(request.query, request.options).items
             catalogue = ranker.view(when).interactions.items
@@ -283,7 +264,7 @@ def share_under_a_day_old(log: Interactions, visits: Visits) -> float | None:
 
 
 def _live_question(model: Model) -> str:
-    return "live" if model.engine.answers_live else "later"
+    return LIVE.name if model.engine.answers(LIVE.name) else LATER.name
 
 
 def _require_models(models: object) -> None:

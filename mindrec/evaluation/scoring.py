@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mindrec.data.events import chosen_kinds, is_frame, kinds_of
-from mindrec.data.holdouts import EncodedHoldout, question_of
+from mindrec.data.holdouts import EncodedHoldout
 from mindrec.data.interactions import Interactions
 from mindrec.data.sequences import Sequences
 from mindrec.data.splits import Holdout, Kinds, of_kinds
@@ -21,7 +21,7 @@ from mindrec.metrics import confidence_interval, find_hits, ranking_metrics
 from mindrec.models.base import Model
 from mindrec.models.request import IdLookup, Request
 from mindrec.ranking.listing import Ranker
-from mindrec.ranking.rules import WHENS
+from mindrec.ranking.whens import LATER, NOW, WHENS, question_of
 
 
 def evaluate(
@@ -79,7 +79,7 @@ def evaluate(
         return _evaluate_lists(model, test, depths, exclude_seen)
     ranker = model.engine
     if when is None:
-        when = question_of(test) if ranker.answers_later else "now"
+        when = question_of(test) if ranker.answers(LATER.name) else NOW.name
     request = Request(
         k=depths[-1],
         when=when,
@@ -88,7 +88,7 @@ def evaluate(
         diversify_by=diversify_by,
     )
     history_times = ranker.interactions.clock.read(test.history)
-    if when != "now" and history_times is not None:
+    if WHENS[when].is_ranked and history_times is not None:
         # The model may remember the targets themselves, which would then show in its trend.
         ranker = as_of(ranker, history_times.max().item())
     if isinstance(ranker, Engine) and ranker.interactions.negatives is not None:

@@ -26,7 +26,8 @@ from mindrec.questions.terms import reasons_for, terms_of
 from mindrec.ranking.exploration import EXPLORED
 from mindrec.ranking.listing import BYTES_PER_RESULT, Ranker, blocks
 from mindrec.ranking.rules import Options
-from mindrec.ranking.scorers import NowScorer
+from mindrec.ranking.scorers import VectorScorer
+from mindrec.ranking.whens import LIVE
 from mindrec.retrieval.index import Lists
 
 COLUMNS = pd.Index(["user_id", "item_id", "score", "rank", "interest"])
@@ -153,7 +154,7 @@ def similar_items(engine: Engine, items: Any, request: Request) -> pd.DataFrame:
         raise DataError(
             "similar_items takes candidates and exclude as lists of items, not as frames"
         )
-    engine = engine.view("live")
+    engine = engine.view(LIVE.name)
     vectors, index = engine.placed_items
     lookup = IdLookup(request.on_unknown)
     options = request.options(engine, lookup)
@@ -165,7 +166,7 @@ def similar_items(engine: Engine, items: Any, request: Request) -> pd.DataFrame:
     for rows in blocks(len(codes), options.k):
         # Each item stands in for a user whose only click and only interest it is.
         query = Query(codes[rows], codes[rows], Sequences.from_table(codes[rows, None]))
-        scorer = NowScorer(vectors, index, vectors.take(codes[rows])[:, None])
+        scorer = VectorScorer(vectors, index, vectors.take(codes[rows])[:, None])
         lists.put(rows, engine.rank_by(scorer, query, query.histories, options))
     vocabulary = engine.interactions.items
     frame = _per_item_frame(engine, codes, lists, vocabulary, ("query_item_id", "item_id"))

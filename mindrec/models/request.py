@@ -35,7 +35,8 @@ from mindrec.models.options import (
     option,
 )
 from mindrec.ranking.listing import Ranker
-from mindrec.ranking.rules import WHENS, Boost, Exploration, Options, Rule, rule_at
+from mindrec.ranking.rules import Boost, Exploration, Options, Rule, rule_at
+from mindrec.ranking.whens import LATER, NOW, WHENS
 from mindrec.retrieval.index import Eligible
 
 # A later page costs as much as all the pages before it, so their number is limited.
@@ -89,10 +90,9 @@ class Request:
     when: str | None = option(
         Choice(WHENS),
         None,
-        '"now" predicts the next click, "live" this visit, with the items that are new since the '
-        'last update, and "later" the coming days. The default is "later" for stored users of a '
-        'model that was fitted with times, and "now" for a history or with a context. "shown" '
-        "orders `candidates` by their chance of a click once shown, and needs impressions.",
+        "; ".join(f'"{name}" {when.help}' for name, when in WHENS.items())
+        + '. The default is "later" for stored users of a model that was fitted with times, and '
+        '"now" for a history or with a context.',
     )
     exclude_seen: bool | str = option(
         SwitchOrDuration(),
@@ -242,23 +242,15 @@ class Request:
     def _when(self, ranker: Ranker) -> str:
         if self.when is None:
             is_stored_history = self.users is not None and self.context is None
-            return "later" if is_stored_history and ranker.answers_later else "now"
-        if self.when != "now" and not ranker.answers_later:
+            return LATER.name if is_stored_history and ranker.answers(LATER.name) else NOW.name
+        if ranker.answers(self.when):
+            return self.when
+        if not ranker.answers(LATER.name):
             raise ConfigError(
                 f'when="{self.when}" needs a model that was fitted on events with times: '
                 'fit again, or ask "now"'
             )
-        if self.when == "live" and not ranker.answers_live:
-            raise ConfigError(
-                'this model was saved by an older release and has no weights for when="live": '
-                "its next update fits them"
-            )
-        if self.when == "shown" and isinstance(ranker, Engine) and ranker.question != "shown":
-            raise ConfigError(
-                'when="shown" needs a model that has learned from impressions: give fit or update '
-                "at least 20 recent lists of which a returning user clicked some items"
-            )
-        return self.when
+        raise ConfigError(WHENS[self.when].if_unfitted.format(name=self.when))
 
     def _eligible(self, ranker: Ranker, lookup: IdLookup) -> Eligible | None:
         """Return the items that may be listed for all users alike, or None if all may be."""

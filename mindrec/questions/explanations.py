@@ -10,6 +10,7 @@ from mindrec.engine import Engine
 from mindrec.nn.network import infer_interests
 from mindrec.questions.interests import read_places
 from mindrec.ranking.scorers import RankingScorer
+from mindrec.ranking.signals import Pairs, Users
 from mindrec.retrieval.index import Lists
 
 # Each click that is tested costs a pass through the network.
@@ -57,15 +58,15 @@ def _effects(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the places of one user's clicks that count, and their effects `[items, clicks]`."""
     tested, on_interest = _effects_on_interest(engine, user, items)
-    if when == "now" or engine.ranking is None:
+    if not engine.is_ranked(when):
         return tested, on_interest
     scorer = engine.scorer(user, when)
     assert isinstance(scorer, RankingScorer)
     effects = np.zeros((len(items), len(user.histories.items)), np.float32)
-    effects[:, tested] = scorer.weights.get("interest.best", 0.0) * on_interest
+    effects[:, tested] = scorer.users.weight("interest.best") * on_interest
     # The other features count an own item once, so its clicks share its effect.
-    of_event = scorer.features.own.of_event
-    effects += (_effects_of_own_items(scorer, items) / np.bincount(of_event))[:, of_event]
+    of_event = scorer.users.own.of_event
+    effects += (_effects_of_own_items(scorer.users, items) / np.bincount(of_event))[:, of_event]
     return np.arange(effects.shape[1]), effects
 
 
@@ -92,28 +93,8 @@ def _effects_on_interest(
     return read[dropped], (scores[0] - scores[1:]).T
 
 
-def _effects_of_own_items(scorer: RankingScorer, items: np.ndarray) -> np.ndarray:
-    """Return the effects through all other features, as `[items, the user's distinct items]`."""
-    features = scorer.features
-    signals = features.signals
-    weights = scorer.weights
-    own = features.own.pairs.items
-    pairs = Sequences.from_lengths(items, [len(items)])
-    shared, _ = scorer.pair_features(pairs)
-
-    on_taste, on_centred = (change.cpu().numpy() for change in features.taste_changes())
-    vectors = signals.vectors.take(items).cpu().numpy()
-    effects = weights.get("interest.taste", 0.0) * (vectors @ on_taste.T)
-    effects += weights.get("interest.users", 0.0) * (signals.user_tastes(items) @ on_centred.T)
-
-    links = {
-        "together.all": features.together_links(items),
-        "together.users": features.similar_user_links(items),
-    }
-    for name, parts in links.items():
-        total = weights.get(name, 0.0) * shared.values[shared.names.index(name), :, None]
-        effects += total * parts / np.maximum(parts.sum(axis=1, keepdims=True), 1e-30)
-
-    is_own, repeats = features.of_own_pairs(pairs, shared)
-    effects[is_own, np.searchsorted(own, items[is_own])] += repeats.weighted(weights)
-    return effects
+def _effects_of_own_items(user: Users, items: np.ndarray) -> np.ndarray:
+    """Return the effects through all other columns, as `[items, the user's distinct items]`."""
+    pairs = Pairs(user, Sequences.from_lengths(items, [len(items)]))
+    parts = [feature.effects(pairs) for feature in user.signals.features]
+    return np.sum([part for part in parts if part is not None], axis=0)

@@ -15,7 +15,7 @@ from mindrec.ranking.listing import blocks
 _COLUMNS = dict.fromkeys(("row", "interest", "item", "age"), np.int64) | {"weight": np.float32}
 
 
-class Routed(NamedTuple):
+class RoutedClicks(NamedTuple):
     """Some users' interests, with the clicks that the routing assigned to them."""
 
     vectors: Tensor  # [users, K, dim]
@@ -24,7 +24,7 @@ class Routed(NamedTuple):
     places: np.ndarray  # [users, clicks]: each click's place in the query's histories, or -1
 
     @classmethod
-    def of(cls, engine: Engine, query: Query) -> "Routed":
+    def of(cls, engine: Engine, query: Query) -> "RoutedClicks":
         """Run the network on the query's histories."""
         vectors, active, membership = engine.interests(query)
         places = read_places(engine, query.histories).padded(membership.shape[2], fill=-1)
@@ -58,7 +58,7 @@ def _weights_of_rows(
     engine: Engine, query: Query, rows: np.ndarray, top: int | None
 ) -> pd.DataFrame:
     block = query.take(rows)
-    _, active, membership, places = Routed.of(engine, block)
+    _, active, membership, places = RoutedClicks.of(engine, block)
     weights = membership / np.maximum(membership.sum(axis=2, keepdims=True), 1e-30)
     is_click = places[:, None] >= 0
     heaviest = np.argsort(np.where(is_click, -weights, 1), axis=2, kind="stable")[..., :top]

@@ -13,12 +13,12 @@ from mindrec.engine import Engine
 from mindrec.io.catalogues import HANDLES
 from mindrec.io.columns import plain
 from mindrec.nn.topics import SAME_TOPIC
-from mindrec.questions.interests import Routed
+from mindrec.questions.interests import RoutedClicks
 from mindrec.ranking.diversity import diversified
 from mindrec.ranking.listing import allowed_pairs, blocks, excluded_items
 from mindrec.ranking.pairs import union
 from mindrec.ranking.rules import Options
-from mindrec.ranking.scorers import NowScorer
+from mindrec.ranking.scorers import VectorScorer
 from mindrec.retrieval.index import Lists
 
 # A shelf is searched with its topic's direction plus this much of its interest's vector. Interests
@@ -80,12 +80,12 @@ def shelves_of(engine: Engine, query: Query, options: Options) -> list[Shelf]:
 def _topic_shelves(engine: Engine, query: Query, options: Options) -> list[Shelf]:
     """Return the shelves of users who all have clicks."""
     readable = engine.for_network(query)
-    routed = Routed.of(engine, readable)
+    routed = RoutedClicks.of(engine, readable)
     topics = _topics(engine, readable.histories, routed)
     searcher = _topic_searcher(engine, topics, routed)
     pairs = _candidates(engine, searcher, query, options)
     scores = engine.scores(engine.scorer(query, options.when), pairs, options).total
-    nearness = searcher.products(searcher.interests, pairs)
+    nearness = searcher.vectors.products(searcher.interests, pairs)
     if options.boost is not None:
         # Nearness is a cosine and a bonus is a score. The temperature converts between them.
         temperature = engine.trained.network.architecture.temperature
@@ -113,7 +113,7 @@ def _topic_shelves(engine: Engine, query: Query, options: Options) -> list[Shelf
     return shelves
 
 
-def _topic_searcher(engine: Engine, topics: list[_Topics], routed: Routed) -> NowScorer:
+def _topic_searcher(engine: Engine, topics: list[_Topics], routed: RoutedClicks) -> VectorScorer:
     """Return a scorer that has a vector for each topic in place of each interest."""
     count = max(len(own.interests) for own in topics)
     # A user with fewer topics repeats them, which adds nothing to a search.
@@ -123,10 +123,12 @@ def _topic_searcher(engine: Engine, topics: list[_Topics], routed: Routed) -> No
     users = torch.arange(len(topics))[:, None]
     interests = functional.normalize(routed.vectors[users, numbers], dim=-1)
     vectors = engine.table.new_tensor(directions) + INTEREST_SHARE * interests
-    return NowScorer(*engine.placed_items, functional.normalize(vectors, dim=-1))
+    return VectorScorer(*engine.placed_items, functional.normalize(vectors, dim=-1))
 
 
-def _candidates(engine: Engine, searcher: NowScorer, query: Query, options: Options) -> Sequences:
+def _candidates(
+    engine: Engine, searcher: VectorScorer, query: Query, options: Options
+) -> Sequences:
     """Return the items near any of each user's topics that break no rule."""
     excluded = excluded_items(engine, query, options)
     pairs = query.candidates
@@ -146,7 +148,7 @@ def _candidates(engine: Engine, searcher: NowScorer, query: Query, options: Opti
     return allowed_pairs(pairs, query, excluded, options)
 
 
-def _topics(engine: Engine, histories: Sequences, routed: Routed) -> list[_Topics]:
+def _topics(engine: Engine, histories: Sequences, routed: RoutedClicks) -> list[_Topics]:
     """Return each user's topics: their active interests, with those that are alike joined."""
     clicks = histories.items[routed.places]
     vectors = engine.table[torch.from_numpy(clicks)]

@@ -24,6 +24,7 @@ PUBLISHED = "published"
 # In some shops' exports that column says whether an item is published, and not when.
 FLAGS = {"", "true", "false", "yes", "no", "1", "0", "-1", "1.0", "0.0", "-1.0"}
 CACHED_MASKS = 64
+PAIRS_PER_BLOCK = 16_384
 
 
 class ItemVectors(NamedTuple):
@@ -45,6 +46,18 @@ class ItemVectors(NamedTuple):
         is_new = codes >= len(self.learned)
         vectors[is_new] = self.new.index_select(0, codes[is_new] - len(self.learned))
         return vectors
+
+    def products(self, vectors: Tensor, pairs: Sequences) -> np.ndarray:
+        """Return each pair's products with its user's `vectors` `[users, n, dim]`: `[pairs, n]`."""
+        if len(pairs) == 1:
+            return (self.take(pairs.items) @ vectors[0].T).cpu().numpy()
+        products = np.empty((len(pairs.items), vectors.shape[1]), np.float32)
+        rows = torch.from_numpy(pairs.rows()).to(vectors.device)
+        for start in range(0, len(rows), PAIRS_PER_BLOCK):
+            block = slice(start, start + PAIRS_PER_BLOCK)
+            items = self.take(pairs.items[block])[:, :, None]
+            products[block] = (vectors.index_select(0, rows[block]) @ items)[..., 0].cpu().numpy()
+        return products
 
 
 class LiveCatalogue:

@@ -83,6 +83,11 @@ class HistoryChange:
         return self.new.pairs.keep(~was_known)
 
     @cached_property
+    def gained_items(self) -> tuple[np.ndarray, np.ndarray]:
+        """The sorted, distinct items of `gained`, and each of its entries' place among them."""
+        return np.unique(self.gained.items, return_inverse=True)
+
+    @cached_property
     def by_user(self) -> Increments:
         """The change to counts in which a user counts once for an item, by their newest event."""
         old_times = _times_of(self.before)[self.old.newest]

@@ -35,16 +35,15 @@ class Ranker(Protocol):
         """The items' attributes, as masks and bonuses."""
 
     @property
-    def answers_later(self) -> bool:
-        """Whether `when="later"` can be asked."""
-
-    @property
-    def answers_live(self) -> bool:
-        """Whether `when="live"` can be asked."""
+    def day(self) -> float:
+        """The length of a day in the unit of the log's times, or what stands in for it."""
 
     @property
     def by_popularity(self) -> np.ndarray:
         """The catalogue in the order of `popularity`, the best first."""
+
+    def answers(self, when: str) -> bool:
+        """Return whether this question can be asked."""
 
     def view(self, when: str | None) -> "Ranker":
         """Return the ranker whose catalogue this question uses: for "live", new items too."""

@@ -6,12 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mindrec.data.sequences import Sequences
-from mindrec.ranking.features import COUNT_FEATURES, Features
+from mindrec.ranking.columns import Columns
 
 # How many examples' worth of evidence holds a weight at its starting value.
 PRIOR_STRENGTH = 5.0
-# The same for the sum of the weights of an item's counts, which says how its odds grow when all its
-# counts grow alike. That sum is near 1 on most logs, and a small log says little about it.
+# The same for the sum of tied weights.
 SUM_STRENGTH = 50.0
 MAX_STEPS = 30
 TOLERANCE = 1e-4  # of the loss for each example
@@ -22,39 +21,39 @@ class Choices(NamedTuple):
 
     Attributes:
         pairs: The items that each example offered.
-        features: Their features.
+        columns: Their features' values.
         shares: The share of the example's choices that went to the item.
         offsets: What is added to the item's score besides its weighted features, such as the
             logarithm of how many items a sampled one stands for.
     """
 
     pairs: Sequences
-    features: Features
+    columns: Columns
     shares: np.ndarray
     offsets: np.ndarray
 
     @classmethod
     def stack(cls, parts: list["Choices"]) -> "Choices":
-        """Return the examples of all parts. A feature that a part lacks is 0 there."""
+        """Return the examples of all parts. A column that a part lacks is 0 there."""
         if len(parts) == 1:
             return parts[0]
-        names = list(dict.fromkeys(name for part in parts for name in part.features.names))
+        names = list(dict.fromkeys(name for part in parts for name in part.columns.names))
         pairs = Sequences.stack([part.pairs for part in parts])
         values = np.zeros((len(names), len(pairs.items)), np.float32)
         start = 0
         for part in parts:
-            rows = [names.index(name) for name in part.features.names]
-            values[rows, start : start + len(part.shares)] = part.features.values
+            rows = [names.index(name) for name in part.columns.names]
+            values[rows, start : start + len(part.shares)] = part.columns.values
             start += len(part.shares)
         shares = np.concatenate([part.shares for part in parts])
         offsets = np.concatenate([part.offsets for part in parts])
-        return cls(pairs, Features(names, values), shares, offsets)
+        return cls(pairs, Columns(names, values), shares, offsets)
 
     def keep(self, is_kept: np.ndarray) -> "Choices":
         """Return only some pairs. Every example stays, though it may be empty."""
-        features = Features(self.features.names, self.features.values.compress(is_kept, axis=1))
+        columns = self.columns.keep(is_kept)
         return Choices(
-            self.pairs.keep(is_kept), features, self.shares[is_kept], self.offsets[is_kept]
+            self.pairs.keep(is_kept), columns, self.shares[is_kept], self.offsets[is_kept]
         )
 
     def beside(self, other: "Choices") -> "Choices":
@@ -62,8 +61,8 @@ class Choices(NamedTuple):
         both = Choices.stack([self, other])
         order = np.argsort(np.concatenate([self.pairs.rows(), other.pairs.rows()]), kind="stable")
         pairs = both.pairs.at(order, self.pairs.offsets + other.pairs.offsets)
-        features = Features(both.features.names, both.features.values.take(order, axis=1))
-        return Choices(pairs, features, both.shares[order], both.offsets[order])
+        columns = Columns(both.columns.names, both.columns.values.take(order, axis=1))
+        return Choices(pairs, columns, both.shares[order], both.offsets[order])
 
     def totals(self, values: np.ndarray) -> np.ndarray:
         """Return each example's sum of a value for each pair."""
@@ -71,19 +70,23 @@ class Choices(NamedTuple):
 
 
 def fit_weights(
-    choices: Choices, start: dict[str, float], bounds: dict[str, tuple[float, float]]
+    choices: Choices,
+    start: dict[str, float],
+    bounds: dict[str, tuple[float, float]],
+    tied: list[str],
 ) -> dict[str, float]:
     """Minimise each example's cross-entropy plus a pull towards `start`, by Newton's method.
 
     `bounds` has the lowest and highest value of some weights. Two equal ones fix the weight.
+    Each of `tied` is a regular expression for some weights whose sum is pulled much harder.
     """
     from scipy.optimize import lsq_linear  # slow to import, and not needed for serving
 
-    names = choices.features.names
+    names = choices.columns.names
     choices = choices.keep(choices.totals(choices.shares)[choices.pairs.rows()] > 0)
     if not len(choices.shares):
         return {}
-    table = choices.features.values
+    table = choices.columns.values
     lengths = choices.pairs.lengths[choices.pairs.lengths > 0]
     firsts = lengths.cumsum() - lengths
     totals = np.add.reduceat(choices.shares, firsts).astype(np.float32)
@@ -91,8 +94,10 @@ def fit_weights(
     low, high = np.array([bounds.get(name, (-np.inf, np.inf)) for name in names]).T
     prior = np.clip([start.get(name, 0.0) for name in names], low, high)
     is_free = low < high
-    is_count = np.array([bool(re.fullmatch(COUNT_FEATURES, name)) for name in names])
-    pull = PRIOR_STRENGTH * np.eye(len(names)) + SUM_STRENGTH * np.outer(is_count, is_count)
+    pull = PRIOR_STRENGTH * np.eye(len(names))
+    for pattern in tied:
+        is_tied = np.array([bool(re.fullmatch(pattern, name)) for name in names])
+        pull += SUM_STRENGTH * np.outer(is_tied, is_tied)
 
     def evaluate(weights: np.ndarray) -> tuple[float, np.ndarray]:
         scores = weights.astype(np.float32) @ table + choices.offsets.astype(np.float32)

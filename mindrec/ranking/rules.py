@@ -18,6 +18,7 @@ from mindrec.data.sequences import Sequences
 from mindrec.errors import ConfigError
 from mindrec.io.filters import Condition
 from mindrec.limits import MAX_RULES
+from mindrec.ranking.whens import NOW
 from mindrec.retrieval.index import Eligible
 
 CACHED_RULES = 32
@@ -235,9 +236,6 @@ class Exploration:
     exposure: np.ndarray
 
 
-WHENS = ("now", "live", "later", "shown")
-
-
 @dataclass(frozen=True)
 class Options:
     """The options that all users of a request share, checked and in item codes.
@@ -248,7 +246,7 @@ class Options:
 
     k: int
     exclude_seen: bool = True
-    when: str = "now"
+    when: str = NOW.name
     eligible: Eligible | None = None
     boost: Boost | None = None
     diversity: float = 0.0

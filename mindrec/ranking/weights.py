@@ -10,13 +10,12 @@ from scipy import sparse
 from mindrec.data.interactions import ASSUMED_DAYS, Interactions
 from mindrec.data.sequences import LEARNED
 from mindrec.ranking.cooccurrence import together_table
+from mindrec.ranking.whens import WHENS
 
 # In days: 5 and 30 minutes, 3 and 18 hours, 4.5 and 27 days, and no decay.
 HALF_LIVES = np.array([1 / 288, 1 / 48, 1 / 8, 0.75, 4.5, 27, np.inf])
 # The half-life of a user's taste and of the `together` table, as a share of the log's span.
 TASTE_HALF_LIFE = 1 / 3
-# Format 2's half-lives for a user's own events, as shares of the log's span.
-FORMAT_2_REPEAT_HALF_LIVES = np.array([1 / 100, 1 / 10, np.inf])
 # An update rebuilds the `together` table once this share of the events has been added or removed.
 REBUILD_SHARE = 0.005
 # Weights are a moving average over at least this many visits or users.
@@ -24,13 +23,13 @@ MIN_MEMORY = 200
 
 
 class Weights(NamedTuple):
-    """One question's weights, by the names of the features that `RankingFeatures` describes.
+    """One question's weights, by the names of the features' columns.
 
     Attributes:
         personal: For users with a history. The `repeat.*` weights apply only to a user's own items
             and the others are fitted without those, so that lists with and without seen items
             each have weights of their own, and yet a pair has one score.
-        guest: For users of whom nothing is known, over the features of the item alone.
+        guest: For users of whom nothing is known, over the columns of the item alone.
         examples: How many visits or users the weights stand for. 0 if they were never fitted.
     """
 
@@ -51,17 +50,13 @@ class Weights(NamedTuple):
         return Weights(moved(self.personal, newer.personal), moved(self.guest, newer.guest), memory)
 
 
-# The weights of a ranking that could not be fitted, and the point that fitting starts from.
-UNCLICKED = {"trend.unclicked": -2.0}
-# The least weight of the interests of a user who has only a profile. It can't be fitted, as every
-# example has a history, whose other features may leave the interests almost no weight.
-PROFILE = {"interest.profile": 0.5}
-PASSED = {"shown.passes": -1.0}
-LATELY = {"trend.2": 0.5, "trend.3": 0.5}
-FALLBACK = {
-    "later": Weights({"interest.best": 1.0} | PASSED, {"trend.4": 0.5, "trend.6": 0.5} | UNCLICKED),
-    "live": Weights({"interest.best": 0.5} | LATELY | UNCLICKED | PASSED, LATELY | UNCLICKED),
-}
+def fallback_weights() -> dict[str, Weights]:
+    """Return the weights of a ranking that could not be fitted, from which fitting starts."""
+    return {
+        name: Weights(when.fallback, when.guest_fallback)
+        for name, when in WHENS.items()
+        if when.fallback is not None
+    }
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +68,7 @@ class Ranking:
         day: The length of a day then.
         half_lives: Those of the items' counts, in the unit of the log's times.
         repeat_half_lives: Those of a user's own counts.
-        weights: By question. A folder of format 2 has no "live" until its next update.
+        weights: By the name of each `when` that has any.
         neighbours: The `together` table, `[items, items]`.
         changed_events: How many events were learned or erased since that table was built.
     """
@@ -94,7 +89,7 @@ class Ranking:
         """
         day = interactions.clock.day or span / ASSUMED_DAYS
         table = together_table(interactions, span * TASTE_HALF_LIFE)
-        return cls(span, day, day * HALF_LIVES, day * HALF_LIVES[1:], FALLBACK, table)
+        return cls(span, day, day * HALF_LIVES, day * HALF_LIVES[1:], fallback_weights(), table)
 
     @cached_property
     def neighbour_sums(self) -> np.ndarray:
@@ -139,12 +134,8 @@ class Ranking:
         return settings, arrays
 
     @classmethod
-    def from_stored(
-        cls, settings: dict[str, Any], arrays: dict[str, np.ndarray], interactions: Interactions
-    ) -> "Ranking":
-        """Restore what `to_stored` returned, or what a folder of format 2 holds."""
-        if "questions" not in settings:
-            settings, arrays = _from_format_2(settings, arrays, interactions)
+    def from_stored(cls, settings: dict[str, Any], arrays: dict[str, np.ndarray]) -> "Ranking":
+        """Restore what `to_stored` returned."""
         items = len(arrays["offsets"]) - 1
         table = arrays["cosines"], arrays["neighbours"], arrays["offsets"]
         return cls(
@@ -156,18 +147,3 @@ class Ranking:
             sparse.csr_array(table, (items, items)),
             settings["changed_events"],
         )
-
-
-def _from_format_2(
-    settings: dict[str, Any], arrays: dict[str, np.ndarray], interactions: Interactions
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """It has weights for "later" alone, and half-lives that are shares of the log's span."""
-    span = settings["span"]
-    later = Weights(settings["weights"], settings["cold_weights"], MIN_MEMORY)
-    settings = {
-        "span": span,
-        "day": interactions.clock.day or span / ASSUMED_DAYS,
-        "questions": {"later": later._asdict()},
-        "changed_events": 0,
-    }
-    return settings, arrays | {"repeat_half_lives": span * FORMAT_2_REPEAT_HALF_LIVES}

@@ -13,6 +13,7 @@ from mindrec.data.interactions import Interactions
 from mindrec.engine import Engine
 from mindrec.models.recommender import Recommender
 from mindrec.models.request import Request
+from mindrec.ranking.whens import LIVE
 from mindrec.storage import facts
 from mindrec.storage.database import StoreError
 from mindrec.storage.folder import MANIFEST, STORE, read_manifest_bytes
@@ -71,7 +72,7 @@ class LiveModel:
 
     def default_when(self, engine: Engine) -> str | None:
         """Returns the question for a stored user, or None to leave the choice to the library."""
-        return "live" if self._prefers_live and engine.answers_live else None
+        return LIVE.name if self._prefers_live and engine.answers(LIVE.name) else None
 
     def catalogue(self) -> Interactions:
         """Returns the log whose catalogue has the items that a default list may hold."""

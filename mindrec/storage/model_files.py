@@ -192,7 +192,7 @@ def read_version(
     ranking = None
     if fields["ranking"]:
         arrays = safetensors.numpy.load(files["ranking.safetensors"])
-        ranking = Ranking.from_stored(fields["ranking"], arrays, interactions)
+        ranking = Ranking.from_stored(fields["ranking"], arrays)
 
     engine = Engine.of(trained, interactions, attributes, ranking)
     engine = replace(engine, notes=Notes.from_json(fields["notes"]))

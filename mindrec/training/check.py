@@ -22,6 +22,7 @@ from mindrec.errors import UpdateRefusedError, warn
 from mindrec.metrics import find_hits, ranking_metrics
 from mindrec.notes import Check
 from mindrec.ranking.rules import Options
+from mindrec.ranking.whens import LATER, NOW
 from mindrec.training.placement import learned_counts
 
 log = logging.getLogger(__name__)
@@ -86,24 +87,24 @@ def checked_update(old: Engine, new: Engine, merged: Interactions, on_worse: str
     if len(old_users) < MIN_USERS:
         result["summary"] = f"not checked: fewer than {MIN_USERS} returning users to score"
     else:
-        before = _scores(old, old, old_users[:NETWORK_USERS], "now")
-        after = _scores(new, old, old_users[:NETWORK_USERS], "now")
+        before = _scores(old, old, old_users[:NETWORK_USERS], NOW.name)
+        after = _scores(new, old, old_users[:NETWORK_USERS], NOW.name)
         result["verdict"] = "passed"
-        result["summary"] = f"passed: {_change(before, after, 'now')}"
+        result["summary"] = f"passed: {_change(before, after, NOW.name)}"
         result["before"] = float(before.mean())
         result["after"] = float(after.mean())
         result["users"] = len(after)
         if _is_clear_drop(before, after, NETWORK_DROP):
             # A network that has only moved on from the old events does well on its own newest.
-            on_newest = _scores(new, new, new_users[:NETWORK_USERS], "now")
+            on_newest = _scores(new, new, new_users[:NETWORK_USERS], NOW.name)
             if _is_clear_drop(before, on_newest, NETWORK_DROP):
-                objections.append(_change(before, after, "now"))
-        if old.answers_later:
+                objections.append(_change(before, after, NOW.name))
+        if old.answers(LATER.name):
             # The ranking follows the trend, so each engine is scored on its own newest events.
-            before = _scores(old, old, old_users[:RANKING_USERS], "later")
-            after = _scores(new, new, new_users[:RANKING_USERS], "later")
+            before = _scores(old, old, old_users[:RANKING_USERS], LATER.name)
+            after = _scores(new, new, new_users[:RANKING_USERS], LATER.name)
             if _is_clear_drop(before, after, RANKING_DROP):
-                objections.append(_change(before, after, "later"))
+                objections.append(_change(before, after, LATER.name))
     if objections:
         result["verdict"] = "worse"
         result["summary"] = "worse: " + "; ".join(objections)

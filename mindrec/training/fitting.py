@@ -26,7 +26,7 @@ from mindrec.engine import Engine, TrainedNetwork
 from mindrec.errors import DataError, warn
 from mindrec.limits import require_memory
 from mindrec.nn.network import Network
-from mindrec.ranking.scorers import HOT_ITEMS
+from mindrec.ranking.shortlists import HOT_ITEMS
 from mindrec.ranking.weights import Ranking
 from mindrec.training.checkpoints import Checkpoints
 from mindrec.training.job import TrainingJob
@@ -82,8 +82,8 @@ class Fit:
                 older or self.interactions, budget, valid, checkpoint, resume, on_epoch
             )
             ranking = self._ranking(trained, split) if is_timed else None
-            if older is not None:
-                trained = self._with_newest_events(trained, older.newest)
+            if split is not None and older is not None:
+                trained = self._with_newest_events(trained, split.start)
         if trained.record["outcome"] == "interrupted":
             warn("training was interrupted: keeping the best weights so far")
         return trained, ranking

@@ -1,5 +1,6 @@
 """Fitting the ranking's weights on the newest period, with a network that has not seen it."""
 
+import math
 import re
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,48 +10,32 @@ import numpy as np
 from mindrec.data.impressions import impressions_until
 from mindrec.data.interactions import Interactions
 from mindrec.data.sequences import LEARNED, Sequences
+from mindrec.data.visits import has_kind
 from mindrec.engine import Engine
-from mindrec.ranking.features import ITEM_FEATURES, Features
+from mindrec.ranking.columns import Columns
+from mindrec.ranking.features import FEATURES
 from mindrec.ranking.regression import Choices, fit_weights
-from mindrec.ranking.weights import (
-    FALLBACK,
-    HALF_LIVES,
-    LATELY,
-    PASSED,
-    PROFILE,
-    UNCLICKED,
-    Ranking,
-    Weights,
-)
-from mindrec.training.ranking_examples import Replay
+from mindrec.ranking.shortlists import HOT_ITEMS
+from mindrec.ranking.targets import FittingPeriod
+from mindrec.ranking.weights import HALF_LIVES, Ranking, Weights, fallback_weights
+from mindrec.ranking.whens import LATER, WHENS, When
+from mindrec.training.ranking_examples import FittingData, fitting_data
 
 NEWEST_SHARE = 0.1
 MIN_USERS = 20
-
-# The last hour, the time of day and single events say little about the coming days, and a few
-# moments are too few to learn even that from.
-_ONLY_LIVE = r"trend[._]([01]$|faint)|repeat\.(hour|events_0)"
-_POSITIVE = (0.0, np.inf)
-_BOUNDS = {
-    # Retrieval relies on these favouring the items that it finds for them.
-    "interest.best": (0.02, np.inf),
-    "together.all": _POSITIVE,
-    "together.users": _POSITIVE,
-    # A rush of users must never lower an item, nor passing it over raise it.
-    **{f"trend.{kind}{rung}": _POSITIVE for kind in ("", "faint_") for rung in range(3)},
-    "shown.passes": (-np.inf, 0.0),
-}
 
 
 class RankingSplit(NamedTuple):
     """A log, the same log before its newest period, and which of its events that period predicts.
 
     Attributes:
+        start: The period begins after this time.
         is_target: For each event of `log`, whether it is a target.
     """
 
     log: Interactions
     past: Interactions
+    start: float
     is_target: np.ndarray
 
     @classmethod
@@ -70,21 +55,25 @@ class RankingSplit(NamedTuple):
         cls, interactions: Interactions, before: np.ndarray, target_kinds: np.ndarray
     ) -> "RankingSplit":
         """Split after the newest of the events where `before` is true, of which there are some."""
-        histories = interactions.histories
-        times = np.asarray(histories.times)
-        newest = times[before].max().item()
-        is_past = times <= newest
-        past = replace(interactions, histories=histories.keep(is_past), newest=newest)
-        is_target = ~is_past
-        if len(target_kinds):
-            is_target &= np.isin(np.asarray(histories.kinds), target_kinds)
-        return cls(interactions, impressions_until(past, newest), is_target)
+        times = np.asarray(interactions.histories.times)
+        start = times[before].max().item()
+        is_past = times <= start
+        past = impressions_until(interactions.keeping(is_past), start)
+        return cls(interactions, past, start, ~is_past & has_kind(interactions, target_kinds))
 
     @property
     def returning(self) -> np.ndarray:
         """The users who have both a history and a target."""
         has_target = self.log.histories.items_only().keep(self.is_target).lengths > 0
         return np.flatnonzero((self.past.histories.lengths > 0) & has_target)
+
+    def period(self, engine: Engine, seed: int, sample_share: float = 1.0) -> FittingPeriod:
+        """Return the period to draw examples from, for an engine that knows only the past."""
+        scored_items = min(len(engine.table), HOT_ITEMS)
+        rng = np.random.default_rng(seed)
+        return FittingPeriod(
+            self.log, self.start, self.is_target, engine.day, scored_items, rng, sample_share
+        )
 
     def fitted_ranking(
         self,
@@ -93,7 +82,7 @@ class RankingSplit(NamedTuple):
         sample_share: float = 1.0,
         *,
         fixed: dict[str, dict[str, float]] | None = None,
-        fits_later: bool = True,
+        days: float = math.inf,
     ) -> Ranking:
         """Return the engine's ranking with weights fitted on the period, starting from its own.
 
@@ -102,45 +91,49 @@ class RankingSplit(NamedTuple):
             seed: For the samples of users and items.
             sample_share: The share of the usual number of examples to fit on.
             fixed: By question, weights that are given and not fitted.
-            fits_later: If false, the weights for "later" stay as they are.
+            days: The period's length. A question whose `min_days` is more keeps its weights.
         """
         assert engine.ranking is not None
-        replay = Replay(self.log, self.is_target, engine, seed, sample_share)
+        period = self.period(engine, seed, sample_share)
         drawn = {
-            "later": replay.coming_days() if fits_later else None,
-            "live": replay.visits(),
-            "shown": replay.shown_lists(),
+            name: when.targets(period)
+            for name, when in WHENS.items()
+            if when.targets is not None and days >= when.min_days
         }
         weights = dict(engine.ranking.weights)
-        for when, examples in drawn.items():
-            if examples is None or len(examples.users) < (1 if when in weights else MIN_USERS):
+        for name, examples in drawn.items():
+            if examples is None or len(examples.users) < (1 if name in weights else MIN_USERS):
                 continue
-            choices = replay.choices(when, examples)
-            start = weights.get(when, Weights({}, {}))
-            fitted = fit_question(when, *choices, start, (fixed or {}).get(when, {}))
-            weights[when] = fitted._replace(examples=examples.population)
+            data = fitting_data(engine, period, WHENS[name], examples)
+            start = weights.get(name, Weights({}, {}))
+            fitted = fit_question(WHENS[name], data, start, (fixed or {}).get(name, {}))
+            weights[name] = fitted._replace(examples=examples.population)
         return replace(engine.ranking, weights=weights)
 
 
 def fit_question(
-    when: str,
-    unseen: Choices,
-    own: Choices,
-    start: Weights,
-    fixed: dict[str, float],
-    without: str = "",
+    when: When, data: FittingData, start: Weights, fixed: dict[str, float], without: str = ""
 ) -> Weights:
-    """Fit one question's weights: on unseen items first, then `repeat.*`, then a guest's.
+    """Fit one question's weights: on unseen items first, then those of own items, then a guest's.
 
-    `without` is a regular expression for the features to leave out, for ablations.
+    `without` is a regular expression for the columns to leave out, for ablations.
     """
-    unused = "|".join(filter(None, [without, _ONLY_LIVE if when == "later" else ""]))
-    names = [*unseen.features.names, *own.features.names]
-    off = {name: (0.0, 0.0) for name in names if unused and re.search(unused, name)}
+    unseen, own, item_columns = data
+    prior: dict[str, float] = {}
+    bounds: dict[str, tuple[float, float]] = {}
+    unused = [without]
+    for kind in FEATURES:
+        prior |= kind.prior
+        if when.is_bounded:
+            bounds |= kind.bounds
+        if when.is_long_term:
+            unused.append(kind.short_term)
+    if not start.examples:
+        prior |= when.first_prior
+    tied = [kind.tied for kind in FEATURES if kind.tied]
+    pattern = "|".join(filter(None, unused))
+    off = {name: (0.0, 0.0) for name in own.columns.names if pattern and re.search(pattern, name)}
     given = {name: (value, value) for name, value in fixed.items()}
-    # Among items that were all chosen to be shown, more users need not mean more clicks.
-    bounds = {} if when == "shown" else _BOUNDS
-    prior = UNCLICKED | PASSED | PROFILE | ({} if start.examples or when == "shown" else LATELY)
 
     # Every example counts the same, however few of its targets are unseen.
     unseen_shares = unseen.totals(unseen.shares)
@@ -148,29 +141,32 @@ def fit_question(
     scale = all_shares / np.maximum(unseen_shares, 1e-9)
     alone = unseen._replace(shares=unseen.shares * scale[unseen.pairs.rows()])
     personal = prior | start.personal
-    personal |= fit_weights(alone, personal, bounds | given | off)
+    personal |= fit_weights(alone, personal, bounds | given | off, tied)
 
-    # With those weights settled, all of an example's unseen items can be taken as one.
-    scores = unseen.features.weighted(personal) + unseen.offsets
-    odds = unseen.totals(np.exp(np.clip(scores.astype(np.float64), -600, 600)))
-    examples = len(unseen.pairs)
-    one_each = Sequences(np.zeros(examples, np.int32), np.arange(examples + 1))
-    no_features = Features([], np.zeros((0, examples), np.float32))
-    rest = Choices(one_each, no_features, unseen_shares, np.log(np.maximum(odds, 1e-300)))
-    is_repeat = np.array([name.startswith("repeat.") for name in own.features.names])
-    if is_repeat.any():
-        offsets = own.features.only(~is_repeat).weighted(personal)
-        repeats = own._replace(features=own.features.only(is_repeat), offsets=offsets)
-        personal |= fit_weights(repeats.beside(rest), personal, given | off)
+    is_shared = np.isin(own.columns.names, unseen.columns.names)
+    if not is_shared.all():
+        offsets = own.columns.only(is_shared).weighted(personal)
+        repeats = own._replace(columns=own.columns.only(~is_shared), offsets=offsets)
+        choices = repeats.beside(_as_one_item(unseen, personal))
+        personal |= fit_weights(choices, personal, bounds | given | off, tied)
 
-    def of_items(choices: Choices) -> Choices:
-        is_general = np.array(
-            [bool(re.match(ITEM_FEATURES, name)) for name in choices.features.names]
-        )
-        return choices._replace(features=choices.features.only(is_general))
+    def for_guests(choices: Choices) -> Choices:
+        is_kept = np.isin(choices.columns.names, item_columns)
+        return choices._replace(columns=choices.columns.only(is_kept))
 
-    guest = fit_weights(of_items(unseen).beside(of_items(own)), start.guest, bounds | off)
+    choices = for_guests(unseen).beside(for_guests(own))
+    guest = fit_weights(choices, start.guest, bounds | off, tied)
     return Weights(personal, start.guest | guest)
+
+
+def _as_one_item(choices: Choices, weights: dict[str, float]) -> Choices:
+    """Return each example's items as a single one, whose odds are their sum under these weights."""
+    scores = choices.columns.weighted(weights) + choices.offsets
+    odds = choices.totals(np.exp(np.clip(scores.astype(np.float64), -600, 600)))
+    examples = len(choices.pairs)
+    one_each = Sequences(np.zeros(examples, np.int32), np.arange(examples + 1))
+    shares = choices.totals(choices.shares)
+    return Choices(one_each, Columns.stack([], examples), shares, np.log(np.maximum(odds, 1e-300)))
 
 
 def reweighted(engine: Engine, interactions: Interactions) -> Ranking | None:
@@ -191,27 +187,27 @@ def reweighted(engine: Engine, interactions: Interactions) -> Ranking | None:
         split = RankingSplit.of(interactions, kinds)
         if split is not None:
             return _refitted(engine, split, seed)
-        # Until then, a ranking of format 2 answers both questions with the same weights.
-        ranking = replace(ranking, weights={"live": ranking.weights["later"]} | ranking.weights)
+        # Until then, a question that lacks weights borrows those for the coming days.
+        borrowed = dict.fromkeys(fallback_weights(), ranking.weights[LATER.name])
+        ranking = replace(ranking, weights=borrowed | ranking.weights)
     if is_learned.all() or len(ranking.half_lives) != len(HALF_LIVES):
         return ranking
     split = RankingSplit.after(interactions, is_learned, kinds)
     if not len(split.returning):
         return ranking
     past = engine.with_interactions(split.past)
-    # A few hours would teach "later" the next minutes instead of the coming days.
-    fits_later = float(interactions.newest) - float(split.past.newest) >= ranking.day / 2
+    days = (float(interactions.newest) - float(split.start)) / ranking.day
     weights = {}
-    for when, newer in split.fitted_ranking(past, seed, fits_later=fits_later).weights.items():
+    for when, newer in split.fitted_ranking(past, seed, days=days).weights.items():
         older = ranking.weights.get(when, newer)
         weights[when] = older if newer is older else older.averaged_with(newer)
     return replace(ranking, weights=weights)
 
 
 def _needs_new_weights(ranking: Ranking, interactions: Interactions) -> bool:
-    """Tell whether the half-lives are format 2's, or were guessed from a much shorter log."""
-    is_format_2 = len(ranking.half_lives) != len(HALF_LIVES)
-    return is_format_2 or interactions.day > 3 * ranking.day
+    """Tell whether the half-lives are not today's, or were guessed from a much shorter log."""
+    is_outdated = len(ranking.half_lives) != len(HALF_LIVES)
+    return is_outdated or interactions.day > 3 * ranking.day
 
 
 def _refitted(engine: Engine, split: RankingSplit, seed: int) -> Ranking:
@@ -223,8 +219,8 @@ def _refitted(engine: Engine, split: RankingSplit, seed: int) -> Ranking:
     old = engine.ranking
     assert old is not None
     fixed = {}
-    for when in FALLBACK:
-        weights = old.weights.get(when, old.weights["later"]).personal
+    for when in fallback_weights():
+        weights = old.weights.get(when, old.weights[LATER.name]).personal
         names = [
             f"{term}{part}"
             for term in ("interest.", "repeat.interest_")

@@ -12,6 +12,7 @@ from mindrec.data import impressions
 from mindrec.data.batch import Events
 from mindrec.data.impressions import passed_over
 from mindrec.data.sequences import CLICKED
+from mindrec.ranking.features.impressions import ClickRate
 from tests.storage.helpers import live_table
 
 NOW = pd.Timestamp("2024-04-09 23:00")
@@ -71,7 +72,7 @@ def test_only_recent_rows_are_kept(own_grocer, monkeypatch):
 def test_a_misdated_row_is_named_and_changes_no_other_count(own_grocer):
     def counts():
         engine = own_grocer.engine
-        return engine.signals.activity.impressions_of(engine.interactions.item_codes([7]))[0]
+        return engine.signals[ClickRate].shown.at(engine.interactions.item_codes([7]))
 
     own_grocer.remember(impressions=shown(1, 7))
     before = counts()

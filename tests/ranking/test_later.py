@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import mindrec
 from mindrec import Recommender
 from mindrec.data.sequences import Sequences
-from mindrec.ranking import pairs, scorers
+from mindrec.ranking import pairs, shortlists
 
 USERS = range(1, 41)
 IN_FASHION, OUT_OF_FASHION = [138, 139, 140], [125, 126, 127]
@@ -33,7 +33,7 @@ def terms_of(scored):
 def test_retrieval_finds_what_exhaustive_scoring_does(
     grocer_model, when, hot_items, index, options, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(scorers, "HOT_ITEMS", hot_items)
+    monkeypatch.setattr(shortlists, "HOT_ITEMS", hot_items)
     grocer_model.save(tmp_path)
     model = Recommender.load(tmp_path, index=index)
     options = options | {"when": when}

@@ -12,9 +12,13 @@ from hypothesis import strategies as st
 
 import mindrec
 from mindrec import Recommender
-from mindrec.ranking import activity, features, scorers, tables
+from mindrec.data.batch import Batch, Events
+from mindrec.ranking import activity, shortlists, sparse_rows, tables
+from mindrec.ranking.features.trend import Trend
+from mindrec.ranking.signals import Items
 from mindrec.ranking.tables import RowTable
-from mindrec.ranking.weights import Ranking
+from mindrec.ranking.weights import HALF_LIVES, Weights
+from mindrec.state import apply
 
 USERS = list(range(1, 41))
 NOW = pd.Timestamp("2024-04-10")
@@ -133,13 +137,15 @@ def test_a_new_items_users_outweigh_its_features_as_they_come(today, grocer):
     assert similar["aisle"].mode()[0] == "fish"
 
 
-def test_a_folder_of_format_2_gets_live_weights_from_its_next_update(own_grocer):
+def test_a_ranking_with_other_half_lives_gets_live_weights_from_its_next_update(own_grocer):
     engine = own_grocer.engine
     span = engine.ranking.span
-    _, arrays = engine.ranking.to_stored()
-    arrays["half_lives"] = span * np.array([1 / 300, 1 / 30, np.inf])
-    settings = {"span": span, "weights": {"interest.best": 0.7}, "cold_weights": {"trend.2": 1.0}}
-    old = Ranking.from_stored(settings, arrays, engine.interactions)
+    old = replace(
+        engine.ranking,
+        half_lives=span * np.array([1 / 300, 1 / 30, np.inf]),
+        repeat_half_lives=span * np.array([1 / 100, 1 / 10, np.inf]),
+        weights={"later": Weights({"interest.best": 0.7}, {"trend.2": 1.0}, 200)},
+    )
     own_grocer._engine = replace(engine, ranking=old).with_interactions(engine.interactions)
     with pytest.raises(mindrec.ConfigError, match="next update"):
         own_grocer.recommend([1], when="live")
@@ -157,6 +163,29 @@ def test_one_user_cannot_make_a_trend(grocer_model):
     often = copy.copy(grocer_model).remember(events_of([900] * 300, 7, times))
     asked = pairs_of([1], [7])
     pd.testing.assert_frame_equal(often.score(asked, when="live"), once.score(asked, when="live"))
+
+
+@pytest.mark.parametrize("had_it", [False, True])
+@pytest.mark.parametrize("hours", [-3, 0, 20])
+def test_a_live_event_counts_once_in_the_trend(own_grocer, hours, had_it):
+    def counts():
+        signals = own_grocer.engine.view("live").signals
+        codes = own_grocer.engine.interactions.items.codes([7])
+        return signals[Trend].counts(Items(signals, codes))[:, 0]
+
+    own_grocer.remember(events_of(range(1000, 1010), 8))
+    days = max(-hours, 0) / 24
+    expected = counts() + 0.5 ** (days / HALF_LIVES)
+    if had_it:
+        own_grocer.remember(events_of([2000], 7, NOW - pd.Timedelta(hours=5)))
+    time = NOW + pd.Timedelta(hours=hours)
+    live = Events.of_live(["2000"], ["7"], [time.isoformat()], [True], kinds=["purchase"])
+    own_grocer._engine = apply(own_grocer.engine, Batch(live))
+    np.testing.assert_allclose(counts(), expected, atol=1e-4)
+
+    # A file brings it again, beside a new event for which the user's history is counted anew.
+    own_grocer.remember(pd.concat([events_of([2000], 7, time), events_of([2000], 9)]))
+    np.testing.assert_allclose(counts(), expected, atol=1e-4)
 
 
 @settings(max_examples=15)
@@ -198,14 +227,14 @@ def test_a_row_table_acts_as_a_dictionary_and_its_older_states_stay(changes):
 
 def test_sparse_tables_score_as_dense_ones_do(today, monkeypatch):
     dense = today.recommend(USERS, when="live", where="item_id>20")
-    monkeypatch.setattr(features, "MAX_DENSE_CELLS", 0)
+    monkeypatch.setattr(sparse_rows, "MAX_DENSE_CELLS", 0)
     sparse = today.recommend(USERS, when="live", where="item_id>20")
     pd.testing.assert_frame_equal(sparse, dense, atol=1e-4)
 
 
 @pytest.mark.parametrize("max_touched", [0, 100])
 def test_a_rush_reaches_lists_from_beyond_the_hot_items(grocer_model, monkeypatch, max_touched):
-    monkeypatch.setattr(scorers, "HOT_ITEMS", 5)
+    monkeypatch.setattr(shortlists, "HOT_ITEMS", 5)
     monkeypatch.setattr(activity, "MAX_TOUCHED", max_touched)
     model = copy.copy(grocer_model)
     model._engine = model.engine.with_interactions(model.engine.interactions)

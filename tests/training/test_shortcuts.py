@@ -80,10 +80,10 @@ def test_a_short_time_budget_fits_the_ranking_on_fewer_examples(grocer, monkeypa
     counts = []
     fit_question = ranking_fit.fit_question
 
-    def watched(when, unseen, *arguments):
-        if when == "live":
-            counts.append(len(unseen.pairs))
-        return fit_question(when, unseen, *arguments)
+    def watched(when, data, *arguments):
+        if when.name == "live":
+            counts.append(len(data.unseen.pairs))
+        return fit_question(when, data, *arguments)
 
     monkeypatch.setattr(ranking_fit, "fit_question", watched)
     for time_budget in (None, 0.5):

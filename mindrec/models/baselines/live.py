@@ -1,7 +1,6 @@
 """The baseline for live lists: what is being taken right now, plus co-visitation and repeats."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -17,17 +16,18 @@ from mindrec.data.interactions import Interactions, Merged
 from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
 from mindrec.data.splits import Holdout, Kinds
-from mindrec.data.visits import Visits, find_visits
+from mindrec.data.visits import find_visits, has_kind
 from mindrec.errors import ConfigError, DataError
 from mindrec.models.base import Model
 from mindrec.models.baselines.models import Baseline
 from mindrec.ranking.changes import Increments
 from mindrec.ranking.counts import DecayedCounts, decayed
 from mindrec.ranking.listing import allowed_pairs, make_lists
-from mindrec.ranking.pairs import top_lists
+from mindrec.ranking.pairs import top_lists, without
 from mindrec.ranking.rules import Options, Rules
 from mindrec.retrieval.index import Lists
 from mindrec.state import apply
+from mindrec.training.walk import Timeline, walk
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ TUNING_DEPTH = 10
 CANDIDATES_PER_TERM = 30
 
 
-class Settings(NamedTuple):
+class LiveSettings(NamedTuple):
     """One value from each row of `GRID`. The defaults serve a log that is too small to tune on."""
 
     trend_half_life: float = 1 / 100
@@ -55,28 +55,6 @@ class Settings(NamedTuple):
     co_visitation_weight: float = 0.5
     own_half_life: float = 1 / 3
     own_weight: float = 0.3
-
-
-class Events(NamedTuple):
-    """Events as columns. `is_first` marks each user's first event with an item."""
-
-    users: np.ndarray
-    items: np.ndarray
-    times: np.ndarray
-    is_first: np.ndarray
-
-    @classmethod
-    def of(cls, users: np.ndarray, added: Sequences, held: Sequences) -> "Events":
-        """Flatten new events. `added` and `held` have a row for each of `users`."""
-        keys = added.keys()
-        is_first = np.zeros(len(keys), bool)
-        is_first[np.unique(keys, return_index=True)[1]] = True
-        is_first &= ~np.isin(keys, held.keys())
-        codes = users[added.rows()].astype(np.int32)
-        return cls(codes, added.items, np.asarray(added.times), is_first)
-
-    def take(self, places: np.ndarray | slice) -> "Events":
-        return Events(*(column[places] for column in self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,23 +74,27 @@ class LiveCounts:
     users_of_item: np.ndarray
 
     @classmethod
-    def empty(cls, span: float, now: float) -> "LiveCounts":
+    def of(cls, log: Interactions, span: float) -> "LiveCounts":
+        """Count a whole log. `span` is that of the log that is fitted."""
         nothing = sparse.coo_array((1, 1), dtype=np.float32)
-        events = DecayedCounts.empty(span * np.array(TREND_HALF_LIVES), now)
-        return cls(span, events, nothing, np.zeros(0))
+        events = DecayedCounts.empty(span * np.array(TREND_HALF_LIVES), log.newest)
+        everyone = np.arange(len(log.users))
+        held = Sequences.empty(len(everyone))
+        return cls(span, events, nothing, np.zeros(0)).after(log, everyone, held, log.histories)
 
-    def after(self, events: Events, now: float, users: int, items: int) -> "LiveCounts":
-        """Return the counts with more events, for a log that now has so many users and items."""
-        times = events.times.astype(np.float64)
-        added = Increments(events.items, times, np.ones(len(times)))
-        new_items = items - len(self.users_of_item)
-        firsts = events.take(events.is_first)
-        rows = np.concatenate([self.taken.row, firsts.users])
+    def after(
+        self, log: Interactions, users: np.ndarray, held: Sequences, added: Sequences
+    ) -> "LiveCounts":
+        """Return the counts of a log in which these users, who had `held`, have `added` too."""
+        firsts = without(added.items_only().distinct(), held)
+        rows = np.concatenate([self.taken.row, users[firsts.rows()].astype(np.int32)])
         columns = np.concatenate([self.taken.col, firsts.items])
-        taken = sparse.coo_array((np.ones(len(rows), np.float32), (rows, columns)), (users, items))
-        users_of_item = np.pad(self.users_of_item, (0, new_items))
-        np.add.at(users_of_item, firsts.items, 1)
-        return LiveCounts(self.span, self.events.after(added, now), taken, users_of_item)
+        shape = len(log.users), len(log.items)
+        taken = sparse.coo_array((np.ones(len(rows), np.float32), (rows, columns)), shape)
+        users_of_item = np.bincount(firsts.items, minlength=len(log.items)).astype(np.float64)
+        users_of_item[: len(self.users_of_item)] += self.users_of_item
+        events = self.events.after(Increments.of(added), log.newest)
+        return LiveCounts(self.span, events, taken, users_of_item)
 
     @cached_property
     def trends(self) -> np.ndarray:
@@ -149,10 +131,14 @@ class LiveRanker:
     interactions: Interactions
     rules: Rules
     counts: LiveCounts
-    settings: dict[bool, Settings]
+    settings: dict[bool, LiveSettings]
 
-    answers_later = True
-    answers_live = True
+    @property
+    def day(self) -> float:
+        return self.interactions.day
+
+    def answers(self, when: str) -> bool:
+        return True
 
     def view(self, when: str | None) -> "LiveRanker":
         return self
@@ -198,9 +184,9 @@ class LiveRanker:
         """Return a ranker that has counted the new events, and can list their items."""
         interactions = merged.interactions.with_whole_catalogue()
         known = np.where(merged.users < len(self.interactions.users), merged.users, -1)
-        added = Events.of(merged.users, merged.added, self.interactions.histories.take(known))
+        held = self.interactions.histories.take(known)
+        counts = self.counts.after(interactions, merged.users, held, merged.added)
         rules = Rules(self.rules.attributes, interactions.items, interactions.catalogue_size)
-        counts = self.counts.after(added, interactions.newest, *_shape(interactions))
         return LiveRanker(interactions, rules, counts, self.settings)
 
 
@@ -249,14 +235,10 @@ class LiveTrending(Model[LiveRanker]):
         interactions = Interactions.of(as_events(train, "train"), time_unit=self._time_unit)
         if not interactions.span:
             raise DataError("LiveTrending needs events at different times: otherwise use Popular")
-        kinds = chosen_kinds(self._target_events, interactions.kinds)
-        attributes = attributes_of(item_features)
-        everyone = np.arange(len(interactions.users))
-        events = Events.of(everyone, interactions.histories, Sequences.empty(len(everyone)))
-        now = interactions.newest
-        counts = LiveCounts.empty(interactions.span, now).after(events, now, *_shape(interactions))
-        rules = Rules(attributes, interactions.items, interactions.catalogue_size)
-        self._engine = LiveRanker(interactions, rules, counts, _tuned(interactions, events, kinds))
+        kinds = interactions.kind_codes(chosen_kinds(self._target_events, interactions.kinds))
+        rules = Rules(attributes_of(item_features), interactions.items, interactions.catalogue_size)
+        counts = LiveCounts.of(interactions, interactions.span)
+        self._engine = LiveRanker(interactions, rules, counts, _tuned(interactions, rules, kinds))
         return self
 
     recommend = Baseline.recommend
@@ -285,22 +267,25 @@ class LiveTrending(Model[LiveRanker]):
 
 
 def _tuned(
-    interactions: Interactions, events: Events, target_events: tuple[str, ...]
-) -> dict[bool, Settings]:
+    interactions: Interactions, rules: Rules, target_kinds: np.ndarray
+) -> dict[bool, LiveSettings]:
     """Return the settings with the best recall on the newest visits, for each kind of list."""
-    cut = np.quantile(events.times, 1 - TUNING_SHARE, method="lower")
-    visits = find_visits(
-        interactions,
-        cut,
-        exclude_seen=False,
-        target_events=target_events,
-        limit=TUNING_VISITS,
-        seed=0,
-    )
+    times = np.asarray(interactions.histories.times)
+    cut = np.quantile(times, 1 - TUNING_SHARE, method="lower").item()
+    is_target = has_kind(interactions, target_kinds)
+    visits = find_visits(interactions, cut, interactions.day, is_target, exclude_seen=False)
+    visits = visits.sample(TUNING_VISITS, seed=0)
+    past = interactions.keeping(times <= cut)
+    untuned = LiveRanker(past, rules, LiveCounts.of(past, interactions.span), {})
+    states = walk(untuned, visits.starts, Timeline.of_events(interactions, cut))
     recalls: dict[bool, list[np.ndarray]] = {True: [], False: []}
-    for row, (counts, history) in enumerate(_states_before(visits, interactions, events)):
+    for row, state in enumerate(states):
+        counts = state.counts
+        history = state.interactions.histories.take(visits.users[[row]])
         trends = np.stack([counts.trend(half_life) for half_life in TREND_HALF_LIVES])
-        similar = np.stack([counts.co_visitation(history, length) for length in QUERY_LENGTHS])
+        lengths = np.minimum(QUERY_LENGTHS, history.event_count).tolist()
+        by_length = {length: counts.co_visitation(history, length) for length in set(lengths)}
+        similar = np.stack([by_length[length] for length in lengths])
         own = np.stack([counts.own(history, half_life) for half_life in OWN_HALF_LIVES])
         targets = visits.targets[row]
         listable = counts.users_of_item > 0
@@ -314,29 +299,13 @@ def _tuned(
     for exclude_seen, found in recalls.items():
         if len(found) < MIN_TUNING_VISITS:
             log.info("LiveTrending: not tuned, because the newest tenth has too few visits")
-            chosen[exclude_seen] = Settings()
+            chosen[exclude_seen] = LiveSettings()
             continue
         means = np.mean(found, axis=0)
         best = np.unravel_index(means.argmax(), means.shape)
         values: list[Any] = [row[place] for row, place in zip(GRID, best, strict=True)]
-        chosen[exclude_seen] = Settings(*values)
+        chosen[exclude_seen] = LiveSettings(*values)
     return chosen
-
-
-def _states_before(
-    visits: Visits, interactions: Interactions, events: Events
-) -> Iterator[tuple[LiveCounts, Sequences]]:
-    """Yield the counts and the user's history as they stood just before each visit."""
-    events = events.take(np.argsort(events.times, kind="stable"))
-    ends = np.searchsorted(events.times, visits.starts)
-    counts = LiveCounts.empty(interactions.span, events.times[0])
-    counted = 0
-    for user, earlier, end in zip(visits.users, visits.earlier, ends, strict=True):
-        now = min(events.times[end - 1], interactions.newest)
-        counts = counts.after(events.take(slice(counted, end)), now, *_shape(interactions))
-        counted = end
-        history = interactions.histories.take(np.array([user]))
-        yield counts, history.at(slice(earlier), np.array([0, earlier]))
 
 
 def _grid_recalls(
@@ -362,8 +331,14 @@ def _grid_recalls(
     scores = scores[:, :, :, None, None]
     if own is not None:
         scores = scores + weighted(own, OWN_WEIGHTS)
-    hits = np.isin(items, targets)[_best_columns(scores, TUNING_DEPTH)]
-    return hits.sum(axis=-1) / len(targets)
+    hits = np.zeros(scores.shape[:-1])
+    for place in np.flatnonzero(np.isin(items, targets)):
+        # As in a list, the lower code wins a tie.
+        score = scores[..., [place]]
+        ahead = np.count_nonzero(scores[..., :place] >= score, axis=-1)
+        ahead += np.count_nonzero(scores[..., place:] > score, axis=-1)
+        hits += ahead < TUNING_DEPTH
+    return hits / len(targets)
 
 
 def _best_columns(scores: np.ndarray, count: int) -> np.ndarray:
@@ -375,7 +350,3 @@ def _best_columns(scores: np.ndarray, count: int) -> np.ndarray:
 
 def _scaled(values: np.ndarray) -> np.ndarray:
     return values / (values.max(initial=0) or 1)
-
-
-def _shape(interactions: Interactions) -> tuple[int, int]:
-    return len(interactions.users), len(interactions.items)

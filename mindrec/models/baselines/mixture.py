@@ -24,6 +24,7 @@ from mindrec.ranking.counts import MAX_HALVINGS, DecayedCounts
 from mindrec.ranking.listing import make_lists
 from mindrec.ranking.pairs import top_lists
 from mindrec.ranking.rules import Options, Rules
+from mindrec.ranking.whens import LATER, WHENS
 from mindrec.retrieval.index import Lists
 
 USERS_PER_BLOCK = 128
@@ -166,11 +167,10 @@ class MixtureRanker:
     mixtures: dict[str, Mixture]
 
     @property
-    def answers_later(self) -> bool:
-        return True
+    def day(self) -> float:
+        return self.interactions.day
 
-    @property
-    def answers_live(self) -> bool:
+    def answers(self, when: str) -> bool:
         return True
 
     def view(self, when: str | None) -> "MixtureRanker":
@@ -190,12 +190,11 @@ class MixtureRanker:
         return make_lists(self, query, options)
 
     def popularity(self, options: Options) -> np.ndarray:
-        trend = self.mixtures["later"].trend
+        trend = self.mixtures[LATER.name].trend
         return trend if options.boost is None else np.log(trend + np.float32(1e-30))
 
     def rank(self, query: Query, excluded: Sequences, options: Options) -> Lists:
-        # Only the "later" mixture follows the trend, so it also answers `when="live"`.
-        mixture = self.mixtures["now" if options.when == "now" else "later"]
+        mixture = self.mixtures[WHENS[options.when].baseline]
         lists = Lists.empty(len(query), options.k)
         for rows in user_blocks(len(query)):
             block = query.take(rows)

@@ -23,6 +23,7 @@ from mindrec.models.baselines.tables import Hyperparameters, Tables
 from mindrec.models.baselines.tuning import STEPS, Tuner, longest_run
 from mindrec.models.request import Ids, Request, Texts, question
 from mindrec.ranking.rules import Rules
+from mindrec.ranking.whens import LATER, NOW, WHENS
 from mindrec.state import apply
 
 # Unless it is asked for the whole catalogue, `tuned_baselines` lets EASE's last solution take this
@@ -31,14 +32,14 @@ EASE_OPERATIONS_PER_EVENT = 10**7
 
 # These are tuned for one question only: the next click depends on the order of a history, and the
 # coming days on its times.
-_ONLY_FOR = dict.fromkeys(("recent", "query_fade", "own_fade"), "now")
-_ONLY_FOR |= dict.fromkeys(("pair_life", "query_life", "own_life"), "later")
+_ONLY_FOR = dict.fromkeys(("recent", "query_fade", "own_fade"), NOW.name)
+_ONLY_FOR |= dict.fromkeys(("pair_life", "query_life", "own_life"), LATER.name)
 _OWN = ("own_share", "own_life", "own_fade")
 _MIXED = ("recent", "query_fade", "query_life", "trend_share", "trend_life", *_OWN)
 # Where tuning starts, and what a log too small to tune on gets.
 _STARTS = {
-    "now": Hyperparameters(query_fade=1.0, trend_share=0.03, own_share=1.0),
-    "later": Hyperparameters(
+    NOW.name: Hyperparameters(query_fade=1.0, trend_share=0.03, own_share=1.0),
+    LATER.name: Hyperparameters(
         pair_life=1 / 3,
         recent=1000,
         query_life=1 / 3,
@@ -89,7 +90,7 @@ class Baseline(Model[MixtureRanker]):
         tuners: dict[str, Tuner | None] = {}
         if valid is None:
             for when in self._questions(tables.is_timed):
-                by = "time" if when == "later" else "last"
+                by = "time" if WHENS[when].is_long_term else "last"
                 tuners[when] = Tuner.on_earlier_cut(train, by) if self._tunes else None
         else:
             if not isinstance(valid, Holdout):
@@ -183,7 +184,7 @@ class Baseline(Model[MixtureRanker]):
             for when, tuner in tuners.items()
         }
         first = next(iter(mixtures.values()))
-        mixtures = {"now": first, "later": first} | mixtures
+        mixtures = dict.fromkeys(_STARTS, first) | mixtures
         self._engine = MixtureRanker(tables.interactions, rules, mixtures)
         return self
 
@@ -231,7 +232,7 @@ class Baseline(Model[MixtureRanker]):
 
     def _questions(self, is_timed: bool) -> list[str]:
         """Return the values of `when` that get settings of their own."""
-        return ["now", "later"] if is_timed else ["now"]
+        return list(_STARTS) if is_timed else [NOW.name]
 
     def _start(self, when: str) -> Hyperparameters:
         """Return the settings from which tuning starts."""
@@ -277,10 +278,10 @@ class Trending(Baseline):
     _tunes = ("trend_life",)
 
     def _questions(self, is_timed: bool) -> list[str]:
-        return ["later"]
+        return [LATER.name]
 
     def _start(self, when: str) -> Hyperparameters:
-        return Hyperparameters(trend_share=1.0, trend_life=1 / 30 if when == "later" else math.inf)
+        return Hyperparameters(trend_share=1.0, trend_life=_STARTS[when].trend_life)
 
     def _tuned(
         self, tables: Tables, when: str, tuner: Tuner | None, exclude_seen: bool | None
@@ -336,7 +337,7 @@ class ItemKNN(Baseline):
         exclude_seen: bool | None,
     ) -> Self:
         super().fit_coded(tables, rules, tuners, exclude_seen)
-        self.recent = self.engine.mixtures["now"].settings.recent
+        self.recent = self.engine.mixtures[NOW.name].settings.recent
         return self
 
     def _start(self, when: str) -> Hyperparameters:
@@ -361,7 +362,7 @@ class EASE(Baseline):
     @property
     def limitation(self) -> str:
         items = np.count_nonzero(self.engine.interactions.counts)
-        kept = self.engine.mixtures["now"].settings.ease_items
+        kept = self.engine.mixtures[NOW.name].settings.ease_items
         if items <= kept:
             return ""
         if kept == _ease_items_in_memory():
@@ -379,9 +380,8 @@ class EASE(Baseline):
         return replace(settings, ease_items=round(min(in_time, _ease_items_in_memory())))
 
     def _start(self, when: str) -> Hyperparameters:
-        return replace(
-            _STARTS[when], similarity="ease", penalty=300.0, run=200 if when == "later" else 50
-        )
+        run = 200 if WHENS[when].is_long_term else 50
+        return replace(_STARTS[when], similarity="ease", penalty=300.0, run=run)
 
 
 def tuned_baselines(
@@ -425,7 +425,7 @@ def tuned_baselines(
     tables = Tables(Interactions.of(train))
     rules = _rules(tables.interactions, None)
     kinds = chosen_kinds(target_events, tables.interactions.kinds)
-    when = "later" if by == "time" and tables.is_timed else "now"
+    when = LATER.name if by == "time" and tables.is_timed else NOW.name
     tuner = Tuner.on_earlier_cut(train, by, fraction, seed, kinds)
     ease = EASE()
     if not whole_catalogue:

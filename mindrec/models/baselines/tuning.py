@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mindrec.data.holdouts import EncodedHoldout, question_of
+from mindrec.data.holdouts import EncodedHoldout
 from mindrec.data.interactions import Interactions
 from mindrec.data.sequences import Sequences
 from mindrec.data.splits import Holdout, split_checked
@@ -20,6 +20,7 @@ from mindrec.metrics import find_hits, ranking_metrics
 from mindrec.models.baselines.mixture import Mixture, user_blocks
 from mindrec.models.baselines.tables import Hyperparameters, Tables
 from mindrec.ranking.rules import Options
+from mindrec.ranking.whens import NOW, question_of
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ class Tuner:
 
     def __init__(self, tables: Tables, valid: Holdout, seed: int = 0) -> None:
         self.tables = tables
-        self.when = question_of(valid) if tables.is_timed else "now"
+        self.when = question_of(valid) if tables.is_timed else NOW.name
         affordable = HISTORY_EVENTS * valid.history["user_id"].nunique() // len(valid.history)
         self._valid = valid.sample(int(np.clip(affordable, *USERS)), seed=seed)
         self._holdouts: dict[bool, EncodedHoldout] = {}

@@ -1,0 +1,103 @@
+"""How new an item is."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mindrec.data.visits import visit_pause
+from mindrec.ranking.changes import HistoryChange
+from mindrec.ranking.columns import Columns
+from mindrec.ranking.features.base import Basis, Feature
+from mindrec.ranking.signals import Items, Listed, Pairs, Users, cached_on_argument
+from mindrec.ranking.tables import RowTable
+
+
+@dataclass(frozen=True, eq=False)
+class Age(Feature):
+    """The time since an item was published or first clicked.
+
+    trend.new          how much less log(1 + the item's age) is than that of the log's span
+    trend.upcoming     1 for an item that is not published yet
+    trend.since_visit  1 for an item that has appeared since the user's last visit
+
+    Attributes:
+        first: The time of each item's first event, or infinity.
+    """
+
+    term = "trend"
+    search_weights: ClassVar = {"trend.new": 0.2}
+
+    first: RowTable
+
+    @classmethod
+    def empty(cls, basis: Basis) -> Self:
+        return cls(RowTable.of(np.zeros(0), np.inf))
+
+    def after(self, change: HistoryChange) -> Self:
+        events = change.after
+        times = np.asarray(events.times).astype(np.float64)
+        is_earlier = times < self.first[events.items]
+        if not is_earlier.any():
+            return self
+        items, places = np.unique(events.items[is_earlier], return_inverse=True)
+        first = np.full(len(items), np.inf)
+        np.minimum.at(first, places, times[is_earlier])
+        return replace(self, first=self.first.with_rows(items, first))
+
+    @cached_on_argument
+    def ages(self, items: Items) -> np.ndarray:
+        """Return each item's age, or infinity if it was neither published nor clicked."""
+        signals = items.signals
+        start = self.first[items.codes]
+        # A first event that is later than the clock has just happened.
+        start[(start > signals.now) & (start < np.inf)] = signals.now
+        if signals.published is not None:
+            start = np.fmin(start, signals.published[items.codes])
+        return np.where(start < np.inf, signals.now - start, np.inf)
+
+    def item_columns(self, items: Items) -> Columns:
+        ranking = items.signals.ranking
+        ages = self.ages(items)
+        half_hour = ranking.day / 48
+        newness = np.log1p(ranking.span / half_hour) - np.log1p(np.abs(ages) / half_hour)
+        return Columns.of({"trend.new": np.maximum(newness, 0), "trend.upcoming": ages < 0})
+
+    def pair_columns(self, pairs: Pairs) -> Columns:
+        time_away = self._time_away(pairs.users)[pairs.rows]
+        return Columns.of({"trend.since_visit": self.ages(pairs.items) < time_away})
+
+    def add_to_search(self, scores: Tensor, users: Users, rows: slice, items: Items) -> None:
+        weight = users.weight("trend.since_visit")
+        if weight:
+            ages = self._ages_on_device(items)
+            scores.add_(ages < ages.new_tensor(self._time_away(users)[rows, None]), alpha=weight)
+
+    def reasons(self, listed: Listed) -> Iterator[tuple[int, str]]:
+        signals = listed.signals
+        if not signals.when.has_new_items:
+            return
+        phrase = "new" if listed.interactions.clock.day is None else "new today"
+        ages = self.ages(Items(signals, listed.pairs.items))
+        for place in np.flatnonzero(np.abs(ages) < signals.ranking.day).tolist():
+            yield place, phrase
+
+    @cached_on_argument
+    def _ages_on_device(self, items: Items) -> Tensor:
+        return torch.from_numpy(self.ages(items)).to(items.signals.vectors.learned.device)
+
+    @cached_on_argument
+    def _time_away(self, users: Users) -> np.ndarray:
+        """Return the time since each user's last finished visit, or minus infinity if none is."""
+        histories = users.histories
+        now = users.signals.now
+        times = np.asarray(histories.times).astype(np.float64)
+        next_times = np.where(histories.ages() == 0, now, np.roll(times, -1))
+        is_last = next_times - times >= visit_pause(users.signals.ranking.day)
+        away = np.full(len(users), -np.inf)
+        # A user's visits are in order, so the last of these assignments is the newest.
+        away[histories.rows()[is_last]] = now - times[is_last]
+        return away

@@ -1,0 +1,97 @@
+"""How many users an item has had lately."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+
+from mindrec.data.interactions import POPULAR_SHARE, Interactions
+from mindrec.ranking.changes import HistoryChange
+from mindrec.ranking.columns import Columns
+from mindrec.ranking.counts import DecayedCounts
+from mindrec.ranking.features.base import POSITIVE, Basis, Feature
+from mindrec.ranking.signals import Items, Listed, cached_on_argument
+from mindrec.ranking.tables import RowTable
+
+# An item is rising if it has this many users at the half-life of 3 hours, and they are this share
+# of those at 4.5 days. For an item with steady demand the share is 1 in 36.
+RISING_USERS = 3
+RISING_SHARE = 0.25
+_HOURS = 2
+_DAYS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Trend(Feature):
+    """An item's number of users at several half-lives.
+
+    A user counts once, by their newest event, so one user can't make a trend alone.
+
+    trend.N          log(1 + the item's users), at half-life N
+    trend.faint_N    log(1 + 10 times that), which tells one old event from none
+    trend.unclicked  1 for an item without any event
+    trend.unlearned  1 for an item with events, none of which the network has learned
+    """
+
+    term = "trend"
+    prior: ClassVar = {"trend.unclicked": -2.0}
+    # A rush of users must never lower an item.
+    bounds: ClassVar = {f"trend.{kind}{n}": POSITIVE for kind in ("", "faint_") for n in range(3)}
+    search_weights: ClassVar = {"trend.2": 0.4, "trend.3": 0.4, "trend.4": 0.4}
+    short_term = r"trend[._]([01]$|faint)"
+    # The sum says how an item's odds grow when all its counts grow alike. It is near 1 on most
+    # logs, and a small log says little about it.
+    tied = r"trend\.(faint_)?\d"
+
+    users: DecayedCounts
+    is_learned: RowTable
+
+    @classmethod
+    def empty(cls, basis: Basis) -> Self:
+        return cls(DecayedCounts.empty(basis.half_lives, basis.now), basis.is_learned)
+
+    def after(self, change: HistoryChange) -> Self:
+        return replace(self, users=self.users.after(change.by_user, change.now))
+
+    @cached_on_argument
+    def counts(self, items: Items) -> np.ndarray:
+        """Return each item's users, as `[half-lives, items]`."""
+        return self.users.at(items.codes).T.astype(np.float32, order="C")
+
+    def all_users(self, items: Items) -> np.ndarray:
+        """Return how many users each item has ever had."""
+        return self.counts(items)[-1]
+
+    def item_columns(self, items: Items) -> Columns:
+        counts = self.counts(items)
+        is_clicked = counts[-1] >= 0.5
+        names = [f"trend.{kind}{n}" for kind in ("", "faint_") for n in range(len(counts))]
+        flags = np.array([~is_clicked, is_clicked & ~self.is_learned[items.codes]])
+        values = np.concatenate([np.log1p(counts), np.log1p(10 * counts), flags], dtype=np.float32)
+        return Columns([*names, "trend.unclicked", "trend.unlearned"], values)
+
+    def reasons(self, listed: Listed) -> Iterator[tuple[int, str]]:
+        items = listed.pairs.items
+        if not listed.signals.when.has_new_items:
+            has_helped = (listed.terms[self.term] > 0) | listed.is_guest
+            yield from popular_lately(listed.interactions, items, has_helped)
+            return
+        in_hours, in_days = self.users.at(items).T[[_HOURS, _DAYS]]
+        is_rising = in_hours >= np.maximum(RISING_USERS, RISING_SHARE * in_days)
+        for place in np.flatnonzero(is_rising).tolist():
+            yield place, "rising now"
+        others = self.users.at(listed.hot)[:, _DAYS]
+        least = np.quantile(np.append(others[others >= 1], 2), 1 - POPULAR_SHARE)
+        period = "lately" if listed.interactions.clock.day is None else "this week"
+        for place in np.flatnonzero(in_days >= max(least, 2)).tolist():
+            yield place, f"popular {period}"
+
+
+def popular_lately(
+    interactions: Interactions, items: np.ndarray, is_wanted: np.ndarray
+) -> list[tuple[int, str]]:
+    """Return the place and a phrase for each wanted item that was popular in the newest period."""
+    is_popular, period = interactions.popular_lately
+    places = np.flatnonzero(is_popular[items] & is_wanted).tolist()
+    return [(place, f"popular {period}") for place in places]

@@ -1,0 +1,105 @@
+"""Placing an item by the tastes of its users, which works from its first click."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from mindrec.data.sequences import LEARNED
+from mindrec.ranking.changes import HistoryChange
+from mindrec.ranking.columns import Columns
+from mindrec.ranking.features.base import SHRINKAGE, Basis, Feature
+from mindrec.ranking.features.interest import Interest
+from mindrec.ranking.features.trend import Trend
+from mindrec.ranking.signals import Items, Pairs, Users, cached_on_argument
+from mindrec.ranking.tables import RowTable
+from mindrec.ranking.tastes import taste_changes, tastes_of
+
+
+@dataclass(frozen=True, eq=False)
+class UserTastes(Feature):
+    """The mean taste of an item's users. These tastes leave out what all items share.
+
+    interest.users  the product of the user's taste with the mean taste of the item's users
+
+    Attributes:
+        sums: For each item, the sum of its users' unit tastes over their learned events.
+    """
+
+    term = "interest"
+    search_weights: ClassVar = {"interest.users": 0.2}
+
+    basis: Basis
+    sums: RowTable
+
+    @classmethod
+    def empty(cls, basis: Basis) -> Self:
+        return cls(basis, RowTable.of(basis.vectors[:0]))
+
+    def after(self, change: HistoryChange) -> Self:
+        gained = change.gained
+        if not len(gained.items):
+            return self
+        items, places = change.gained_items
+        ones = np.ones(len(places), np.float32)
+        has_user = sparse.csc_array((ones, places, gained.offsets), (len(items), len(gained)))
+        sums = self.sums[items] + has_user @ self._learned_tastes(change)
+        return replace(self, sums=self.sums.with_rows(items, sums))
+
+    def means(self, items: Items) -> np.ndarray:
+        """Return the mean taste of each item's users, `[items, dim]`."""
+        sizes = items.signals[Trend].all_users(items) + SHRINKAGE
+        return self.sums[items.codes] / sizes[:, None]
+
+    def pair_columns(self, pairs: Pairs) -> Columns:
+        tastes = self._tastes(pairs.users).cpu().numpy()[pairs.rows]
+        products = np.einsum("pd,pd->p", tastes, self.means(pairs.items))
+        return Columns.of({"interest.users": products})
+
+    def add_to_search(self, scores: Tensor, users: Users, rows: slice, items: Items) -> None:
+        weight = users.weight("interest.users")
+        if weight:
+            scores.addmm_(self._tastes(users)[rows], self._means_on_device(items).T, alpha=weight)
+
+    def effects(self, pairs: Pairs) -> np.ndarray:
+        user = pairs.users
+        changes = taste_changes(user, self._own_vectors(user))
+        return user.weight("interest.users") * (self.means(pairs.items) @ changes.T)
+
+    def _learned_tastes(self, change: HistoryChange) -> np.ndarray:
+        """Return the unit vector from the centre towards each user's learned items, or zeros."""
+        vectors = self.basis.vectors
+        own = change.new.pairs
+        was_learned = change.new.sums(change.after.marked(LEARNED)) > 0
+        weights = (was_learned & self.basis.is_learned[own.items]).astype(np.float32)
+        items = np.minimum(own.items, len(vectors) - 1)
+        matrix = sparse.csr_array((weights, items, own.offsets), (len(own), len(vectors)))
+        totals = np.bincount(own.rows(), weights, len(own)).astype(np.float32)
+        sums = matrix @ vectors - totals[:, None] * self.basis.centre
+        return sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1e-6)
+
+    @cached_on_argument
+    def _means_on_device(self, items: Items) -> Tensor:
+        return torch.from_numpy(self.means(items)).to(items.signals.vectors.learned.device)
+
+    @cached_on_argument
+    def _own_vectors(self, users: Users) -> Tensor:
+        """Return the own items' vectors less the centre.
+
+        For an item that the network has not learned, the mean taste of its users stands in.
+        """
+        items = users.own.pairs.items
+        vectors = users.signals[Interest].own_vectors(users)
+        centred = vectors - vectors.new_tensor(self.basis.centre)
+        unlearned = np.flatnonzero(~self.basis.is_learned[items])
+        if len(unlearned):
+            means = self.means(Items(users.signals, items[unlearned]))
+            centred[unlearned] = centred.new_tensor(means)
+        return centred
+
+    @cached_on_argument
+    def _tastes(self, users: Users) -> Tensor:
+        return tastes_of(users, self._own_vectors(users))

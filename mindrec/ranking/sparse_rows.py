@@ -1,0 +1,55 @@
+"""A table of values for some users and items, which is dense while that is affordable."""
+
+import math
+
+import numpy as np
+import torch
+from scipy import sparse
+
+from mindrec.data.sequences import Sequences, pair_keys
+from mindrec.ranking.cooccurrence import as_pairs
+from mindrec.ranking.pairs import find, top_pairs
+
+# A table of a value for each user and item is kept dense up to this size, which is much faster.
+MAX_DENSE_CELLS = 2**21
+
+
+class SparseRows:
+    """A value for some (row, column) pairs, and 0 for all others. Repeated entries add up."""
+
+    def __init__(self, table: np.ndarray | sparse.csr_array) -> None:
+        if isinstance(table, sparse.csr_array) and math.prod(table.shape) <= MAX_DENSE_CELLS:
+            table = table.toarray()
+        if isinstance(table, sparse.csr_array):
+            table.sum_duplicates()
+            self._keys = as_pairs(table).keys()
+        self._table = table
+
+    @classmethod
+    def of_entries(
+        cls, rows: np.ndarray, columns: np.ndarray, values: np.ndarray, shape: tuple[int, int]
+    ) -> "SparseRows":
+        if math.prod(shape) > MAX_DENSE_CELLS:
+            return cls(sparse.csr_array((values, (rows, columns)), shape))
+        sums = np.bincount(rows * shape[1] + columns, values, math.prod(shape))
+        return cls(sums.reshape(shape))
+
+    def at(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Return the values at these places, which are broadcast against each other."""
+        if isinstance(self._table, np.ndarray):
+            return self._table.take(rows * self._table.shape[1] + columns)
+        wanted = pair_keys(rows, columns)
+        is_held, places = find(self._keys, wanted.ravel())
+        values = np.zeros(wanted.size, np.float32)
+        values[is_held] = self._table.data[places]
+        return values.reshape(wanted.shape)
+
+    def largest(self, count: int, allowed: np.ndarray | None) -> Sequences:
+        """Return the columns of each row's largest values, among the `allowed` columns."""
+        table = self._table
+        if not isinstance(table, np.ndarray):
+            pairs = as_pairs(table)
+            return top_pairs(pairs, table.data * (allowed is None or allowed[pairs.items]), count)
+        values = table if allowed is None else table * allowed[: table.shape[1]]
+        top = torch.from_numpy(values).topk(min(count, values.shape[1]), sorted=False)
+        return Sequences.from_table(np.where(top.values.numpy() > 0, top.indices.numpy(), -1))

@@ -1,0 +1,79 @@
+"""The walk through time, by which the ranking is fitted, a baseline is tuned and `replay` scores.
+
+It folds events in with `apply`, as a server does, so what is fitted is what is served.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from mindrec.data.batch import NO_EVENTS, Batch, Events, Labels
+from mindrec.data.interactions import Interactions
+from mindrec.data.sequences import CLICKED, Sequences
+from mindrec.state import StateT, apply
+
+
+class Timeline(NamedTuple):
+    """Events or impressions in the order in which they are heard, and the time at which each is."""
+
+    rows: Events
+    times: np.ndarray
+
+    @classmethod
+    def of(cls, rows: Events, times: np.ndarray) -> "Timeline":
+        """Sort rows by the times at which they are heard."""
+        order = np.argsort(times, kind="stable")
+        return cls(rows.take(order), times[order])
+
+    @classmethod
+    def of_events(cls, log: Interactions, after: float) -> "Timeline":
+        """Return a log's events after a time."""
+        return _read_back(log, log.histories, after, has_clicks=False)
+
+    @classmethod
+    def of_impressions(cls, log: Interactions, after: float) -> "Timeline":
+        """Return a log's impressions after a time."""
+        if log.impressions is None:
+            return NOTHING
+        return _read_back(log, log.impressions, after, has_clicks=True)
+
+    def keep(self, is_kept: np.ndarray) -> "Timeline":
+        return Timeline(self.rows.take(is_kept), self.times[is_kept])
+
+    def steps(self, moments: np.ndarray) -> Iterator[Events]:
+        """For each of these rising times, yield the rows before it that were not yielded yet."""
+        start = 0
+        for end in np.searchsorted(self.times, moments):
+            yield self.rows.take(slice(start, end)) if end > start else NO_EVENTS
+            start = end
+
+
+NOTHING = Timeline(NO_EVENTS, np.zeros(0))
+
+
+def walk(
+    state: StateT, moments: np.ndarray, events: Timeline, impressions: Timeline = NOTHING
+) -> Iterator[StateT]:
+    """Yield a model's state just before each of these rising times.
+
+    An event at the very time of a moment may be what is to be predicted, so it is heard afterwards.
+    """
+    for heard, shown in zip(events.steps(moments), impressions.steps(moments), strict=True):
+        state = apply(state, Batch(heard, shown))
+        yield state
+
+
+def _read_back(log: Interactions, table: Sequences, after: float, *, has_clicks: bool) -> Timeline:
+    table = table.keep(np.asarray(table.times) > after)
+    times = np.asarray(table.times)
+    kinds = np.zeros(len(times), np.int32) if table.kinds is None else table.kinds.astype(np.int32)
+    rows = Events(
+        Labels(table.rows(), log.users.ids),
+        Labels(table.items, log.items.ids),
+        Labels(kinds - 1, np.array(log.kinds, object)),
+        times.view(f"M8[{log.clock.unit}]") if log.clock.kind == "dates" else times,
+        clicks=table.marked(CLICKED) if has_clicks else None,
+        were_judged=np.ones(len(times), bool),
+    )
+    return Timeline.of(rows, times)
