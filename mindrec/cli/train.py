@@ -178,7 +178,7 @@ def run(args: argparse.Namespace) -> None:
     if experiment.live is not None:
         print_lines([""])
         print_replay(experiment.live)
-        options["when"] = experiment.live.replay.when
+        options["when"] = experiment.live.comparison.when
     if experiment.assessments:
         print_lines([""])
         print_results(experiment.verdict, experiment.assessments)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -120,14 +121,62 @@ class Protocol:
 
 
 @dataclass(frozen=True)
-class Assessment:
-    """The results of one cut, and the ways in which the commands and the report present them.
-
-    `remarks` holds the baselines' limits, and advice on the test itself.
-    """
+class Results(ABC):
+    """A model beside the tuned baselines, as the commands and the report present it."""
 
     comparison: Comparison
     protocol: Protocol
+
+    @property
+    def verdict(self) -> str:
+        """The sentence on the model and the best baseline."""
+        return verdict(self.comparison)
+
+    @property
+    def metrics(self) -> list[str]:
+        """The rows of the table."""
+        return self.comparison.metrics
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How much was scored, and how much could not be."""
+        return self.comparison.counts
+
+    @abstractmethod
+    def heading(self) -> str:
+        """Say what the table scores."""
+
+    @abstractmethod
+    def notes(self) -> list[str]:
+        """List what a reader of the table should know."""
+
+    def table(self) -> pd.DataFrame:
+        """Return a row for each metric and a column for each model, as text with intervals."""
+        return text_table(self.comparison, self.metrics)
+
+    def call(self) -> str:
+        """Return the Python call that gives the kind of list that was scored."""
+        k = self.comparison.depths[-1]
+        repeats = "" if self.protocol.exclude_seen else ", exclude_seen=False"
+        return f'model.recommend(users, k={k}, when="{self.comparison.when}"{repeats})'
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the results as `--json` prints them."""
+        return {
+            **verdict_json(self.comparison),
+            **metrics_json(self.comparison, self.metrics),
+            "verdict": self.verdict,
+            "evaluation": self.counts,
+            "when": self.comparison.when,
+            "call": self.call(),
+            "notes": self.notes(),
+        }
+
+
+@dataclass(frozen=True)
+class Assessment(Results):
+    """The results of one cut. `remarks` holds the baselines' limits, and advice on the test."""
+
     cut: Cut
     separation: Separation | None
     remarks: list[str]
@@ -159,7 +208,7 @@ class Assessment:
             {MODEL: model, **baselines, **lists}, cut.test, k=protocol.depths, **options
         )
         remarks = [baseline.limitation for baseline in baselines.values() if baseline.limitation]
-        remarks += _advice(cut, protocol, comparison.scores[MODEL].attrs["counts"])
+        remarks += _advice(cut, protocol, comparison.counts)
         if comparison.when != LATER.name and model.engine.answers(LATER.name):
             remarks.append(
                 'recommend(users) answers when="later" by default, which was not scored here: '
@@ -176,8 +225,7 @@ class Assessment:
 
     @property
     def verdict(self) -> str:
-        """The sentence on the model and the best baseline."""
-        sentence = verdict(self.comparison)
+        sentence = super().verdict
         if self.counts["trained_targets"]:
             sentence += " But it was trained on targets of this test, so its score is too high."
         return sentence
@@ -191,7 +239,6 @@ class Assessment:
 
     @property
     def metrics(self) -> list[str]:
-        """The rows of the table."""
         return [f"{name}@{k}" for k in self.comparison.depths for name in (*METRICS, "coverage")]
 
     @property
@@ -203,29 +250,18 @@ class Assessment:
         return found
 
     @property
-    def counts(self) -> dict[str, int]:
-        """How many users and targets were scored, and how many could not be."""
-        return self.comparison.scores[MODEL].attrs["counts"]
-
-    @property
     def new_items(self) -> dict[str, float]:
         """The recall on targets that had features but no clicks, if there are any."""
         return self.comparison.scores[MODEL].attrs["new_items"]
 
     def heading(self) -> str:
-        """Say what the table scores."""
         targets = f"{'/'.join(self.protocol.target_events)} targets".strip()
         return (
             f"split by {self.protocol.by}: {self.counts['targets']:,} {targets} of "
             f'{self.counts["users"]:,} users, asked "{self.comparison.when}", 95% intervals'
         )
 
-    def call(self) -> str:
-        """Return the Python call that gives the kind of list that was scored."""
-        return recommend_call(self.comparison, self.protocol.exclude_seen)
-
     def notes(self) -> list[str]:
-        """List what a reader of the table should know."""
         texts = {**_NOTES, "repeat_targets": "targets repeat an earlier click"}
         if self.protocol.exclude_seen:
             texts["repeat_targets"] += ", and are not scored"
@@ -245,23 +281,11 @@ class Assessment:
             {name: rows["mean"].reindex(self.metrics) for name, rows in summaries.items()}
         )
 
-    def table(self) -> pd.DataFrame:
-        """Return `means` as text, with the intervals."""
-        return text_table(self.comparison, self.metrics)
-
     def to_json(self) -> dict[str, Any]:
-        """Return the results as `--json` prints them."""
-        return {
-            **verdict_json(self.comparison),
-            **metrics_json(self.comparison, self.metrics),
-            "verdict": self.verdict,
+        return super().to_json() | {
             "diagnostics": self.diagnostics,
-            "evaluation": self.counts,
-            "when": self.comparison.when,
-            "call": self.call(),
             "new_items": self.new_items,
             "separation": self.separation and self.separation._asdict(),
-            "notes": self.notes(),
         }
 
 
@@ -271,12 +295,6 @@ def scored_options(assessments: list[Assessment]) -> dict[str, Any]:
         return {}
     newest = assessments[-1]
     return {"when": newest.comparison.when, "exclude_seen": newest.protocol.exclude_seen}
-
-
-def recommend_call(comparison: Comparison, exclude_seen: bool) -> str:
-    """Write out the call of `recommend` whose lists a comparison scored."""
-    repeats = "" if exclude_seen else ", exclude_seen=False"
-    return f'model.recommend(users, k={comparison.depths[-1]}, when="{comparison.when}"{repeats})'
 
 
 def text_table(comparison: Comparison, metrics: list[str]) -> pd.DataFrame:

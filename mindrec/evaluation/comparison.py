@@ -1,4 +1,4 @@
-"""Scoring several models on the same users, with paired intervals for their differences."""
+"""Several models' scores on the same targets, with paired intervals for their differences."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -10,6 +10,7 @@ import pandas as pd
 
 from mindrec.data.splits import Holdout, Kinds, without_kinds
 from mindrec.errors import ConfigError
+from mindrec.evaluation.intervals import Estimate
 from mindrec.evaluation.scoring import (
     checked_depths,
     evaluate,
@@ -17,7 +18,6 @@ from mindrec.evaluation.scoring import (
     summarize,
     with_targets,
 )
-from mindrec.metrics import student_interval
 from mindrec.models.base import Model
 
 Models = Mapping[str, Model | pd.DataFrame]
@@ -74,16 +74,18 @@ def compare(
 
 @dataclass(frozen=True)
 class Comparison:
-    """Several models' scores on the same users. The first model is the one being judged.
+    """Several models' scores on a split or in a replay. The first model is the one being judged.
 
     Attributes:
-        scores: `evaluate`'s frame for each model.
+        scores: A frame for each model, with a row for each list, indexed by its user.
         depths: The list lengths that were scored, in ascending order.
+        headline_depth: The one that the verdict is about.
         when: The question that the first model was asked, or None for finished lists.
     """
 
     scores: dict[str, pd.DataFrame]
     depths: list[int]
+    headline_depth: int
     when: str | None
 
     @classmethod
@@ -96,7 +98,7 @@ class Comparison:
         target_events: Kinds,
         **options: Any,
     ) -> "Comparison":
-        """Evaluate each model. `options` are passed on to `evaluate`."""
+        """Evaluate each model on a holdout. `options` are passed on to `evaluate`."""
         has_names = isinstance(models, Mapping) and all(isinstance(name, str) for name in models)
         if not has_names or len(models) < 2:
             raise ConfigError(
@@ -118,7 +120,7 @@ class Comparison:
             name: evaluate(model, test, k=depths, target_events=target_events, **options)
             for name, model in models.items()
         }
-        return cls(scores, depths, scores[first].attrs.get("when"))
+        return cls(scores, depths, depths[-1], scores[first].attrs.get("when"))
 
     @classmethod
     def pooled(cls, comparisons: list["Comparison"]) -> "Comparison":
@@ -129,7 +131,7 @@ class Comparison:
             if all(name in each.scores for each in comparisons):
                 rows = pd.concat([each.scores[name][first.metrics] for each in comparisons])
                 scores[name] = rows.groupby("user_id").mean()
-        return cls(scores, first.depths, first.when)
+        return cls(scores, first.depths, first.headline_depth, first.when)
 
     @property
     def first(self) -> str:
@@ -137,14 +139,19 @@ class Comparison:
         return next(iter(self.scores))
 
     @property
+    def counts(self) -> dict[str, int]:
+        """How much was scored for the first model, and how much could not be."""
+        return self.scores[self.first].attrs["counts"]
+
+    @property
     def metrics(self) -> list[str]:
-        """The names of the metrics that have a value for each user."""
+        """The names of the metrics that have a value for each list."""
         return [f"{name}@{k}" for k in self.depths for name in METRICS]
 
     @property
     def headline_metric(self) -> str:
         """The metric that the verdict is about."""
-        return f"recall@{self.depths[-1]}"
+        return f"recall@{self.headline_depth}"
 
     @cached_property
     def summaries(self) -> dict[str, pd.DataFrame]:
@@ -161,8 +168,9 @@ class Comparison:
 
     def difference(self, rival: str, metric: str) -> tuple[float, float, float]:
         """Return the first model's mean less the rival's, and its 95% interval over users."""
-        gaps = self.scores[self.first][metric].to_numpy() - self.scores[rival][metric].to_numpy()
-        return float(gaps.mean()), *student_interval(gaps)
+        gaps = self.scores[self.first][metric] - self.scores[rival][metric].to_numpy()
+        estimate = Estimate.of_mean(gaps)
+        return estimate.value, *estimate.interval()
 
     def sentence(self, subject: str, rival: str, rival_label: str) -> str:
         """Say how the first model, which is called `subject`, stands against one rival."""

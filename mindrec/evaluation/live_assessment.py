@@ -14,14 +14,10 @@ from mindrec.evaluation.assessment import (
     LIVE_BASELINE,
     MODEL,
     Protocol,
-    metrics_json,
-    recommend_call,
-    text_table,
-    verdict,
-    verdict_json,
+    Results,
 )
 from mindrec.evaluation.past import events_until
-from mindrec.evaluation.replay import VISITS, Period, Replay, share_under_a_day_old
+from mindrec.evaluation.replay import VISITS, Period, share_under_a_day_old
 from mindrec.models.baselines import LiveTrending
 from mindrec.models.recommender import Recommender
 from mindrec.ranking.whens import LIVE
@@ -35,11 +31,10 @@ MIN_DAYS = 3
 
 
 @dataclass(frozen=True)
-class LiveAssessment:
-    """A replay's results, and the ways in which the commands and the report present them."""
+class LiveAssessment(Results):
+    """The results of a replay. `replay` describes `under_a_day_old`."""
 
-    replay: Replay
-    exclude_seen: bool
+    under_a_day_old: float | None
     rival_settings: dict[str, Any]
 
     @classmethod
@@ -70,33 +65,22 @@ class LiveAssessment:
         rival = LiveTrending(
             target_events=protocol.target_events or None, time_unit=interactions.clock.time_unit
         ).fit(past)
-        replay = Replay.of({MODEL: model, LIVE_BASELINE: rival}, period, protocol.depths, None)
+        comparison = period.compare({MODEL: model, LIVE_BASELINE: rival}, protocol.depths, None)
         settings = rival.engine.settings[protocol.exclude_seen]._asdict()
-        return cls(replay, protocol.exclude_seen, settings)
+        return cls(comparison, protocol, share_under_a_day_old(period.log, period.visits), settings)
 
     @property
     def verdict(self) -> str:
-        """The sentence on the model and the baseline."""
-        return f"Replayed visit by visit, {verdict(self.replay)}"
+        return f"Replayed visit by visit, {super().verdict}"
 
     def heading(self) -> str:
-        """Say what the table scores."""
         return (
             "replay: {targets:,} targets in {visits:,} visits of {users:,} users, "
             'asked "{when}", 95% intervals'
-        ).format(**self.replay.counts, when=self.replay.when)
-
-    def table(self) -> pd.DataFrame:
-        """Return a row for each metric and a column for each model, as text."""
-        return text_table(self.replay, self.replay.metrics)
-
-    def call(self) -> str:
-        """Return the Python call that gives the kind of list that was scored."""
-        return recommend_call(self.replay, self.exclude_seen)
+        ).format(**self.counts, when=self.comparison.when)
 
     def notes(self) -> list[str]:
-        """List what a reader of the table should know."""
-        fresh = self.replay.under_a_day_old
+        fresh = self.under_a_day_old
         if fresh is None:
             return [
                 "the unit of the timestamps is unknown, so the log was taken to span "
@@ -105,22 +89,14 @@ class LiveAssessment:
         note = f"{fresh:.0%} of the targets were under a day old"
         if fresh >= MANY_FRESH_TARGETS:
             note += ': items go stale fast here, so when="live" is the question to ask'
-            if self.replay.when != LIVE.name:
+            if self.comparison.when != LIVE.name:
                 note += ", which this model can answer after its next update"
         return [note]
 
     def to_json(self) -> dict[str, Any]:
-        """Return the results as `--json` prints them."""
-        return {
-            **verdict_json(self.replay),
-            **metrics_json(self.replay, self.replay.metrics),
-            "verdict": self.verdict,
-            "evaluation": self.replay.counts,
-            "when": self.replay.when,
-            "call": self.call(),
-            "under_a_day_old": self.replay.under_a_day_old,
+        return super().to_json() | {
+            "under_a_day_old": self.under_a_day_old,
             "baseline_settings": self.rival_settings,
-            "notes": self.notes(),
         }
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from mindrec.data.splits import Kinds
 from mindrec.data.visits import Visits, find_visits, first_event_times, has_kind, visit_pause
 from mindrec.errors import ConfigError, DataError
 from mindrec.evaluation.comparison import Comparison
-from mindrec.evaluation.intervals import Estimate
 from mindrec.evaluation.past import just_before, newest_trained
 from mindrec.evaluation.scoring import as_of, checked_depths, own_target_events, score_lists
 from mindrec.kinds import Switch
@@ -85,7 +83,11 @@ def replay(
     if target_events is None:
         target_events = own_target_events(next(iter(models.values())))
     period = Period.of(models, events, exclude_seen, target_events, visits, seed)
-    return Replay.of(models, period.with_impressions(impressions), depths, when).frame()
+    comparison = period.with_impressions(impressions).compare(models, depths, when)
+    frame = comparison.frame()
+    frame.attrs["counts"] = comparison.counts
+    frame.attrs["under_a_day_old"] = share_under_a_day_old(period.log, period.visits)
+    return frame
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,59 +201,27 @@ class Period:
             lists[row, : len(ids)] = self.log.items.codes(ids.tolist())
         return lists
 
-
-@dataclass(frozen=True)
-class Replay(Comparison):
-    """A comparison whose scores have a row for each visit. `replay` describes the attributes."""
-
-    counts: dict[str, int]
-    under_a_day_old: float | None
-
-    @classmethod
-    def of(
-        cls, models: Mapping[str, Model], period: Period, depths: list[int], when: str | None
-    ) -> "Replay":
-        """Walk through the period with each model."""
-        visits = period.visits
-        questions = {name: when or _live_question(model) for name, model in models.items()}
-        scores = {}
-        for name, model in models.items():
-            lists = period.lists_of(model, depths[-1], questions[name])
-            scores[name] = score_lists(lists, visits.targets, visits.users, depths)
+    def evaluate(self, model: Model, depths: list[int], when: str | None) -> pd.DataFrame:
+        """Do what `evaluate` does for a holdout, with a row for each visit."""
+        when = when or _live_question(model)
+        visits = self.visits
+        lists = self.lists_of(model, depths[-1], when)
+        scores = score_lists(lists, visits.targets, visits.users, depths)
         counts = {
             "visits": len(visits.users),
             "users": len(np.unique(visits.users)),
             "targets": len(visits.targets.items),
         }
-        asked = next(iter(questions.values()))
-        return cls(scores, depths, asked, counts, share_under_a_day_old(period.log, visits))
+        scores.attrs = {"counts": counts, "when": when}
+        return scores
 
-    @property
-    def headline_metric(self) -> str:
-        """The recall of the shortest lists, as a visitor sees only the top of one."""
-        return f"recall@{self.depths[0]}"
-
-    @cached_property
-    def summaries(self) -> dict[str, pd.DataFrame]:
-        """Each model's means over visits, with intervals that treat the user as the unit."""
-        summaries = {}
-        for name, scores in self.scores.items():
-            estimates = {metric: Estimate.of_mean(scores[metric]) for metric in self.metrics}
-            rows = {metric: (each.value, *each.interval()) for metric, each in estimates.items()}
-            summaries[name] = pd.DataFrame(rows, index=["mean", "low", "high"]).T
-        return summaries
-
-    def difference(self, rival: str, metric: str) -> tuple[float, float, float]:
-        """Return the first model's mean less the rival's, and its paired 95% interval."""
-        gaps = self.scores[self.first][metric] - self.scores[rival][metric].to_numpy()
-        estimate = Estimate.of_mean(gaps)
-        return estimate.value, *estimate.interval()
-
-    def frame(self) -> pd.DataFrame:
-        """Return the result that `replay` documents."""
-        frame = super().frame()
-        frame.attrs |= {"counts": self.counts, "under_a_day_old": self.under_a_day_old}
-        return frame
+    def compare(
+        self, models: Mapping[str, Model], depths: list[int], when: str | None
+    ) -> Comparison:
+        """Evaluate each model. The verdict is on the shortest lists, whose top a visitor sees."""
+        scores = {name: self.evaluate(model, depths, when) for name, model in models.items()}
+        first = next(iter(scores.values()))
+        return Comparison(scores, depths, depths[0], first.attrs["when"])
 
 
 def share_under_a_day_old(log: Interactions, visits: Visits) -> float | None:

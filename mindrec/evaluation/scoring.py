@@ -14,6 +14,7 @@ from mindrec.data.splits import Holdout, Kinds, of_kinds
 from mindrec.engine import Engine
 from mindrec.errors import ConfigError, DataError, warn
 from mindrec.evaluation.diagnostics import diagnose
+from mindrec.evaluation.intervals import Estimate
 from mindrec.evaluation.lists import as_table, encode_lists
 from mindrec.kinds import Switch
 from mindrec.limits import MAX_K, require_choice, require_number
@@ -134,10 +135,7 @@ def summarize(scores: pd.DataFrame) -> pd.DataFrame:
         A row for each column of `scores`, with its `mean` and a 95% interval from `low` to `high`.
         The rows of `coverage@k` have no interval.
     """
-    rows = {
-        name: (column.mean(), *confidence_interval(column.dropna().to_numpy()))
-        for name, column in scores.items()
-    }
+    rows = {name: (column.mean(), *_interval(column.dropna())) for name, column in scores.items()}
     for name, value in scores.attrs.get("coverage", {}).items():
         rows[name] = (value, np.nan, np.nan)
     return pd.DataFrame.from_dict(rows, orient="index", columns=["mean", "low", "high"])
@@ -202,6 +200,13 @@ def as_of(ranker: Ranker, time: float) -> Ranker:
     if not isinstance(ranker, Engine) or ranker.ranking is None:
         return ranker
     return ranker.as_of(time)
+
+
+def _interval(values: pd.Series) -> tuple[float, float]:
+    """Return the 95% interval of a mean. Values of the same user count as one observation."""
+    if values.index.is_unique:
+        return confidence_interval(values.to_numpy())
+    return Estimate.of_mean(values).interval()
 
 
 def _evaluate_lists(

@@ -38,7 +38,7 @@ def render_report(
     users = examples.example_users(model, EXAMPLE_USERS)
     options = scored_options(assessments)
     if live is not None:
-        options["when"] = live.replay.when
+        options["when"] = live.comparison.when
     page: dict[str, Any] = {
         "name": name,
         "data": data,
