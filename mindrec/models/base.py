@@ -31,7 +31,6 @@ class Model(ABC, Generic[RankerT]):
         train: pd.DataFrame,
         valid: Holdout | None = None,
         item_features: pd.DataFrame | None = None,
-        user_features: pd.DataFrame | None = None,
     ) -> Self:
         """Learn from a frame of events."""
 

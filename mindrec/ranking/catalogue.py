@@ -1,11 +1,13 @@
 """The catalogue of live lists, which also has the items that arrived since the last update."""
 
 from functools import cached_property
+from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 from torch.nn import functional
 
@@ -25,6 +27,9 @@ PUBLISHED = "published"
 FLAGS = {"", "true", "false", "yes", "no", "1", "0", "-1", "1.0", "0.0", "-1.0"}
 CACHED_MASKS = 64
 PAIRS_PER_BLOCK = 16_384
+
+# All catalogues share it, since one with a lock of its own could not be pickled.
+_MASKS_LOCK = Lock()
 
 
 class ItemVectors(NamedTuple):
@@ -82,7 +87,7 @@ class LiveCatalogue:
         self._learned = rules.catalogue_size
         self._tower = tower
         self._features = features
-        self._masks: dict[Eligible, tuple[Eligible, Eligible]] = {}
+        self._masks: LRUCache[Eligible, tuple[Eligible, Eligible]] = LRUCache(CACHED_MASKS)
 
     @cached_property
     def items(self) -> Vocabulary:
@@ -166,14 +171,11 @@ class LiveCatalogue:
         """Return the eligible items among the network's, and among the new ones."""
         if eligible is None or len(eligible.mask) == self._learned:
             return eligible, None
-        parts = self._masks.get(eligible)
-        if parts is None:
-            learned, new = np.split(eligible.mask, [self._learned])
-            parts = Eligible(learned), Eligible(new)
-            if len(self._masks) >= CACHED_MASKS:
-                self._masks = {}
-            self._masks[eligible] = parts
-        return parts
+        with _MASKS_LOCK:
+            if eligible not in self._masks:
+                learned, new = np.split(eligible.mask, [self._learned])
+                self._masks[eligible] = Eligible(learned), Eligible(new)
+            return self._masks[eligible]
 
 
 class LiveIndex:

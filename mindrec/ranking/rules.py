@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from threading import RLock
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from cachetools import LRUCache
 
 from mindrec.data.attributes import AVAILABLE, Attributes
 from mindrec.data.clock import Clock
@@ -103,8 +104,8 @@ class Rules:
         self.attributes = attributes
         self.items = items
         self.catalogue_size = catalogue_size
-        self._cache: dict[Hashable, Any] = {}
-        self._lock = RLock()
+        self._cache: LRUCache[Hashable, Any] = LRUCache(CACHED_RULES)
+        self._lock = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Rules, (self.attributes, self.items, self.catalogue_size)
@@ -216,14 +217,13 @@ class Rules:
         return condition.holds_for_items(values)
 
     def _cached(self, key: Hashable, build: Callable[[], Any]) -> Any:
-        """Return the value for `key` from a cache of the least recently used, or build it."""
+        """Return the cached value for `key`, or build it while other threads go on."""
         with self._lock:
-            value = self._cache.pop(key, None)
-        value = build() if value is None else value
-        with self._lock:
-            self._cache[key] = value
-            if len(self._cache) > CACHED_RULES:
-                del self._cache[next(iter(self._cache))]
+            value = self._cache.get(key)
+        if value is None:
+            value = build()
+            with self._lock:
+                self._cache[key] = value
         return value
 
 

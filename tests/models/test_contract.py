@@ -167,8 +167,6 @@ def test_ids_come_back_as_written(make):
         ({"history": [[1, 2]]}, "flat list"),
         ({"users": [1], "k": 0}, "k must"),
         ({"users": [1], "k": 100_001}, "100,000"),
-        ({"users": [1], "diversity": 2}, "diversity"),
-        ({"users": [1], "diversify_by": "colour"}, "diversify"),
         ({"users": [1], "on_unknown": "skip"}, "on_unknown"),
         ({"users": [1], "when": "soon"}, "when"),
         ({"users": [1], "where": "stock>0"}, "no attribute 'stock'"),
@@ -185,6 +183,12 @@ def test_ids_come_back_as_written(make):
 def test_bad_arguments_name_the_cause(fitted, arguments, cause):
     with pytest.raises((ConfigError, DataError), match=cause):
         fitted.recommend(**arguments)
+
+
+@pytest.mark.parametrize("arguments", [{"diversity": 2}, {"diversify_by": "colour"}])
+def test_a_bad_diversity_names_the_cause(model, arguments):
+    with pytest.raises(ConfigError, match=next(iter(arguments))):
+        model.recommend([1], **arguments)
 
 
 def test_an_unfitted_model_says_so(make):

@@ -213,7 +213,6 @@ class LiveTrending(Model[LiveRanker]):
         train: pd.DataFrame,
         valid: Holdout | None = None,
         item_features: pd.DataFrame | None = None,
-        user_features: pd.DataFrame | None = None,
     ) -> Self:
         """Count the events, and tune the weights and half-lives by replaying the newest tenth.
 
@@ -221,7 +220,6 @@ class LiveTrending(Model[LiveRanker]):
             train: The events, with times.
             valid: Must be None, as a holdout can't be replayed.
             item_features: Attributes for `where`, `boost` and `attributes`.
-            user_features: Ignored, as by the other baselines.
 
         Returns:
             This model.

@@ -65,7 +65,6 @@ class Baseline(Model[MixtureRanker]):
         train: pd.DataFrame,
         valid: Holdout | None = None,
         item_features: pd.DataFrame | None = None,
-        user_features: pd.DataFrame | None = None,
     ) -> Self:
         """Tune the settings on a holdout, and then count all the events.
 
@@ -75,7 +74,6 @@ class Baseline(Model[MixtureRanker]):
                 newest tenth of `train`, and "now" on each user's last click in it.
             item_features: `item_id` and attributes, for `where`, `boost` and `attributes`. Nothing
                 is learned from them.
-            user_features: Not read. It is accepted so that all models can be fitted alike.
 
         Returns:
             This model.
@@ -120,16 +118,12 @@ class Baseline(Model[MixtureRanker]):
         exclude: Ids | pd.DataFrame | None = None,
         where: Texts | None = None,
         boost: Mapping[str, float] | None = None,
-        diversity: float = 0.0,
-        diversify_by: str = "interest",
         attributes: Texts | None = None,
-        user_features: pd.DataFrame | None = None,
         on_unknown: str = "warn",
     ) -> pd.DataFrame:
         """List each user's `k` best items, or all that are eligible if those are fewer.
 
-        A baseline has no interests and no profiles, so it refuses `diversity` and does not read
-        `user_features`. A boost multiplies its scores.
+        A boost multiplies a baseline's scores.
 
         Args:
             {options}
@@ -154,10 +148,7 @@ class Baseline(Model[MixtureRanker]):
             exclude=exclude,
             where=where,
             boost=boost,
-            diversity=diversity,
-            diversify_by=diversify_by,
             attributes=attributes,
-            user_features=user_features,
             on_unknown=on_unknown,
         )
         engine = self.engine
@@ -311,8 +302,7 @@ class ItemKNN(Baseline):
     which keeps the cost linear in the length of a history.
 
     Args:
-        recent: Use just this many of the newest clicks, with no tuning, decay or trend. After
-            `fit`, the attribute `recent` tells how many clicks are used for "now".
+        recent: Use just this many of the newest clicks, with no tuning, decay or trend.
         neighbours: How many similar items are kept for each item.
 
     Raises:
@@ -326,24 +316,13 @@ class ItemKNN(Baseline):
             require_number("recent", recent, 1, MAX_HISTORY, whole=True)
             self._tunes = ()
         require_number("neighbours", neighbours, 1, MAX_K, whole=True)
-        self._wanted_recent = recent
+        self._recent = recent
         self._neighbours = neighbours
-
-    def fit_coded(
-        self,
-        tables: Tables,
-        rules: Rules,
-        tuners: dict[str, Tuner | None],
-        exclude_seen: bool | None,
-    ) -> Self:
-        super().fit_coded(tables, rules, tuners, exclude_seen)
-        self.recent = self.engine.mixtures[NOW.name].settings.recent
-        return self
 
     def _start(self, when: str) -> Hyperparameters:
         settings = _STARTS[when]
-        if self._wanted_recent is not None:
-            settings = Hyperparameters(recent=self._wanted_recent, power=1.0)
+        if self._recent is not None:
+            settings = Hyperparameters(recent=self._recent, power=1.0)
         return replace(settings, similarity="cosine", neighbours=self._neighbours)
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from cachetools import LRUCache
 from scipy import sparse
 
 from mindrec.data.interactions import Interactions
@@ -18,6 +19,8 @@ from mindrec.ranking.pairs import DistinctItems
 # EASE inverts a matrix with a row for each item, in cubic time. Tuning does so about ten times, and
 # therefore keeps to this many items.
 EASE_TUNING_ITEMS = 5000
+# Tuning returns to its best value after trying one on each side.
+CACHED_SIMILARITIES = 3
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ class Tables:
     def __init__(self, interactions: Interactions) -> None:
         self.interactions = interactions
         self._trends: dict[float, DecayedCounts] = {}
-        self._similarities: dict[tuple[object, ...], Similarities] = {}
+        self._similarities: LRUCache[object, Similarities] = LRUCache(CACHED_SIMILARITIES)
 
     @cached_property
     def is_timed(self) -> bool:
@@ -111,15 +114,14 @@ class Tables:
             settings.run,
             settings.pair_life,
         )
-        found = self._similarities.pop(key, None)
+        found = self._similarities.get(key)
         if found is None:
             clicks = self._clicks_by_run(settings.run, settings.pair_life)
             if settings.similarity == "cosine":
                 found = nearest_items(clicks, settings.neighbours)
             else:
                 found = _ease_of_popular_items(clicks, settings.penalty, settings.ease_items)
-        # Three are kept, since tuning returns to its best value after trying one on each side.
-        self._similarities = dict(list(self._similarities.items())[-2:]) | {key: found}
+            self._similarities[key] = found
         return found
 
     def _clicks_by_run(self, run: int, half_life: float) -> sparse.csr_array:
