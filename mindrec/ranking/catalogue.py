@@ -1,6 +1,7 @@
 """The catalogue of live lists, which also has the items that arrived since the last update."""
 
 from functools import cached_property
+from itertools import pairwise
 from threading import Lock
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ PUBLISHED = "published"
 FLAGS = {"", "true", "false", "yes", "no", "1", "0", "-1", "1.0", "0.0", "-1.0"}
 CACHED_MASKS = 64
 PAIRS_PER_BLOCK = 16_384
+# From here on, a CPU is faster with one product for each user than with one for each pair.
+MIN_PAIRS_PER_USER = 250
 
 # All catalogues share it, since one with a lock of its own could not be pickled.
 _MASKS_LOCK = Lock()
@@ -44,25 +47,33 @@ class ItemVectors(NamedTuple):
 
     def take(self, items: np.ndarray) -> Tensor:
         """Return `[items, dim]`."""
-        codes = torch.from_numpy(items).to(self.learned.device)
-        if not len(self.new):
-            return self.learned.index_select(0, codes)
-        vectors = self.learned.index_select(0, codes.clamp(max=len(self.learned) - 1))
-        is_new = codes >= len(self.learned)
-        vectors[is_new] = self.new.index_select(0, codes[is_new] - len(self.learned))
-        return vectors
+        learned = len(self.learned)
+        if not len(self.new) or items.max(initial=0) < learned:
+            return _rows(self.learned, items)
+        vectors = _rows(self.learned, np.minimum(items, learned - 1))
+        places = np.flatnonzero(items >= learned)
+        new = _rows(self.new, items[places] - learned)
+        return vectors.index_copy_(0, torch.from_numpy(places).to(new.device), new)
 
     def products(self, vectors: Tensor, pairs: Sequences) -> np.ndarray:
         """Return each pair's products with its user's `vectors` `[users, n, dim]`: `[pairs, n]`."""
         if len(pairs) == 1:
             return (self.take(pairs.items) @ vectors[0].T).cpu().numpy()
         products = np.empty((len(pairs.items), vectors.shape[1]), np.float32)
+        if vectors.is_cpu and len(pairs.items) >= MIN_PAIRS_PER_USER * len(pairs):
+            for row, (start, end) in enumerate(pairwise(pairs.offsets.tolist())):
+                products[start:end] = (self.take(pairs.items[start:end]) @ vectors[row].T).numpy()
+            return products
         rows = torch.from_numpy(pairs.rows()).to(vectors.device)
         for start in range(0, len(rows), PAIRS_PER_BLOCK):
             block = slice(start, start + PAIRS_PER_BLOCK)
             items = self.take(pairs.items[block])[:, :, None]
             products[block] = (vectors.index_select(0, rows[block]) @ items)[..., 0].cpu().numpy()
         return products
+
+
+def _rows(table: Tensor, codes: np.ndarray) -> Tensor:
+    return table.index_select(0, torch.from_numpy(codes).to(table.device))
 
 
 class LiveCatalogue:

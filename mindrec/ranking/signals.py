@@ -147,8 +147,9 @@ class Pairs:
         personal = _described(self.signals, lambda feature: feature.pair_columns(self))
         return self.items.columns_by_feature() + personal
 
+    @cached_property
     def columns(self) -> Columns:
-        """Return `columns_by_feature` as one table."""
+        """`columns_by_feature` as one table."""
         return Columns.stack([part for _, part in self.columns_by_feature], len(self))
 
     @cached_property

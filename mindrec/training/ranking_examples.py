@@ -83,7 +83,7 @@ def fitting_data(
             offsets = np.zeros(len(offered.items))
         pairs = Pairs(users, offered)
         shares = find(targets.keys(), offered.keys())[0] / targets.lengths[pairs.rows]
-        choices = Choices(offered, pairs.columns(), shares, offsets)
+        choices = Choices(offered, pairs.columns, shares, offsets)
         is_own, places = pairs.own
         unseen.append(choices.keep(~is_own))
         choices = choices.keep(is_own)

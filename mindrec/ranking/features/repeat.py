@@ -39,7 +39,7 @@ class Repeat(Feature):
     def own_columns(self, pairs: Pairs) -> Columns:
         is_own, places = pairs.own
         counts = self._counts(pairs.users)
-        others = pairs.columns().keep(is_own)
+        others = pairs.columns.keep(is_own)
         again = [f"repeat.{name.replace('.', '_')}" for name in others.names]
         values = np.concatenate([counts.values[:, places], others.values])
         return Columns(counts.names + again, values)

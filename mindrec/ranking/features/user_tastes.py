@@ -51,13 +51,14 @@ class UserTastes(Feature):
 
     def means(self, items: Items) -> np.ndarray:
         """Return the mean taste of each item's users, `[items, dim]`."""
-        sizes = items.signals[Trend].all_users(items) + SHRINKAGE
-        return self.sums[items.codes] / sizes[:, None]
+        means = self.sums[items.codes]
+        means /= self._sizes(items)[:, None]
+        return means
 
     def pair_columns(self, pairs: Pairs) -> Columns:
         tastes = self._tastes(pairs.users).cpu().numpy()[pairs.rows]
-        products = np.einsum("pd,pd->p", tastes, self.means(pairs.items))
-        return Columns.of({"interest.users": products})
+        products = np.einsum("pd,pd->p", tastes, self.sums[pairs.items.codes])
+        return Columns.of({"interest.users": products / self._sizes(pairs.items)})
 
     def add_to_search(self, scores: Tensor, users: Users, rows: slice, items: Items) -> None:
         weight = users.weight("interest.users")
@@ -68,6 +69,9 @@ class UserTastes(Feature):
         user = pairs.users
         changes = taste_changes(user, self._own_vectors(user))
         return user.weight("interest.users") * (self.means(pairs.items) @ changes.T)
+
+    def _sizes(self, items: Items) -> np.ndarray:
+        return items.signals[Trend].all_users(items) + SHRINKAGE
 
     def _learned_tastes(self, change: HistoryChange) -> np.ndarray:
         """Return the unit vector from the centre towards each user's learned items, or zeros."""
