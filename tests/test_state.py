@@ -118,10 +118,14 @@ def shown_items(engine, user):
 
 users = st.sampled_from(USERS)
 items = st.sampled_from(ITEMS)
+flags = st.booleans()
 processes = st.sampled_from([0, 1])
 # Places in the list of all that has happened, counted from its end. They may repeat.
 picks = st.lists(st.integers(0, 7), max_size=4)
-fact_changes = st.tuples(st.just("forget"), users) | st.tuples(st.just("set"), items, st.booleans())
+erasures = st.tuples(st.just("forget"), users)
+# With so few cells, writes often meet.
+cells = st.tuples(st.just("set"), st.sampled_from([1, 101]), flags)
+fact_changes = erasures | cells
 
 
 class Shop(RuleBasedStateMachine):
@@ -171,8 +175,8 @@ class Shop(RuleBasedStateMachine):
         if change[0] == "set":
             _, item, available = change
             told = Naive(cells=[Cell(self.wait(), item, available)])
-            cells = pd.DataFrame({"item_id": [item], "available": [available]})
-            model.set_items(cells) if model else facts.set_items(self.folder, [cells])
+            rows = pd.DataFrame({"item_id": [item], "available": [available]})
+            model.set_items(rows) if model else facts.set_items(self.folder, [rows])
         elif len(self.world.erasures) < MOST_ERASURES:
             _, user = change
             self.happen(user, 1)  # a last click, which no file has brought yet
@@ -194,6 +198,8 @@ class Shop(RuleBasedStateMachine):
         self.versions = {0: Naive(FIRST_LOG)}  # by training
         self.serving = 0
         self.store = Naive()
+        for item in (1, 101):
+            self.change_fact(("set", item, False))
         self.processes = [Process(load(self.folder), self.in_folder(), 0) for _ in range(2)]
         self.server = LiveModel(self.folder, load)
         self.stack.callback(self.server.store.close)
@@ -205,7 +211,7 @@ class Shop(RuleBasedStateMachine):
     def click(self, user, item):
         self.happen(user, item)
 
-    @rule(place=processes, clicks=picks, shown=picks, learns=st.booleans())
+    @rule(place=processes, clicks=picks, shown=picks, learns=flags)
     def remember_or_update(self, place, clicks, shown, learns):
         process = self.processes[place]
         told = self.picked([0, *clicks], shown)
@@ -231,21 +237,23 @@ class Shop(RuleBasedStateMachine):
             append(store, rows(told.events), shown=rows(told.shown))
         self.store += told
 
-    @rule(place=processes, change=fact_changes, saves=st.booleans())
-    def change_in_python(self, place, change, saves):
-        self.change_fact(change, self.processes[place])
+    @rule(place=processes, changes=st.lists(fact_changes, min_size=1, max_size=2), saves=flags)
+    def change_in_python(self, place, changes, saves):
+        for change in changes:
+            self.change_fact(change, self.processes[place])
         if saves:
             self.save(place)
 
-    @rule(change=fact_changes)
-    def change_by_command(self, change):
-        self.change_fact(change)
+    @rule(changes=st.lists(fact_changes, min_size=1, max_size=2))
+    def change_by_command(self, changes):
+        for change in changes:
+            self.change_fact(change)
 
     @rule(
         place=processes,
         clicks=picks,
         shown=picks,
-        meanwhile=st.none() | st.tuples(fact_changes, st.booleans()),
+        meanwhile=st.none() | st.tuples(fact_changes, flags),
     )
     def fit(self, place, clicks, shown, meanwhile):
         def on_epoch(_):
