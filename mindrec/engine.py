@@ -36,16 +36,15 @@ from mindrec.ranking.scorers import RankingScorer, Scores, VectorScorer
 from mindrec.ranking.shortlists import HotItems, guest_ranking
 from mindrec.ranking.signals import Items, Signals, Users
 from mindrec.ranking.sparse_rows import MAX_DENSE_CELLS
-from mindrec.ranking.tables import RowTable
 from mindrec.ranking.weights import Ranking
 from mindrec.ranking.whens import LATER, WHENS, When
 from mindrec.retrieval.choice import build_index
 from mindrec.retrieval.index import ExactIndex, Index, Lists
+from mindrec.stored_interests import MAX_STORED_BYTES, StoredInterests
 
 SAMPLE_USERS = 300
 CATEGORY_POOL = 200
 MIN_BLOCK = 32  # users; with fewer, the fixed cost of a block outweighs its speed
-MAX_STORED_BYTES = 2**26
 
 
 class TrainedNetwork(NamedTuple):
@@ -76,10 +75,10 @@ class Engine:
         live_catalogue: Those items, and the ones that arrived since the last update.
         ranking: None for a model that was fitted without times.
         activity: The running counts that the ranking reads. None without a ranking.
-        stored_interests: Every user's interests, `[users, K, dim]`, which spare a request the
-            network. None if they would take more than `MAX_STORED_BYTES`.
+        stored_interests: None if they would take more than `MAX_STORED_BYTES`.
         notes: How it was made, and how far it has followed its store.
         question: Whose weights it ranks by. Any but `LATER` marks another engine's `view`.
+        for_accounts: Marks a `view` in which first visits count only within bounds.
     """
 
     interactions: Interactions
@@ -90,9 +89,10 @@ class Engine:
     live_catalogue: LiveCatalogue
     ranking: Ranking | None = None
     activity: LazyActivity | None = None
-    stored_interests: RowTable | None = None
+    stored_interests: StoredInterests | None = None
     notes: Notes = field(default_factory=Notes)
     question: When = LATER
+    for_accounts: bool = False
 
     @classmethod
     def of(
@@ -125,17 +125,19 @@ class Engine:
     def with_stored_interests(self, changed: np.ndarray | None = None) -> "Engine":
         """Compute the stored interests of the sorted users `changed`, or of everyone."""
         architecture = self.trained.network.architecture
-        users = len(self.interactions.users)
+        users = self.interactions.users
         shape = (architecture.interests, architecture.dim)
-        if 4 * users * math.prod(shape) > MAX_STORED_BYTES:
-            return replace(self, stored_interests=None)
         stored = self.stored_interests
         if stored is None or changed is None:
-            stored = RowTable.of(np.zeros((0, *shape), np.float32))
-            changed = np.arange(users)
+            stored = StoredInterests.of(users, np.zeros((0, *shape), np.float32))
+            changed = np.arange(len(users))
+        changed = changed[~users.are_visitors(changed)]
+        size = stored.size + np.count_nonzero(stored.rows[changed] < 0)
+        if 4 * size * math.prod(shape) > MAX_STORED_BYTES:
+            return replace(self, stored_interests=None)
         if len(changed):
             interests = self.interests(Query.of_users(self.interactions, changed)).searchable()
-            stored = stored.with_rows(changed, interests.cpu().numpy())
+            stored = stored.with_users(changed, interests.cpu().numpy())
         return replace(self, stored_interests=stored)
 
     def with_attributes(self, attributes: Attributes) -> "Engine":
@@ -147,7 +149,7 @@ class Engine:
         activity = None
         if self.ranking is not None:
             vectors = self.table.cpu().numpy()
-            activity = LazyActivity(interactions, vectors, self.ranking.half_lives)
+            activity = LazyActivity(interactions, vectors, self.ranking)
         engine = replace(self, interactions=interactions, activity=activity, stored_interests=None)
         return engine.with_current_items(self.interactions.items)
 
@@ -206,16 +208,15 @@ class Engine:
         engine = replace(self, ranking=ranking, trained=trained).with_interactions(interactions)
         if self.stored_interests is None:
             return engine
-        return replace(engine, stored_interests=RowTable.of(self.stored_interests[kept]))
+        interests = self.stored_interests.of_accounts(kept[interactions.users.accounts()])
+        return replace(engine, stored_interests=StoredInterests.of(interactions.users, interests))
 
     def with_current_items(self, before: Vocabulary) -> "Engine":
         """Bring the rules and the live catalogue up to date, if the items were `before`."""
         items = self.interactions.items
         if items is before:
             return self
-        if items.is_integer == before.is_integer:
-            return self._with_rules(self.rules)
-        return self._with_rules(Rules(self.rules.attributes, items, self.rules.catalogue_size))
+        return self._with_rules(self.rules)
 
     def _with_rules(self, rules: Rules) -> "Engine":
         tower = self.trained.network.items
@@ -240,17 +241,29 @@ class Engine:
         """Whether the catalogue has the items that are new since the last update."""
         return self.question.has_new_items
 
-    def view(self, when: str | None) -> "Engine":
+    def view(self, when: str | None, for_accounts: bool = False) -> "Engine":
         """Return the engine that answers this question, which is only for asking.
 
         If the question `has_new_items`, its catalogue, rules and index also have the items that are
         new since the last update. Its `table` does not; `vectors` does.
+
+        Args:
+            for_accounts: The question names a user. Visitors on their first visit then count only
+                within bounds, here and in any further view, as anyone can make cookies.
         """
+        if for_accounts and not self.for_accounts and self.activity is not None:
+            return (
+                self._for_accounts.view(when) if self.activity.has_first_visits else self.view(when)
+            )
         if when is None or when == self.question.name or not self.is_ranked(when):
             return self
         if when not in self._views:
             self._views[when] = self._view_for(WHENS[when])
         return self._views[when]
+
+    @cached_property
+    def _for_accounts(self) -> "Engine":
+        return replace(self, for_accounts=True)
 
     @cached_property
     def _views(self) -> dict[str, "Engine"]:
@@ -286,7 +299,8 @@ class Engine:
         has_guard = "trend.unclicked" in self.ranking.weights[self.question.name].personal
         lengths = catalogue.lengths if has_guard else None
         known = self.vectors, catalogue.published, lengths
-        return Signals(self.question, self.ranking, self.activity.value, *known)
+        activity = self.activity.for_accounts if self.for_accounts else self.activity.value
+        return Signals(self.question, self.ranking, activity, *known)
 
     @cached_property
     def placed_items(self) -> tuple[ItemVectors, Index]:
@@ -373,7 +387,9 @@ class Engine:
     def interest_vectors(self, query: Query) -> Tensor:
         """Return the users' interests as `[users, K, dim]`, ready for a search."""
         if query.as_stored and self.stored_interests is not None:
-            return torch.from_numpy(self.stored_interests[query.users]).to(self.table.device)
+            stored = self.stored_interests.of_users(query.users)
+            if stored is not None:
+                return torch.from_numpy(stored).to(self.table.device)
         return self.interests(query).searchable()
 
     def ranking_interests(self, query: Query) -> Tensor:
@@ -394,7 +410,7 @@ class Engine:
                 f'when="{options.when}" orders items that are about to be shown: pass them as '
                 'candidates, or ask "live" to choose from the catalogue'
             )
-        return make_lists(self.view(options.when), query, options)
+        return make_lists(self.view(options.when, options.for_accounts), query, options)
 
     def scorer(self, query: Query, when: str) -> VectorScorer:
         """Return the scorer of these users for a question, whose `view` this engine must be."""

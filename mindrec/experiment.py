@@ -8,13 +8,22 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from mindrec.config import Config
 from mindrec.data.clock import Clock
-from mindrec.data.events import Dataset, as_events, as_impressions, chosen_kinds, kinds_of
+from mindrec.data.events import (
+    Dataset,
+    as_events,
+    as_impressions,
+    chosen_kinds,
+    kinds_of,
+    with_linked_users,
+)
 from mindrec.data.interactions import Interactions
 from mindrec.data.splits import MAX_FOLDS, Kinds, Moment, kind_of_split
+from mindrec.data.visitors import are_tokens
 from mindrec.errors import ConfigError, ModelError, TrainingError
 from mindrec.evaluation.assessment import (
     Assessment,
@@ -157,7 +166,8 @@ def run_experiment(
         data = drop_erased(folder, data, store)
         if impressions is not None and len(impressions):
             impressions = drop_erased(folder, Dataset(impressions), store).events
-    data = data._replace(events=as_events(data.events).reset_index(drop=True))
+    events = with_linked_users(as_events(data.events))
+    data = data._replace(events=events.reset_index(drop=True))
     kinds = kinds_of(data.events)[1]
     require_number("folds", folds, 1, MAX_FOLDS, whole=True)
     require_free_names(lists)
@@ -391,11 +401,14 @@ class _Run:
 
 def summarize_events(events: pd.DataFrame) -> dict[str, Any]:
     """Count a log's users, items and events, and add what its reader noted about the files."""
+    people = events["user_id"].dropna().unique() if "user_id" in events else np.zeros(0, int)
     summary = {
-        "users": events["user_id"].nunique(),
+        "users": int((~are_tokens(people)).sum()),
         "items": events["item_id"].nunique(),
         "events": len(events),
     }
+    if "visitor_id" in events:
+        summary["visitors"] = events["visitor_id"].nunique()
     reading = events.attrs.get("reading", {})
     return summary | {name: value for name, value in reading.items() if name != "options"}
 

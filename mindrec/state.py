@@ -44,6 +44,8 @@ def apply(state: StateT, batch: Batch) -> StateT:
     if not isinstance(state, Engine):
         return _with_events(state, batch.events)
     engine = _with_erasures(state, batch.erasures)
+    if len(batch.links):
+        engine = _after(engine, engine.interactions.merge_links(batch.links))
     if batch.cells:
         engine = engine.with_attributes(with_cells(engine.rules.attributes, batch.cells))
     engine = _with_events(engine, batch.events, batch.reached)
@@ -58,7 +60,13 @@ def _with_events(state: StateT, events: Events, reached: Time = None) -> StateT:
     if reached is not None:
         merged = merged._replace(interactions=merged.interactions.confirming(reached))
     log.debug("%s", merged.describe())
-    has_changed = len(merged.users) or merged.interactions.newest != state.interactions.newest
+    return _after(state, merged)
+
+
+def _after(state: StateT, merged: Merged) -> StateT:
+    old = state.interactions
+    new = merged.interactions
+    has_changed = len(merged.users) or new.newest != old.newest or new.links is not old.links
     return state.after(merged) if has_changed else state
 
 

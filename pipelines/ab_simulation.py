@@ -37,6 +37,7 @@ def simulate(
             "list_id": np.arange(len(owners)).astype(str),
             "served": START + rng.uniform(0, DAYS * 86_400, len(owners)),
             "user_id": owners.astype(str),
+            "visitor": None,
             "version": "1",
             "arm": np.where(challenged, CHALLENGER, MAIN),
             "share": np.where(challenged, share, 1 - share),
@@ -48,6 +49,7 @@ def simulate(
     events = pd.DataFrame(
         {
             "user_id": clicked["user_id"],
+            "visitor": None,
             "item_id": "a",
             "kind": np.where(is_purchase, "purchase", "view"),
             "list_id": clicked["list_id"].where(rng.random(len(clicked)) < 0.5),

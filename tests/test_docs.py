@@ -69,6 +69,10 @@ def test_the_examples_of_events_and_time(run_docs):
     assert run_docs("events") > 0
 
 
+def test_the_examples_of_visitors(run_text):
+    assert run_text((DOCS / "visitors.md").read_text()) == 5
+
+
 @pytest.mark.parametrize("folder", folders_to_run("running-a-shop"))
 def test_the_examples_of_running_a_shop(run_docs, grocer, tmp_path):
     stock = write_shop_files(grocer, tmp_path)

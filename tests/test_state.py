@@ -29,6 +29,7 @@ from hypothesis.stateful import (
 )
 
 import mindrec
+from mindrec.data.ids import visitor_token
 from mindrec.serving.live_model import LiveModel
 from mindrec.storage import facts, saving
 from tests.storage.helpers import LiveEvent, append, attribute, history, load
@@ -36,6 +37,9 @@ from tests.storage.helpers import LiveEvent, append, attribute, history, load
 START = 1_800_000_000  # the real time at which each run begins, in Unix seconds
 HOUR = 3600
 USERS = (1, 2, 101)  # the last user and the last item are not in the first log
+# This user's one cookie, which is anonymous in some events and logged in in others.
+MEMBER = 3
+COOKIE = visitor_token("cookie")
 ITEMS = (1, 2, 101)
 CONFIG = mindrec.Config(dim=4, epochs=1, window=4, encoder_layers=0, interests=2, negatives=0)
 # Within a week nothing is pruned, so the naive model needs no rule for that.
@@ -44,8 +48,9 @@ MOST_ERASURES = 8
 
 class Event(NamedTuple):
     second: int  # the real time at which it happened
-    user: int
+    user: int | str
     item: int
+    is_login: bool = False
 
 
 class Cell(NamedTuple):
@@ -62,6 +67,7 @@ class Naive:
     shown: list[Event] = field(default_factory=list)
     cells: list[Cell] = field(default_factory=list)
     erasures: list[tuple[int, int]] = field(default_factory=list)  # the second, and the user
+    logins: list[int] = field(default_factory=list)  # their seconds
 
     def __add__(self, other):
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
@@ -72,7 +78,12 @@ class Naive:
 
     def items_of(self, user, events):
         erased = max((second for second, who in self.erasures if who == user), default=0)
-        return [event.item for event in events if event.user == user and event.second > erased]
+        own = (event for event in events if self.owner(event) == user)
+        return [event.item for event in own if event.second > erased]
+
+    def owner(self, event):
+        is_claimed = event.user == COOKIE and event.second <= max(self.logins, default=0)
+        return MEMBER if is_claimed else event.user
 
     def available(self, item):
         return [None, *(cell.available for cell in self.cells if cell.item == item)][-1]
@@ -99,8 +110,12 @@ def written(second, form):
 
 
 def frame(events, form):
-    rows = [(event.user, event.item, written(event.second, form)) for event in events]
-    return pd.DataFrame(rows, columns=["user_id", "item_id", "timestamp"]) if rows else None
+    rows = [
+        (each.user, each.item, written(each.second, form), COOKIE if each.is_login else None)
+        for each in events
+    ]
+    columns = ["user_id", "item_id", "timestamp", "visitor_id"]
+    return pd.DataFrame(rows, columns=columns) if rows else None
 
 
 @cache
@@ -154,17 +169,19 @@ class Shop(RuleBasedStateMachine):
         self.now = float(int(self.now) + seconds)
         return int(self.now)
 
-    def happen(self, user, item):
+    def happen(self, user, item, is_login=False):
         """The user is shown an item, and clicks it."""
         shown = Event(self.wait(), user, item)
-        self.world += Naive([Event(self.wait(), user, item)], [shown])
+        self.world += Naive([Event(self.wait(), user, item, is_login)], [shown])
         self.wait()
 
     def picked(self, clicks, shown):
         def some(rows, places):
             return list(dict.fromkeys(rows[-1 - place % len(rows)] for place in places))
 
-        return Naive(some(self.world.events, clicks), some(self.world.shown, shown))
+        events = some(self.world.events, clicks)
+        logins = [event.second for event in events if event.is_login]
+        return Naive(events, some(self.world.shown, shown), logins=logins)
 
     def in_folder(self):
         return self.versions[self.serving] + self.store
@@ -211,6 +228,12 @@ class Shop(RuleBasedStateMachine):
     def click(self, user, item):
         self.happen(user, item)
 
+    @rule(item=items, logs_in=flags)
+    def visit(self, item, logs_in):
+        self.happen(COOKIE, item)
+        if logs_in:
+            self.happen(MEMBER, item, is_login=True)
+
     @rule(place=processes, clicks=picks, shown=picks, learns=flags)
     def remember_or_update(self, place, clicks, shown, learns):
         process = self.processes[place]
@@ -230,7 +253,10 @@ class Shop(RuleBasedStateMachine):
             times = [written(event.second, self.form) for event in events]
             times = times if self.form == "unix" else [each.isoformat() for each in times]
             pairs = zip(events, times, strict=True)
-            return [LiveEvent(str(each.user), str(each.item), at, True) for each, at in pairs]
+            return [
+                LiveEvent(str(each.user), str(each.item), at, True, visitor=each.is_login * COOKIE)
+                for each, at in pairs
+            ]
 
         told = self.picked(clicks, shown)
         with facts.open_store(self.folder, write=True) as store:
@@ -268,14 +294,15 @@ class Shop(RuleBasedStateMachine):
         told = Naive(FIRST_LOG + crowd) + self.picked(clicks, shown)
         impressions = frame(told.shown, self.form)
         process.model.fit(frame(told.events, self.form), impressions=impressions, on_epoch=on_epoch)
-        process.naive = process.naive.facts() + told
+        process.naive = replace(process.naive, events=[], shown=[]) + told
         process.training = self.wait()
 
     @rule(place=processes)
     def save(self, place):
         process = self.processes[place]
         process.model.save(self.folder, overwrite=True)
-        self.versions[process.training] = replace(process.naive, cells=[], erasures=[])
+        inherited = Naive(logins=self.versions[self.serving].logins)
+        self.versions[process.training] = replace(process.naive, cells=[], erasures=[]) + inherited
         self.serving = process.training
         self.store += process.naive.facts()
 
@@ -302,7 +329,7 @@ class Shop(RuleBasedStateMachine):
         self.assert_same(self.server.engine, self.served)
 
     def assert_same(self, engine, naive):
-        for user in USERS:
+        for user in (*USERS, MEMBER, COOKIE):
             assert history(engine, user) == naive.items_of(user, naive.events)
             assert shown_items(engine, user) == naive.items_of(user, naive.shown)
         has_column = "available" in engine.rules.attributes.columns

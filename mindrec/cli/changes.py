@@ -24,8 +24,9 @@ from mindrec.cli.printing import print_lines
 from mindrec.cli.requests import IDS, ids_in
 from mindrec.data.batch import Batch
 from mindrec.data.events import Dataset
+from mindrec.data.ids import visitor_token
 from mindrec.data.impressions import pruned
-from mindrec.errors import DataError, UpdateRefusedError, quote_values, warn
+from mindrec.errors import ConfigError, DataError, UpdateRefusedError, quote_values, warn
 from mindrec.experiment import summarize_events
 from mindrec.io import read_attributes
 from mindrec.models.recommender import Recommender
@@ -175,13 +176,18 @@ def _titles_in(data: Dataset | None) -> pd.DataFrame | None:
 
 def add_forget_arguments(parser: argparse.ArgumentParser) -> None:
     add_folder_and_store_arguments(parser)
-    parser.add_argument("--user", **IDS, required=True, help="separated by spaces or commas")
+    parser.add_argument("--user", **IDS, default=[], help="separated by spaces or commas")
+    parser.add_argument("--visitor", **IDS, default=[], help="cookies or devices")
 
 
 def run_forget(args: argparse.Namespace) -> None:
-    """Erase users from every version and from the store, and delete the folder's report."""
+    """Erase users or visitors from every version and the store, and delete the report."""
+    if not args.user and not args.visitor:
+        raise ConfigError("one of the arguments --user, --visitor is required")
     users = list(dict.fromkeys(ids_in(args.user, user_ids(args.model))))
-    removed = forget_users(args.model, users, args.store)
+    visitors = list(dict.fromkeys(args.visitor))
+    removed = forget_users(args.model, [*users, *map(visitor_token, visitors)], args.store)
+    users += visitors
     kept_out = "Their events up to now will be left out of later files too"
     if not removed:
         raise DataError(

@@ -45,6 +45,11 @@ def add_data_arguments(
             text += "; none takes the order of the rows"
         add(f"--{role}-col", metavar="COLUMN", help=text)
     add(
+        "--visitor-col",
+        metavar="COLUMN",
+        help="the column of cookies or devices (default: detected beside a user column)",
+    )
+    add(
         "--click-col",
         metavar="COLUMN",
         help="a 0/1 column of --data: clicked rows are the events, and all rows are impressions",
@@ -179,6 +184,7 @@ def _given_options(args: argparse.Namespace) -> dict[str, Any]:
     """Return the `LogReader` options that were set by a flag."""
     flags = {
         "user": args.user_col,
+        "visitor": args.visitor_col,
         "item": args.item_col,
         "time": False if args.time_col == "none" else args.time_col,
         "day_first": args.day_first,
@@ -225,6 +231,8 @@ def load_features(
 def describe_data(summary: dict[str, Any]) -> list[str]:
     """Format the result of `summarize_events` as lines to print."""
     lines = ["{events:,} events, {users:,} users, {items:,} items".format(**summary)]
+    if "visitors" in summary:
+        lines[0] += ", {visitors:,} visitors".format(**summary)
     if columns := summary.get("columns"):
         chosen = ", ".join(f"{role} = {name}" for role, name in columns.items())
         files = "1 file" if summary["files"] == 1 else f"{summary['files']:,} files"

@@ -139,10 +139,9 @@ def _challenger(args: argparse.Namespace, main: LiveModel, load: Any) -> Challen
 
 def _has_long_ids(live: LiveModel) -> bool:
     interactions = live.engine.interactions
-    return any(
-        side.is_integer and (abs(side.ids) > MAX_EXACT_IN_JAVASCRIPT).any()
-        for side in (interactions.users, interactions.items)
-    )
+    sides = (interactions.users, interactions.items)
+    numbers = (side.ids_of(side.accounts()) for side in sides if side.is_integer)
+    return any((abs(ids) > MAX_EXACT_IN_JAVASCRIPT).any() for ids in numbers)
 
 
 def _api_key() -> str | None:

@@ -109,7 +109,7 @@ def _readable(model: Recommender, rows: pd.DataFrame) -> pd.DataFrame:
         is_known = engine.interactions.item_codes(rows["item_id"]) >= 0
         titles = pd.Series(titles_of(model, rows["item_id"]), dtype=object)
         shown["title"] = titles.where(is_known, "")
-    is_anonymous = "user_id" in rows and rows["user_id"].isna().any()
+    is_anonymous = "user_id" in rows and rows["user_id"].isna().all()
     return shown.drop(columns="user_id") if is_anonymous else shown
 
 

@@ -21,6 +21,7 @@ from mindrec.cli.requests import (
     in_blocks,
     read_ids,
     request_of,
+    require_subject,
 )
 from mindrec.engine import Engine
 from mindrec.errors import ConfigError, DataError
@@ -78,7 +79,8 @@ def run_score(args: argparse.Namespace) -> None:
     pairs = read_ids(args.pairs, "item", engine, pairs=True)
     if not isinstance(pairs, pd.DataFrame):
         raise DataError(f"{args.pairs} needs rows with a user and an item column")
-    scores = answers.score(engine, pairs[["user_id", "item_id"]], request_of(args, engine))
+    pairs = pairs.filter(["user_id", "visitor_id", "item_id"])
+    scores = answers.score(engine, pairs, request_of(args, engine))
     emit(args, model, [scores])
 
 
@@ -97,6 +99,8 @@ def run_vectors(args: argparse.Namespace) -> None:
     """Give items' vectors, or users' (one for each interest), to another ranker or a database."""
     if args.out and args.out.suffix != ".parquet":
         raise ConfigError(f"--out must end in .parquet, not {args.out.name!r}")
+    if not args.item and not args.all_items:
+        require_subject(args)
     engine = load_model(args).engine
     if args.item or args.all_items:
         items = ids_in(args.item, engine.interactions.items) if args.item else None

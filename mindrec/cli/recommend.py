@@ -9,7 +9,14 @@ import numpy as np
 from mindrec.cli.arguments import add_model_arguments, load_model
 from mindrec.cli.output import add_output_arguments, emit, own_part, require_usable_output
 from mindrec.cli.printing import print_interests, print_shelves
-from mindrec.cli.requests import add_question_flags, add_subject_arguments, in_blocks, request_of
+from mindrec.cli.requests import (
+    add_question_flags,
+    add_subject_arguments,
+    in_blocks,
+    request_of,
+    require_subject,
+)
+from mindrec.data.visitors import is_token
 from mindrec.models import answers
 from mindrec.models.recommender import Recommender
 from mindrec.models.request import EncodedRequest
@@ -26,6 +33,7 @@ def add_recommend_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_recommend(args: argparse.Namespace) -> None:
     """List the best items for users or for a history."""
+    require_subject(args)
     require_usable_output(args)
     workers = launched() if args.all else Workers()
     if workers.size > 1:
@@ -37,7 +45,7 @@ def run_recommend(args: argparse.Namespace) -> None:
     if workers.size > 1:
         # Parquet readers take the column types from the first file. `array_split` fills the first
         # shares first, so that file is never an empty one.
-        shares = np.array_split(engine.interactions.users.ids.to_numpy(), workers.size)
+        shares = np.array_split(np.asarray(request.users), workers.size)
         request = replace(request, users=shares[workers.rank])
     blocks = (answers.recommend(engine, block.encode(engine)) for block in in_blocks(request))
     emit(args, model, blocks)
@@ -52,6 +60,7 @@ def add_explain_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_explain(args: argparse.Namespace) -> None:
     """Show a user's interests: the clicks that built each, the items that it retrieves, and why."""
+    require_subject(args)
     require_usable_output(args)
     model = load_model(args)
     engine = model.engine
@@ -76,6 +85,7 @@ def add_shelves_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_shelves(args: argparse.Namespace) -> None:
     """List a row of items for each of a user's topics, as a home page shows them."""
+    require_subject(args)
     require_usable_output(args)
     model = load_model(args)
     engine = model.engine
@@ -94,4 +104,6 @@ def _user_by_user(
     for block in blocks:
         for row, user in enumerate(block.query.ids):
             name = "this history" if args.history else f"user {user}"
+            if block.query.visitors is not None and is_token(user):
+                name = f"visitor {block.query.visitors[row]}"
             yield name, block._replace(query=block.query.take(np.array([row])))

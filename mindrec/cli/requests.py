@@ -12,7 +12,7 @@ from tqdm import tqdm
 from mindrec.cli.arguments import comma_list
 from mindrec.data.ids import Vocabulary
 from mindrec.engine import Engine
-from mindrec.errors import DataError, quote_values, warn
+from mindrec.errors import ConfigError, DataError, quote_values, warn
 from mindrec.io import cells, read_features
 from mindrec.io.columns import usual_column
 from mindrec.io.interactions import LogReader
@@ -35,18 +35,31 @@ log = logging.getLogger(__name__)
 
 ROWS_PER_BLOCK = 200_000
 USERS_PER_BLOCK = 4096
+_SUBJECTS = ("user", "user_file", "visitor", "history", "all")
 IDS: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "ID"}
 
 
 def add_subject_arguments(parser: argparse.ArgumentParser, *, everyone: bool) -> Any:
-    """Add the flags that say whom a question is about. Returns their group, which needs one."""
-    group = parser.add_mutually_exclusive_group(required=True)
+    """Add the flags that say whom a question is about. Returns the group that needs one.
+
+    --visitor may replace that one, or join --user.
+    """
+    group = parser.add_mutually_exclusive_group()
+    parser.add_argument("--visitor", **IDS, help="cookies or devices; with --user, in pairs")
     group.add_argument("--user", **IDS, help="users whose history the model holds")
     group.add_argument("--user-file", metavar="PATH", help="the same, from a file's user column")
     group.add_argument("--history", **IDS, help="one user's items, oldest first")
     if everyone:
         group.add_argument("--all", action="store_true", help="every user, streamed")
     return group
+
+
+def require_subject(args: argparse.Namespace) -> None:
+    """Refuse a command that doesn't say whom it is about, before the model is loaded."""
+    flags = [name for name in _SUBJECTS if name in vars(args)]
+    if not any(vars(args)[name] for name in flags):
+        names = ", ".join("--" + name.replace("_", "-") for name in flags)
+        raise ConfigError(f"one of the arguments {names} is required")
 
 
 def add_question_flags(
@@ -58,7 +71,7 @@ def add_question_flags(
     """
     group = parser.add_argument_group("options of the question")
     for name, option in options_of(question).items():
-        if name not in ("users", "history"):
+        if name not in ("users", "visitors", "history"):
             _add_flag(group, option._replace(default=defaults.get(name, option.default)))
 
 
@@ -137,6 +150,8 @@ def _value_of(option: Option, flags: dict[str, Any], engine: Engine) -> Any:
     name = option.name
     if name == "users":
         return _users_of(flags, engine)
+    if name == "visitors":
+        return flags.get("visitor")
     if name == "exclude_seen":
         return not flags.get("repeats") if flags.get(name) is None else flags[name]
     path = flags.get(f"{name}_file")
@@ -175,14 +190,15 @@ def _users_of(flags: dict[str, Any], engine: Engine) -> Any:
         return ids_in(flags["user"], engine.interactions.users)
     if flags.get("user_file") is not None:
         return read_ids(flags["user_file"], "user", engine)
-    return engine.interactions.users.ids if flags.get("all") else None
+    known = engine.interactions.users
+    return known.ids_of(known.accounts()) if flags.get("all") else None
 
 
 def in_blocks(request: Request) -> Iterator[Request]:
     """Yield the request for a few thousand users at a time, so that memory stays bounded."""
     users = [] if request.users is None else list(request.users)
     step = min(USERS_PER_BLOCK, max(1, ROWS_PER_BLOCK // request.k))
-    if len(users) <= step:
+    if len(users) <= step or request.visitors is not None:
         yield request
         return
     for start in tqdm(range(0, len(users), step), unit="block", disable=None, leave=False):

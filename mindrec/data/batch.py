@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mindrec.data.cells import Cells
-from mindrec.data.erasures import Erasures
-from mindrec.data.events import as_events, as_impressions, has_zone, kinds_of, moments_of
+from mindrec.data.erasures import Erasures, warn_of_forgotten
+from mindrec.data.events import as_events, as_impressions, has_zone, kinds_of, moments_of, tokens_of
 from mindrec.data.times import Time, listed
+from mindrec.data.visitors import are_tokens
 
 
 class Labels(NamedTuple):
@@ -54,7 +56,7 @@ class Events:
     """A checked table of events, or of impressions with a row for each item that was shown.
 
     Attributes:
-        users: The raw ids of the users.
+        users: The raw ids of the users, or for anonymous rows the tokens of their visitors.
         items: The raw ids of the items.
         kinds: The names of the kinds, in lower case.
         times: Dates in UTC, durations or numbers, or objects that are each a `Time`. None if no
@@ -65,6 +67,7 @@ class Events:
         own_times: For live rows, which came with their time. The server stamped the others.
         list_ids: For live rows, the served list that each names, or None.
         values: For live events, what each was worth, or None.
+        visitors: The tokens of the visitors of rows that have a user too. None if no row has both.
         were_judged: All true for rows that are read back from a log, which has admitted them and
             judged their times already. Otherwise None.
     """
@@ -79,6 +82,7 @@ class Events:
     own_times: np.ndarray | None = None
     list_ids: np.ndarray | None = None
     values: np.ndarray | None = None
+    visitors: Labels | None = None
     were_judged: np.ndarray | None = None
 
     @classmethod
@@ -87,12 +91,20 @@ class Events:
         if frame.empty:
             return NO_EVENTS
         kinds, names = kinds_of(frame)
+        users = Labels.of_column(frame["user_id"])
+        visitors = None
+        if "visitor_id" in frame:
+            has_user = ~are_tokens(users.values)[users.places]
+            places = np.full(len(frame), -1, np.int32)
+            places[has_user], tokens = tokens_of(frame["visitor_id"][has_user])
+            visitors = Labels(places, tokens) if len(tokens) else None
         return cls(
-            Labels.of_column(frame["user_id"]),
+            users,
             Labels.of_column(frame["item_id"]),
             Labels(kinds, np.array(names, object)),
             moments_of(frame),
             np.broadcast_to(has_zone(frame), len(frame)),
+            visitors=visitors,
         )
 
     @classmethod
@@ -100,7 +112,7 @@ class Events:
         """Converts a frame that `as_impressions` has checked."""
         events = cls.of_frame(frame.drop(columns="event", errors="ignore"))
         clicks = frame["click"].to_numpy(bool) if "click" in frame else None
-        return replace(events, clicks=clicks)
+        return replace(events, clicks=clicks, visitors=None)  # only an event links
 
     @classmethod
     def of_live(
@@ -112,6 +124,7 @@ class Events:
         list_ids: Sequence[str | None] | None = None,
         kinds: Sequence[str] | None = None,
         values: Sequence[float | None] | None = None,
+        visitors: Sequence[str | None] = (),
         *,
         has_zone: Sequence[bool] | None = None,
         arrivals: Sequence[float] | None = None,
@@ -132,17 +145,22 @@ class Events:
             own_times=np.array(own_times, bool),
             list_ids=objects(list_ids),
             values=objects(values),
+            visitors=Labels.of_list(each or "" for each in visitors) if any(visitors) else None,
         )
 
     @classmethod
     def stack(cls, parts: Sequence["Events"]) -> "Events":
-        """Concatenates a few small tables that have the same columns."""
+        """Concatenates a few small tables that have the same columns, but for `visitors`."""
         if len(parts) == 1:
             return parts[0]
 
         def joined(columns: list[Any]) -> Any:
-            if isinstance(columns[0], Labels):
-                return Labels.of_list(value for each in columns for value in each.tolist())
+            if any(isinstance(each, Labels) for each in columns):
+                pairs = zip(columns, parts, strict=True)
+                lists = (
+                    [""] * len(part) if each is None else each.tolist() for each, part in pairs
+                )
+                return Labels.of_list(chain.from_iterable(lists))
             return None if columns[0] is None else np.concatenate(columns)
 
         return cls(*(joined([vars(part)[name] for part in parts]) for name in vars(parts[0])))
@@ -164,15 +182,19 @@ class Events:
         """Returns each row's time in the form that the store keeps."""
         return [None] * len(self) if self.times is None else listed(self.times)
 
-    def admitted_by(self, erasures: Erasures) -> "Events":
-        """Drops the rows of erased users, with a warning, except those that are known to be later.
+    def admitted(self, erasures: Erasures) -> np.ndarray:
+        """Returns which rows are not of erased users, or are known to be later than the erasure.
 
-        The store has done that for the rows that come from it.
+        The store has kept the others out of the rows that come from it.
         """
-        is_admitted = self.arrivals is not None or self.were_judged is not None
-        if not erasures or not len(self) or is_admitted:
-            return self
-        is_kept = erasures.admit(*self.users, self.times, self.has_zone)
+        if not erasures or not len(self) or self.arrivals is not None:
+            return np.ones(len(self), bool)
+        return erasures.admit(*self.users, self.times, self.has_zone)
+
+    def admitted_by(self, erasures: Erasures) -> "Events":
+        """Drops the rows that are not `admitted`, with a warning."""
+        is_kept = self.admitted(erasures)
+        warn_of_forgotten(self.users.places[~is_kept])
         return self if is_kept.all() else self.take(is_kept)
 
 
@@ -188,6 +210,7 @@ class Batch:
         impressions: What users were shown.
         cells: New values of items' attributes, in the order in which they were set.
         erasures: The users to forget. They come before the rest, which may hold later events.
+        links: Links that are known from another model, as `linking.links_of` returns them.
         reached: A time that is known to have passed, as a later version's clock has reached it.
     """
 
@@ -195,6 +218,7 @@ class Batch:
     impressions: Events = NO_EVENTS
     cells: Sequence[Cells] = ()
     erasures: Erasures = field(default_factory=Erasures)
+    links: Events = NO_EVENTS
     reached: Time = None
 
     @classmethod

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from mindrec.data.clock import ZONE_SECONDS, Clock
-from mindrec.data.events import has_zone, moments_of
+from mindrec.data.events import has_zone, moments_of, with_linked_users
 from mindrec.data.ids import canonical_text
 from mindrec.data.times import Time, is_later, latest, listed, unix_nanoseconds
 from mindrec.errors import ModelError, warn
@@ -178,7 +178,7 @@ class Erasures:
     def admit(
         self, users: np.ndarray, ids: np.ndarray, times: np.ndarray | None, zones: np.ndarray | None
     ) -> np.ndarray:
-        """Returns which events to keep, and warns if any is of an erased user and not later.
+        """Returns which events to keep: all but an erased user's that are not known to be later.
 
         Args:
             users: Each event's position among `ids`.
@@ -192,18 +192,18 @@ class Erasures:
         is_kept = np.ones(len(users), bool)
         for row, moment in zip(rows, moments, strict=True):
             is_kept[row] = found[users[row]].admits(moment, zones is not None and zones[row])
-        dropped = users[~is_kept]
-        if len(dropped):
-            warn(f"left out {len(dropped):,} events of {len(set(dropped)):,} forgotten users")
         return is_kept
 
     def filter_events(self, events: pd.DataFrame) -> pd.DataFrame:
         """Does what `admit` does for a checked frame, and returns the rows that are kept."""
         if not self:
             return events
+        # An erased user's anonymous events go too.
+        events = with_linked_users(events)
         users, ids = pd.factorize(events["user_id"])
         zones = np.broadcast_to(has_zone(events), len(events))
         is_kept = self.admit(users, ids.to_numpy(), moments_of(events), zones)
+        warn_of_forgotten(users[~is_kept])
         return events if is_kept.all() else events[is_kept]
 
     def filter_profiles(self, profiles: pd.DataFrame, active: Iterable[Any]) -> pd.DataFrame:
@@ -217,6 +217,12 @@ class Erasures:
         if dropped:
             warn(f"left out the features of {len(dropped):,} forgotten users")
         return profiles[~np.isin(np.arange(len(ids)), dropped)]
+
+
+def warn_of_forgotten(users: np.ndarray) -> None:
+    """Warns that events were left out, if any were. `users` has a code for each one's user."""
+    if len(users):
+        warn(f"left out {len(users):,} events of {len(set(users)):,} forgotten users")
 
 
 def _spelled(user: Any) -> str:

@@ -1,4 +1,4 @@
-"""The events frame: `user_id`, `item_id`, and optionally `timestamp` and `event`."""
+"""The events frame: `user_id` or `visitor_id`, `item_id`, and maybe `timestamp` and `event`."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -7,8 +7,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from mindrec.data.ids import as_data_errors, canonical_text, clean_ids
+from mindrec.data.ids import as_data_errors, canonical_text, clean_ids, narrowed, visitor_token
+from mindrec.data.links import UNLINKED, owners_of
 from mindrec.data.sequences import stable_order
+from mindrec.data.visitors import are_tokens
 from mindrec.errors import ConfigError, DataError, quote_values, suggestion, warn
 
 
@@ -62,8 +64,65 @@ def as_frame(frame: Any, name: str, *columns: str) -> pd.DataFrame:
     cleaned = {column: clean_ids(frame[column]) for column in columns}
     for column, ids in cleaned.items():
         if ids.dtype == object or getattr(ids.dtype, "storage", None) == "python":
-            require_unicode(ids.to_numpy(), f"{column} in {name}")
+            require_unicode(map(str, ids.to_numpy()), f"{column} in {name}")
     return frame.assign(**cleaned)
+
+
+def as_pairs(frame: Any, name: str) -> pd.DataFrame:
+    """Checks a table of users and items. A row without a user gets its visitor's token."""
+    frame = as_frame(frame, name)
+    if "visitor_id" in frame:
+        frame = frame.assign(user_id=_users_or_tokens(frame, name))
+    return as_frame(frame, name, "user_id", "item_id")
+
+
+def _users_or_tokens(frame: pd.DataFrame, name: str) -> np.ndarray:
+    ids = np.empty(len(frame), object)
+    is_anonymous = np.ones(len(frame), bool)
+    if "user_id" in frame:
+        is_anonymous = _is_blank(frame["user_id"])
+        ids[~is_anonymous] = clean_ids(frame["user_id"][~is_anonymous]).tolist()
+    places, tokens = tokens_of(frame["visitor_id"][is_anonymous])
+    if (places < 0).any():
+        raise DataError(
+            f"{(places < 0).sum():,} rows of {name} have neither a user_id nor a visitor_id: "
+            "drop them, or let read_interactions do it"
+        )
+    ids[is_anonymous] = tokens[places]
+    return narrowed(ids)
+
+
+def tokens_of(visitors: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each row's place among the tokens of a column of visitors, or -1; and those."""
+    is_given = ~_is_blank(visitors)
+    places = np.full(len(visitors), -1, np.int32)
+    places[is_given], ids = pd.factorize(clean_ids(visitors[is_given]))
+    merged, tokens = pd.factorize(np.array(list(map(visitor_token, ids.tolist())), object))
+    return np.append(merged, -1).astype(np.int32)[places], tokens
+
+
+@as_data_errors("the ids")
+def _is_blank(ids: pd.Series) -> np.ndarray:
+    is_blank = ids.isna().to_numpy(copy=True)
+    if ids.dtype.kind not in "iuf":
+        is_blank[~is_blank] = ids[~is_blank].to_numpy(object) == ""
+    return is_blank
+
+
+def with_linked_users(events: pd.DataFrame) -> pd.DataFrame:
+    """Gives a checked frame's anonymous events to the users whom its own rows link them to."""
+    if "visitor_id" not in events:
+        return events
+    visitors, _ = tokens_of(events["visitor_id"])
+    users, ids = pd.factorize(events["user_id"])
+    is_link = ~are_tokens(ids)[users]
+    times = times_of(events)
+    if times is None:
+        times = np.arange(len(events))
+    order = np.where(is_link, np.arange(len(events)), -1)
+    owners = owners_of(visitors, times, order, np.where(is_link, users, UNLINKED))
+    is_claimed = ~is_link & (visitors >= 0) & (owners != UNLINKED)
+    return events.assign(user_id=narrowed(ids.to_numpy()[np.where(is_claimed, owners, users)]))
 
 
 def _from_arrow(table: pa.Table) -> pd.DataFrame:
@@ -101,7 +160,7 @@ def require_unicode(ids: Iterable[str], name: str) -> None:
 
 def as_events(frame: object, name: str = "events", *, allow_empty: bool = False) -> pd.DataFrame:
     """Checks an events frame and cleans its ids. Other columns and the row order are kept."""
-    events = as_frame(frame, name, "user_id", "item_id")
+    events = as_pairs(frame, name)
     if events.empty and not allow_empty:
         raise DataError(f"{name} is empty")
     if "timestamp" in events and len(events):

@@ -1,10 +1,12 @@
 """Raw ids, and their dense integer codes."""
 
+import copy
 import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mindrec.errors import DataError, MindrecError, quote_values, warn
+from mindrec.data.visitors import are_tokens, is_token, token_of
+from mindrec.errors import DataError, MindrecError
 
 # A plain whole number. One with leading zeros or a plus sign stays text, so 007 is not 7.
 _WHOLE = r"^(0|-?[1-9][0-9]{0,18})(\.0+)?$"
@@ -66,6 +69,17 @@ def canonical_text(value: object) -> str:
         ) from error
 
 
+def is_missing(value: Any) -> bool:
+    """Tells whether a single value stands for no id."""
+    return pd.isna(value) is True or value == ""
+
+
+def visitor_token(visitor: object) -> str:
+    """Returns the id under which a model holds a visitor. 17, "17" and "17.0" are one visitor."""
+    number = _as_integer(visitor)
+    return token_of(canonical_text(visitor) if number is None else str(number))
+
+
 @as_data_errors("the ids")
 def clean_ids(column: pd.Series) -> pd.Series:
     """Converts ids to integers or text, the two types that a saved model returns unchanged."""
@@ -82,6 +96,8 @@ def clean_ids(column: pd.Series) -> pd.Series:
     if kind == "string":
         pa.array(column)  # refuses a lone surrogate, which no model could save
         return column
+    if kind == "mixed-integer" and _are_numbers_or_tokens(column):
+        return column  # users' whole numbers, among visitors' tokens
     if kind in ("floating", "mixed-integer-float"):
         # The largest whole number that float16, float32 or float64 is sure to hold exactly.
         exact = {2: 2**11, 4: 2**24}.get(getattr(column.dtype, "itemsize", 8), 2**53)
@@ -120,14 +136,37 @@ class Vocabulary:
 
     It never changes in place. The ids are stored in a few parts, each much smaller than the one
     before, so that adding an id rebuilds only the hash table of a small part.
+
+    Attributes:
+        holds_numbers: Whether whole numbers are held as integers, whatever text has joined them.
+        is_integer: Whether all ids are integers, but for any tokens of visitors.
     """
 
     @as_data_errors("the ids")
     def __init__(self, ids: Iterable[Any] = ()) -> None:
         index = pd.Index(ids)
-        self.is_integer = index.dtype.kind == "i"
+        if index.dtype == object:
+            index = pd.Index(narrowed(index.to_numpy()), copy=False)
+        is_typed = index.dtype.kind == "i"
         # Look-ups in Arrow-backed text would convert the whole index on every call.
-        self._parts = [index if self.is_integer else index.astype(object)]
+        index = index if is_typed else index.astype(object)
+        self._parts = [index]
+        self.is_integer = is_typed or (len(index) > 0 and _are_numbers_or_tokens(index))
+        self.holds_numbers = self.is_integer or index.inferred_type == "mixed-integer"
+
+    @classmethod
+    def of_texts(cls, texts: pa.Array) -> "Vocabulary":
+        """Reverses `to_arrow`, for a vocabulary that `holds_numbers` among other ids."""
+        ids = texts.to_numpy(zero_copy_only=False)
+        is_whole = pc.match_substring_regex(texts, _WHOLE).to_numpy(zero_copy_only=False)
+        ids[is_whole] = [_key(text) for text in ids[is_whole]]
+        return cls(ids)
+
+    def to_arrow(self) -> pa.Array:
+        """Returns the ids as integers, or else all as text."""
+        if self.ids.dtype.kind == "i":
+            return pa.array(self.ids, pa.int64())
+        return pa.array(list(map(str, self.ids)) if self.holds_numbers else self.ids, pa.string())
 
     def __len__(self) -> int:
         return sum(map(len, self._parts))
@@ -140,34 +179,46 @@ class Vocabulary:
     def ids_of(self, codes: np.ndarray) -> np.ndarray:
         """Returns the id of each code. Code -1 gives an arbitrary one."""
         first, *others = (part.to_numpy() for part in self._parts)
-        if not others:
-            return first[codes]
-        ids = first.take(codes, mode="clip")
+        ids = first.take(codes, mode="clip") if others else first[codes]
         start = len(first)
         for part in others:
             is_later = codes >= start
+            ids = ids.astype(np.result_type(ids, part), copy=False)
             ids[is_later] = part.take(codes[is_later] - start, mode="clip")
             start += len(part)
-        return ids
+        return narrowed(ids) if self.is_integer and ids.dtype == object else ids
 
-    def spelling(self, value: object) -> str | None:
-        """Returns the one way to write an id as text, or None if it can't be an id of this type."""
-        if not self.is_integer:
-            return canonical_text(value)
-        number = _as_integer(value)
-        return None if number is None else str(number)
+    def spelling(self, value: object) -> str:
+        """Returns the one way to write an id as text."""
+        return str(_key(value)) if self.holds_numbers else canonical_text(value)
+
+    @cached_property
+    def has_visitors(self) -> bool:
+        return any(are_tokens(part).any() for part in self._parts)
+
+    def are_visitors(self, codes: np.ndarray) -> np.ndarray:
+        """Returns which codes are those of visitors."""
+        return are_tokens(self.ids_of(codes)) if self.has_visitors else np.zeros(len(codes), bool)
+
+    def accounts(self) -> np.ndarray:
+        """Returns the codes that are not those of visitors."""
+        return self._accounts
+
+    @cached_property
+    def _accounts(self) -> np.ndarray:
+        return np.flatnonzero(~self.are_visitors(np.arange(len(self))))
 
     @as_data_errors("the ids")
     def codes(self, values: Any) -> np.ndarray:
         """Returns the code of each value, or -1."""
         if type(values) is list and len(values) <= FEW_IDS:
             return np.array([self._code(value) for value in values], np.int64)
-        if getattr(values, "dtype", None) == np.int64 and self.is_integer:
+        if getattr(values, "dtype", None) == np.int64 and self.holds_numbers:
             return self._find(values)
         if isinstance(values, pd.Series):
             positions, distinct = pd.factorize(values, use_na_sentinel=False)
             return self.codes(distinct.tolist())[positions]
-        if self.is_integer:
+        if self.holds_numbers:
             return self._codes_of_numbers(values)
         return self._codes_of_texts(values)
 
@@ -180,34 +231,39 @@ class Vocabulary:
         new = distinct[self.codes(distinct) < 0].tolist()
         if not new:
             return self
-        if not self.is_integer:
-            return self._with_part(pd.Index(list(map(canonical_text, new)), dtype=object))
-        numbers = [_as_integer(value) for value in new]
-        if None not in numbers:
-            return self._with_part(pd.Index(list(dict.fromkeys(numbers)), dtype=np.int64))
-        texts = quote_values((value for value in new if _as_integer(value) is None), 3)
-        warn(f"every {column.name} is now text, because of {texts}")
-        return Vocabulary([canonical_text(value) for value in [*self.ids, *new]])
+        is_text = self.is_integer and not _are_numbers_or_tokens(map(_key, new))
+        if is_text and all(map(is_token, chain(*self._parts))):
+            # The first users decide the type of the ids, as they would without visitors.
+            return Vocabulary([*self.ids, *dict.fromkeys(map(canonical_text, new))])
+        keys = list(dict.fromkeys(map(_key if self.holds_numbers else canonical_text, new)))
+        are_integers = all(type(key) is int for key in keys)
+        return self._with_part(pd.Index(keys, dtype=np.int64 if are_integers else object))
 
     def _with_part(self, part: pd.Index) -> "Vocabulary":
+        vocabulary: Vocabulary = copy.copy(self)
+        for cached in ("ids", "_accounts"):
+            vars(vocabulary).pop(cached, None)
+        vocabulary.is_integer = self.is_integer and (
+            part.dtype != object or _are_numbers_or_tokens(part)
+        )
+        vocabulary.has_visitors = self.has_visitors or bool(are_tokens(part).any())
         parts = list(self._parts)
         while parts and _GROWTH * (len(part) + _SMALL_PART) > len(parts[-1]):
             part = _joined([parts.pop(), part])
-        vocabulary = Vocabulary(part)
         vocabulary._parts = [*parts, part]
         return vocabulary
 
     def _code(self, value: object) -> int:
-        keys: Iterable[int | str | None]
-        if self.is_integer:
-            keys = [_as_integer(value)]
+        keys: Iterable[int | str]
+        if self.holds_numbers:
+            keys = [_key(value)]
         else:
             text = canonical_text(value)
             keys = [text, _other_spelling(text)]
         for key in keys:
             start = 0
             for part in self._parts:
-                if key is not None and key in part:
+                if key in part:
                     return start + part.get_loc(key)
                 start += len(part)
         return -1
@@ -219,7 +275,12 @@ class Vocabulary:
                 return self._find(plain)
         numbers = [_as_integer(value) for value in values]
         found = self._find(np.array([number or 0 for number in numbers], np.int64))
-        return np.where([number is None for number in numbers], -1, found)
+        is_text = np.array([number is None for number in numbers], bool)
+        found[is_text] = -1
+        if is_text.any():
+            texts = [canonical_text(value) for value in compress(values, is_text)]
+            found[is_text] = self._find(pd.Index(texts, dtype=object))
+        return found
 
     def _codes_of_texts(self, values: Any) -> np.ndarray:
         texts = pd.Index([canonical_text(value) for value in values], dtype=object)
@@ -231,15 +292,24 @@ class Vocabulary:
         return found
 
     def _find(self, keys: Any) -> np.ndarray:
-        """Looks up keys that already have this vocabulary's type."""
-        first, *others = self._parts
-        codes = first.get_indexer(keys)
-        start = len(first)
-        for part in others:
-            found = part.get_indexer(keys)
-            codes = np.where(found >= 0, start + found, codes)
+        """Looks up keys that are all integers, or all text."""
+        codes = np.full(len(keys), -1)
+        start = 0
+        for part in self._parts:
+            # Looking for text among integers would convert them all.
+            if part.dtype == object or keys.dtype != object:
+                found = part.get_indexer(keys)
+                codes = np.where(found >= 0, start + found, codes) if start else found
             start += len(part)
         return codes
+
+
+def narrowed(ids: np.ndarray) -> np.ndarray:
+    """Returns an array of ids as 64-bit integers if they all are such, and otherwise as it is."""
+    if pd.api.types.infer_dtype(ids.ravel(), skipna=False) == "integer":
+        with suppress(OverflowError):
+            return ids.astype(np.int64)
+    return ids
 
 
 def _joined(parts: list[pd.Index]) -> pd.Index:
@@ -264,6 +334,16 @@ def _other_spelling(text: str) -> str:
     if not match:
         return text
     return match[1] if match[2] else f"{text}.0"
+
+
+def _are_numbers_or_tokens(ids: Iterable[Any]) -> bool:
+    return all(type(each) is int or is_token(each) for each in ids)
+
+
+def _key(value: object) -> int | str:
+    """Returns an id as a vocabulary that `holds_numbers` has it."""
+    number = _as_integer(value)
+    return canonical_text(value) if number is None else number
 
 
 def _as_integer(value: object) -> int | None:

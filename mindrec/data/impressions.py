@@ -7,6 +7,7 @@ import numpy as np
 from mindrec.data.batch import Events
 from mindrec.data.clock import PAUSE_USERS, UserTimes
 from mindrec.data.interactions import Interactions, Merged
+from mindrec.data.linking import with_owners
 from mindrec.data.overlay import Patch, with_rows
 from mindrec.data.sequences import CLICKED, REPORTED, UNTIMED, Sequences
 from mindrec.errors import DataError, warn
@@ -21,6 +22,8 @@ def merge_impressions(log: Interactions, shown: Events, *, prune: bool = True) -
 
     With `prune`, the users who were shown something lose their rows that are too old to keep.
     """
+    if len(shown):
+        log, shown, _ = with_owners(log, shown)
     shown = shown.admitted_by(log.erasures)
     # A store may hold the impressions of an earlier model, which had times where this has none.
     if not len(shown) or (shown.arrivals is not None and not log.has_times):

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mindrec.config import LogShape
-from mindrec.data.batch import Events, Labels
+from mindrec.data.batch import NO_EVENTS, Events, Labels
 from mindrec.data.clock import (
     LONG_AGO,
     MIN_EVENTS_TO_JUDGE,
@@ -22,6 +22,8 @@ from mindrec.data.clock import (
 from mindrec.data.erasures import Erasures
 from mindrec.data.events import chosen_kinds, kinds_of, moments_of
 from mindrec.data.ids import FEW_IDS, Vocabulary
+from mindrec.data.linking import with_links, with_owners
+from mindrec.data.links import NOBODY
 from mindrec.data.merging import (
     at_counted_times,
     find_repeats,
@@ -33,6 +35,7 @@ from mindrec.data.merging import (
 from mindrec.data.overlay import Patch, Patched, with_rows
 from mindrec.data.sequences import LEARNED, LIFTED, UNTIMED, Sequences, stable_order
 from mindrec.data.times import Time
+from mindrec.data.visitors import are_tokens
 from mindrec.errors import DataError, warn
 
 MAX_KINDS = 64
@@ -45,6 +48,18 @@ _EVENT_TABLES = ("histories", "negatives", "misdated")
 TABLES = (*_EVENT_TABLES, "impressions")
 
 
+class Expired(NamedTuple):
+    """The times up to which a log has dropped the ids of visitors.
+
+    Attributes:
+        single: For those with a single event.
+        everyone: For all visitors.
+    """
+
+    single: float = LONG_AGO
+    everyone: float = LONG_AGO
+
+
 class Merged(NamedTuple):
     """The result of merging a batch of events into `Interactions`.
 
@@ -54,7 +69,7 @@ class Merged(NamedTuple):
         given: How many events the batch had.
         new: How many of those the log did not hold yet.
         checked: Whether events that the log already held could be recognised, which takes times.
-        added: A row for each of `users`, with the events that were added to their history.
+        added: A row for each of `users`, with the batch's events that joined their history.
     """
 
     interactions: "Interactions"
@@ -63,6 +78,15 @@ class Merged(NamedTuple):
     new: int = 0
     checked: bool = True
     added: Sequences = Sequences.empty(0)
+
+    def including(self, users: np.ndarray) -> "Merged":
+        """Adds the sorted codes of other users whose events changed."""
+        if not len(users):
+            return self
+        everyone = np.union1d(self.users, users)
+        rows = np.full(len(everyone), -1)
+        rows[everyone.searchsorted(self.users)] = np.arange(len(self.users))
+        return self._replace(users=everyone, added=self.added.take(rows))
 
     def describe(self) -> str:
         if not self.checked:
@@ -82,6 +106,7 @@ class Interactions:
     built on first use. See `mindrec.data.overlay`.
 
     Attributes:
+        users: The ids of the users, and the tokens of the visitors, who count as users here.
         histories: A row for each user. Events that the network has learned are marked `LEARNED`.
         catalogue_size: How many items the network knows. Later codes wait for the next update.
         kinds: The names of the event kinds; `kinds[n]` has the code `n + 1`.
@@ -94,6 +119,9 @@ class Interactions:
             keeps the time that it came with, by which it is recognised if it comes again.
         impressions: A row for each user with what they were shown lately, or None. See
             `mindrec.data.impressions`.
+        links: A row for each visitor, whose entries are the codes of the users that it was linked
+            to, and when. None if there are no links. See `mindrec.data.links`.
+        expired: Up to which times visitors have expired; see `mindrec.expiry`.
         erasures: The users who were forgotten, whose older events it refuses.
     """
 
@@ -110,6 +138,8 @@ class Interactions:
     negatives: Sequences | None = None
     misdated: Sequences | None = None
     impressions: Sequences | None = None
+    links: Sequences | None = None
+    expired: Expired = field(default_factory=Expired)
     erasures: Erasures = field(default_factory=Erasures)
 
     def __post_init__(self) -> None:
@@ -122,38 +152,65 @@ class Interactions:
         time_unit: str | None = None,
         negative_events: str | Iterable[str] | None = None,
         erasures: Erasures | None = None,
+        links: Events = NO_EVENTS,
     ) -> "Interactions":
         """Builds a log from checked events, all of which count as learned.
 
         `time_unit` and `negative_events` are the options of `fit`, and are checked here.
+        `erasures` and `links` are those of an earlier model.
         """
         table = Events.of_frame(events)
         negative_kinds = chosen_kinds(negative_events, table.kinds.values, "negative_events")
         clock = Clock.for_times(table.times if len(table) else None, time_unit)
         blank = cls(clock=clock, negative_kinds=negative_kinds, erasures=erasures or Erasures())
-        interactions = blank.merge(table).interactions
+        # The links of forgotten users must come first. The others need the log's ids.
+        blank = blank.merge_links(links).interactions
+        interactions = blank.merge(table).interactions.merge_links(links).interactions
         if negative_kinds and not interactions.kinds:
             raise DataError(f"negative_events needs an event column of at most {MAX_KINDS} kinds")
         if negative_kinds and not interactions.histories.event_count:
             raise DataError("every event is of a kind in negative_events: nothing is left to learn")
         return interactions.all_learned()
 
+    def tables(self) -> dict[str, Sequences]:
+        """Returns the tables of events and impressions, by their field's name."""
+        return {name: getattr(self, name) for name in TABLES if getattr(self, name) is not None}
+
     # Adding events.
 
     def merge(self, events: Events) -> Merged:
         """Adds events, except those that the log already holds and those of forgotten users."""
-        events = events.admitted_by(self.erasures)
-        if not len(events):
+        linked = with_owners(self._ready_for(events), events)
+        events = linked.events.admitted_by(self.erasures)
+        if not len(events) and not len(linked.changed) and linked.log.links is self.links:
             return Merged(self, _NO_ROWS)
+        log: Interactions = linked.log
+        return log._merge_table(events).including(linked.changed)
+
+    def merge_links(self, links: Events) -> Merged:
+        """Adds another log's links, and gives their users the events that they claim."""
+        log, _, moved = with_links(self, links)
+        return Merged(log, _NO_ROWS).including(moved)
+
+    def _ready_for(self, events: Events) -> "Interactions":
+        if not len(events):
+            return self
         clock = Clock.for_times(events.times) if self.clock.kind == "none" else self.clock
-        times, is_timed = clock.read_times(events.times)
+        times, _ = clock.read_times(events.times)
         if times is None and clock.kind != "none" and events.own_times is None:
             warn(
                 f"the model's times are {clock.kind}, and these events have no such times: they "
                 "are put after all others, and will count again if they are sent again"
             )
-        able = self._able_to_hold(clock, times, events.kinds.values.tolist())
-        grown, users, rows, items = able.coded(events)
+        return self._able_to_hold(clock, times, events.kinds.values.tolist())
+
+    def _merge_table(self, events: Events) -> Merged:
+        """Adds events whose rows all name their owners."""
+        events = self._without_expired(events)
+        if not len(events):
+            return Merged(self, _NO_ROWS)
+        times, is_timed = self.clock.read_times(events.times)
+        grown, users, rows, items = self.coded(events)
         log: Interactions = grown
         columns = log._columns(items, times, is_timed, events.kinds)
         # Times that suit no clock still give the order of a frame's rows.
@@ -166,6 +223,45 @@ class Interactions:
             return log._merge(users, arrived, log._believed(users, arrived))
         arrivals = None if events.arrivals is None else events.arrivals[order]
         return log._merge(users, arrived, log._judged(users, arrived, arrivals))
+
+    def _without_expired(self, events: Events) -> Events:
+        """Drops the old events of unknown visitors, which may have been counted and expired."""
+        if max(self.expired) == LONG_AGO or not len(events):
+            return events
+        times, is_timed = self.clock.read_times(events.times)
+        if times is None or times.min() > max(self.expired):
+            return events
+        places, ids = events.users
+        limits = np.where(np.bincount(places) == 1, max(self.expired), self.expired.everyone)
+        limits[~are_tokens(ids) | (self.users.codes(ids) >= 0)] = LONG_AGO
+        timed = slice(None) if is_timed is None else is_timed
+        is_old = np.zeros(len(events), bool)
+        is_old[timed] = times <= limits[places][timed]
+        if is_old.any() and events.arrivals is None:
+            warn(
+                f"left out {is_old.sum():,} anonymous events up to "
+                f"{self.clock.show(max(self.expired))}: visitors of that time have expired, so "
+                "the model can't tell whether it has counted them. Only fit takes them"
+            )
+        return events.take(~is_old)
+
+    def with_users(self, ids: Labels, is_wanted: np.ndarray) -> tuple["Interactions", np.ndarray]:
+        """Adds the users of a column's wanted rows, and returns each row's code, or else -1."""
+        wanted = ids.take(is_wanted)
+        codes = np.full(len(is_wanted), -1)
+        if not len(wanted.values):
+            return self, codes
+        users, own_codes = _with_codes(self.users, wanted, "user_id")
+        codes[is_wanted] = own_codes[wanted.places]
+        return self._with_vocabularies(users, self.items), codes
+
+    def with_tables(self, **tables: Sequences) -> "Interactions":
+        """Replaces tables among which events have moved."""
+        log = self._changed(**tables)
+        histories = tables.get("histories", self.histories)
+        if histories.event_count != self.histories.event_count:
+            vars(log).pop("counts", None)
+        return log
 
     def coded(self, events: Events) -> tuple["Interactions", np.ndarray, np.ndarray, np.ndarray]:
         """Gives a table's ids their codes.
@@ -196,7 +292,9 @@ class Interactions:
     def _with_vocabularies(self, all_users: Vocabulary, all_items: Vocabulary) -> "Interactions":
         if all_users is self.users and all_items is self.items:
             return self
-        tables = {name: with_rows(table, len(all_users)) for name, table in self._tables().items()}
+        tables = {name: with_rows(table, len(all_users)) for name, table in self.tables().items()}
+        if self.links is not None:
+            tables["links"] = with_rows(self.links, len(all_users))
         return self._changed(users=all_users, items=all_items, **tables)
 
     def with_impressions(
@@ -255,8 +353,13 @@ class Interactions:
         return whole
 
     def only_users(self, rows: np.ndarray) -> "Interactions":
-        """Keeps only these users, who get new codes in this order."""
-        tables: dict[str, Any] = {name: table.take(rows) for name, table in self._tables().items()}
+        """Keeps only these users, with new codes in this order. Links to others lead to nobody."""
+        tables: dict[str, Any] = {name: table.take(rows) for name, table in self.tables().items()}
+        if self.links is not None:
+            codes = np.full(len(self.users) + 1, NOBODY, np.int32)
+            codes[rows] = np.arange(len(rows))
+            links = self.links.take(rows)
+            tables["links"] = replace(links, items=codes[links.items])
         return replace(self, users=Vocabulary(self.users.ids[rows]), **tables)
 
     # Encoding events without adding them.
@@ -455,10 +558,6 @@ class Interactions:
 
     # The steps of merging.
 
-    def _tables(self) -> dict[str, Sequences]:
-        """Returns the tables that have a row for each user, by their field's name."""
-        return {name: getattr(self, name) for name in TABLES if getattr(self, name) is not None}
-
     def _changed(self, **changes: Any) -> "Interactions":
         """Does what `replace` does, but keeps cached values that new events don't outdate."""
         changed = replace(self, **changes)
@@ -505,7 +604,7 @@ class Interactions:
                 table = replace(table, kinds=np.zeros(table.event_count, np.uint8))
             return table
 
-        tables = {name: widened(table.folded()) for name, table in self._tables().items()}
+        tables = {name: widened(table.folded()) for name, table in self.tables().items()}
         return self._changed(clock=clock, kinds=kinds, **tables)
 
     def _merge(self, users: np.ndarray, arrived: Sequences, judgement: Judgement) -> Merged:
@@ -514,7 +613,7 @@ class Interactions:
         is_timed = ~arrived.marked(UNTIMED)
         nothing = self._no_events.take(np.full(len(users), -1))
         held = dict.fromkeys(_EVENT_TABLES, nothing)
-        held |= {name: table.take(users) for name, table in self._tables().items() if name in held}
+        held |= {name: table.take(users) for name, table in self.tables().items() if name in held}
 
         partners = find_repeats(arrived, list(held.values()), self._is_negative(arrived))
         histories = with_kinds_filled(held["histories"], arrived, partners)
@@ -540,7 +639,7 @@ class Interactions:
 
         tables = {
             name: with_rows(
-                self._tables().get(name, self._no_events), len(self.users), Patch(users, rows)
+                self.tables().get(name, self._no_events), len(self.users), Patch(users, rows)
             )
             for name, rows in changes.items()
         }

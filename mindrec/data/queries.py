@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from mindrec.data.features import Features
 from mindrec.data.interactions import Interactions
 from mindrec.data.sequences import Sequences
+from mindrec.data.visitors import are_tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,7 +16,7 @@ class Query:
     """The users to make lists for, with a row for each.
 
     Attributes:
-        ids: The ids to report in the result.
+        ids: The ids to report in the result. A row with only a visitor has its token.
         users: The codes in the model's interactions, or -1 for an unknown user.
         histories: The events whose items are in the catalogue.
         as_stored: Whether every row is a known user with nothing added or replaced, so that
@@ -22,6 +24,7 @@ class Query:
         profiles: User features that came with the request, for the rows where `has_profile`.
         candidates: The items to choose among, for each user.
         exclude: The items never to list, for each user.
+        visitors: The visitors' ids as they were given, or None if the request named none.
     """
 
     ids: np.ndarray
@@ -32,6 +35,7 @@ class Query:
     has_profile: np.ndarray | None = None
     candidates: Sequences | None = None
     exclude: Sequences | None = None
+    visitors: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.users)
@@ -74,4 +78,15 @@ class Query:
             None if self.has_profile is None else self.has_profile[rows],
             None if self.candidates is None else self.candidates.take(rows),
             None if self.exclude is None else self.exclude.take(rows),
+            None if self.visitors is None else self.visitors[rows],
         )
+
+    def id_columns(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns the columns by which a result says whom these rows are for."""
+        ids = self.ids[rows]
+        if self.visitors is None:
+            return {"user_id": ids}
+        is_anonymous = are_tokens(self.ids)[rows]
+        if is_anonymous.any():
+            ids = np.where(is_anonymous, np.array([pd.NA], object), ids)
+        return {"user_id": ids, "visitor_id": self.visitors[rows]}

@@ -15,6 +15,7 @@ from mindrec.data.events import (
     kinds_of,
     time_order,
     times_of,
+    with_linked_users,
 )
 from mindrec.data.ids import Vocabulary
 from mindrec.errors import ConfigError, DataError, warn
@@ -114,7 +115,9 @@ def split(
         negative_events: Events of these kinds, such as "dislike", are never targets.
 
     Returns:
-        The events to train on, and the holdout. All frames keep the columns of `events`.
+        The events to train on, and the holdout. All frames keep the columns of `events`. Where
+        those include `visitor_id`, `user_id` names each event's owner: the user that it is linked
+        to, or else a token for its visitor.
 
     Raises:
         ConfigError: If an option is invalid, or names a kind that no event has.
@@ -124,7 +127,7 @@ def split(
     by = kind_of_split(by, at)
     require_number("fraction", fraction, 1e-6, 0.99)
     require_number("seed", seed, 0, 2**32 - 1, whole=True)
-    events = as_events(events)
+    events = with_linked_users(as_events(events))
     train, test = split_checked(events, by, fraction, seed, at, target_events, negative_events)
     share = share_in_last_basket(test) if by == "last" else 0
     if share > 0.5:

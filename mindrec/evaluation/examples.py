@@ -25,6 +25,8 @@ def example_users(model: Recommender, count: int) -> list[Any]:
     """Choose users by the length of their history alone, so that they are typical."""
     interactions = model.engine.interactions
     users = np.flatnonzero(interactions.learned)
+    is_visitor = interactions.users.are_visitors(users)
+    users = users if is_visitor.all() else users[~is_visitor]
     if not len(users):
         return []
     by_length = users[np.argsort(interactions.learned[users], kind="stable")]

@@ -154,7 +154,8 @@ class Outcomes:
         if len(valued):
             credits[VALUE] = np.bincount(valued["row"], valued["value"].astype(float), len(lists))
 
-        users, known = pd.factorize(lists["user_id"])
+        # The arm went by the visitor where there was one, so that is the unit.
+        users, known = pd.factorize(lists["visitor"].astype(object).fillna(lists["user_id"]))
         is_anonymous = users < 0
         users[is_anonymous] = len(known) + np.arange(is_anonymous.sum())
         days = lists["served"].to_numpy().astype("M8[s]").astype("M8[D]")
@@ -246,7 +247,9 @@ class ABTest:
         ]
         if lists["is_anonymous"].any():
             count = lists["is_anonymous"].sum()
-            notes.append(f"{count:,} lists without a user always got the main arm: not compared")
+            notes.append(
+                f"{count:,} lists without a user or a visitor always got the main arm: not compared"
+            )
             lists = lists[~lists["is_anonymous"]]
         challenged = (lists["arm"] == CHALLENGER).groupby(lists["user"]).mean()
         in_both = challenged.index[~challenged.isin([0, 1])]
@@ -307,6 +310,18 @@ class ABTest:
 
 def _credited_lists(lists: pd.DataFrame, events: pd.DataFrame, window: float) -> np.ndarray:
     """Return the row of the list that each event is credited to, or -1. Both are in time order."""
+    rows = _credited_by_user(lists, events, window)
+    if lists["visitor"].isna().all() and events["visitor"].isna().all():
+        return rows
+    # A list from before a login has only the visitor, and one after it may have both.
+    lists, events = (
+        each.assign(user_id=each["visitor"].astype(object).fillna(each["user_id"]))
+        for each in (lists, events)
+    )
+    return np.maximum(rows, _credited_by_user(lists, events, window))
+
+
+def _credited_by_user(lists: pd.DataFrame, events: pd.DataFrame, window: float) -> np.ndarray:
     rows = np.full(len(events), -1)
     is_wanted = lists["user_id"].isin(events["user_id"]) | lists["list_id"].isin(events["list_id"])
     listed = lists.loc[is_wanted, ["list_id", "user_id", "served", "item_ids"]].explode("item_ids")

@@ -33,6 +33,11 @@ USUAL_NAMES = {
         *_id_names("account", "person", "cust"), "uid", "username", "userpseudoid", "profileid",
         *_id_names("session"), "sid", "usersession",
     ],
+    # A cookie or a device, beside a user column.
+    "visitor": [
+        "visitorid", "anonymousid", "anonid", "userpseudoid", "fullvisitorid", "cookieid",
+        "browserid", "deviceid", "visitor", "cookie", "sessionid", "usersession", "session",
+    ],
     "item": [
         *_id_names("item", "movie", "product", "article"), "stockcode", "stockid", "asin",
         "parentasin", *_id_names("sku"), "iid", "isbn",
@@ -70,6 +75,7 @@ FALLBACK_NAMES = {
     ],
     "item": [r"(lineitem|item|product|variant|seller|merchant)sku|(variant|listing)id", "aid"],
 }
+_ROLES = ("user", "visitor", "item", "time", "clock")
 _TIME_OF_DAY = r"^\s*\d{1,2}:\d\d(:[\d.]+)?\s*([AaPp][Mm])?\s*$"
 
 
@@ -201,7 +207,7 @@ def candidates(
 
 
 def find_roles(table: Table, given: dict[str, Column], detected: dict[str, str]) -> dict[str, int]:
-    """Return the positions of a log's "user", "item" and "time" columns.
+    """Return the positions of a log's "user", "visitor", "item" and "time" columns.
 
     Args:
         table: The log.
@@ -209,28 +215,46 @@ def find_roles(table: Table, given: dict[str, Column], detected: dict[str, str])
         detected: The names of an earlier log's columns, which are preferred to the usual names.
 
     Returns:
-        Positions by role. "time" is absent if the log has none. "clock" is added if the time of
-        day has a column of its own, beside a column of dates.
+        Positions by role. "time" is absent if the log has none, and so is one of "user" and
+        "visitor". "clock" is added if the time of day has a column of its own, beside the dates.
     """
     names = table.data.column_names
+    given = {role: name for role, name in given.items() if role != "visitor" or name is not None}
     found = {
         role: named_column(names, name, table.name)
         for role, name in given.items()
         if name is not None
     }
     if len(set(found.values())) < len(found):
-        raise DataError("the user, item and time must be three different columns")
+        raise DataError(f"the {', '.join(found)} must be different columns")
     missing = [role for role in given if role not in found]
     if table.has_header:
-        found = _roles_by_name(table, found, missing, detected)
-    elif "user" in missing or "item" in missing:
-        found = _roles_by_position(table, found, missing)
-    for role in ("user", "item"):
+        found = _roles_by_name(table, _with_visitor(table, found, detected), given, detected)
+    else:
+        missing = [role for role in missing if role != "user" or "visitor" not in found]
+        if "user" in missing or "item" in missing:
+            found = _roles_by_position(table, found, missing)
+    for role in ("item",) if "visitor" in found else ("user", "item"):
         if role not in found:
             _refuse_without(table, role)
     if "time" in given and "time" not in found:
         _warn_of_unused_times(table, found.values())
-    return {role: found[role] for role in ("user", "item", "time", "clock") if role in found}
+    return {role: found[role] for role in _ROLES if role in found}
+
+
+def _with_visitor(table: Table, found: dict[str, int], detected: dict[str, str]) -> dict[str, int]:
+    """Add the column of visitors. Unless it was named, it must stand beside one of users."""
+    names = table.data.column_names
+    taken = set(found.values())
+    if "visitor" in found:
+        return found
+    if detected.get("visitor") in names and names.index(detected["visitor"]) not in taken:
+        return found | {"visitor": names.index(detected["visitor"])}
+    users = [found["user"]] if "user" in found else table.candidates("user", taken)
+    if detected.get("user") in names:
+        taken.add(names.index(detected["user"]))
+    visitors = table.candidates("visitor", taken.union(users[:1]))
+    return found | {"visitor": visitors[0]} if users and visitors else found
 
 
 def _refuse_without(table: Table, role: str) -> NoReturn:
@@ -245,14 +269,20 @@ def _refuse_without(table: Table, role: str) -> NoReturn:
 
 
 def _roles_by_name(
-    table: Table, found: dict[str, int], missing: list[str], detected: dict[str, str]
+    table: Table, found: dict[str, int], given: dict[str, Column], detected: dict[str, str]
 ) -> dict[str, int]:
     names = table.data.column_names
+    missing = [role for role in given if role not in found]
     found = found | (_date_and_clock(table) if "time" in missing else {})
     for role in missing:
         if role in found:
             continue
         taken = [*found.values()]
+        if role == "user" and "visitor" in found:
+            # A column of sessions is no account, unless it is all that stands for the user.
+            accounts = set(table.candidates("user", taken)) - set(table.candidates("visitor"))
+            is_named = "visitor" in given or "visitor" in detected
+            taken += table.candidates("visitor") if accounts or is_named else []
         if detected.get(role) in names and names.index(detected[role]) not in taken:
             found[role] = names.index(detected[role])
         elif (at := table.usual_column(role, f"{role}= or --{role}-col", taken)) is not None:

@@ -98,7 +98,7 @@ def features_for(
         tables = list(read_tables(source, of, [id], encoding))
         if events is None or events.empty or not tables:
             return features_of(tables, name, of, id, numeric)
-        used = Vocabulary(events[f"{of}_id"].unique())
+        used = Vocabulary(events[f"{of}_id"].dropna().unique())
         if id is None and tables[0].has_header:
             log_columns = events.attrs.get("reading", {}).get("columns", {})
             id = _joining_column(tables, of, used, log_columns.get(of, ""))
@@ -151,5 +151,5 @@ def _with_titles(catalogue: pd.DataFrame, titles: pd.DataFrame) -> pd.DataFrame:
     name = next(filter(is_title_column, catalogue.columns), "title")
     known = Vocabulary(catalogue["item_id"]).extended(titles["item_id"])
     found = titles["title"].groupby(known.codes(titles["item_id"])).first()
-    whole = catalogue.reindex(range(len(known))).assign(item_id=known.ids)
+    whole = catalogue.reindex(range(len(known))).assign(item_id=known.to_arrow().to_pandas())
     return whole.assign(**{name: whole[name].combine_first(found) if name in whole else found})

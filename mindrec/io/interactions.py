@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mindrec.data.events import Dataset
+from mindrec.data.events import Dataset, as_pairs, with_linked_users
 from mindrec.data.features import is_title_column
 from mindrec.data.ids import as_data_errors
 from mindrec.errors import DataError, quote_values, warn
@@ -49,6 +49,7 @@ def read_interactions(
     source: Source,
     *,
     user: Column = None,
+    visitor: Column = None,
     item: Column = None,
     time: Column | bool = None,
     day_first: bool | None = None,
@@ -64,7 +65,9 @@ def read_interactions(
     Args:
         source: A file, folder or glob, a DataFrame, or a table of Arrow, polars or DuckDB.
         user: The user column's name, or its position from 0. By default it is found by its name.
-        item: The item column, likewise.
+        visitor: The column of cookies or devices, beside the user column or in place of it. By
+            default it is found by its name, and used if some rows have no user.
+        item: The item column. By default it is found by its name.
         time: The time column, likewise. False orders the events by row.
         day_first: Whether 1/2/2024 is 1 February. Needed only if the dates don't show it.
         where: Conditions that a row must all meet, such as "Quantity>0" or "Country=France,Spain".
@@ -76,7 +79,8 @@ def read_interactions(
             are events; `read_impressions` gives all of them.
 
     Returns:
-        A frame with `user_id`, `item_id` and, if the log has times, `timestamp`. Its
+        A frame with `user_id`, `item_id` and, if the log has times, `timestamp`. With
+        visitors it also has `visitor_id`, and a row may lack one of the two ids. Its
         `attrs["reading"]` has the `columns` and `encoding` used, the number of `files`, the rows
         `left_out` by reason, and the `options` with which `mindrec update` reads later logs. A file
         with a header and no rows gives an empty frame, with a warning.
@@ -87,6 +91,7 @@ def read_interactions(
     """
     reader = LogReader(
         user=user,
+        visitor=visitor,
         item=item,
         time=time,
         day_first=day_first,
@@ -104,6 +109,7 @@ def read_impressions(
     source: Source,
     *,
     user: Column = None,
+    visitor: Column = None,
     item: Column = None,
     time: Column | bool = None,
     click: Column = None,
@@ -118,7 +124,9 @@ def read_impressions(
         source: A file, folder or glob, a DataFrame, or a table of Arrow, polars or DuckDB, with a
             row for each time that an item was shown.
         user: The user column's name, or its position from 0. By default it is found by its name.
-        item: The item column, likewise.
+        visitor: The column of cookies or devices, beside the user column or in place of it. By
+            default it is found by its name, and used if some rows have no user.
+        item: The item column. By default it is found by its name.
         time: The time column, likewise. False reads no times.
         click: The column that says whether the item was clicked, likewise. A positive count,
             true and yes are clicks; 0, false, no and an empty cell are not.
@@ -138,6 +146,7 @@ def read_impressions(
     """
     reader = LogReader(
         user=user,
+        visitor=visitor,
         item=item,
         time=time,
         click=click,
@@ -157,6 +166,7 @@ class LogReader:
     """
 
     user: Column = None
+    visitor: Column = None
     item: Column = None
     time: Column | bool = None
     day_first: bool | None = None
@@ -201,7 +211,8 @@ class LogReader:
             warn(f"{name} has no {'clicked rows' if rows else 'rows'}, and so no events")
         else:
             minimums = {"user": self.min_user_events, "item": self.min_item_events}
-            kept = k_core(events, minimums, self._filtered)
+            owned = _by_owner(events) if self.min_user_events > 1 else events
+            kept = k_core(owned, minimums, self._filtered)
             self._require_events(kept.sum(), name)
             events = events if kept.all() else events[kept].reset_index(drop=True)
         if items is not None and len(events) < rows:
@@ -223,7 +234,7 @@ class LogReader:
         name = source_name(source)
         parts = self._read_parts(source)
         self._files = len(parts)
-        sizes = [len(part["user"]) for part in parts]
+        sizes = [len(part["item"]) for part in parts]
         left_out = self._faulty + self._filtered
         # A header without rows is a quiet day. An empty file or all-faulty rows are not.
         if not parts or left_out.keys() - {ABOVE_TABLE}:
@@ -233,7 +244,7 @@ class LogReader:
         if all("title" in part for part in parts):
             items = _titles(rows["item_id"], _pop_column(parts, "title"))
         if all("order" in part for part in parts):
-            self._warn_if_out_of_order(rows["user_id"], _pop_column(parts, "order"))
+            self._warn_if_out_of_order(_by_owner(rows)["user_id"], _pop_column(parts, "order"))
         if "timestamp" in rows and isinstance(source, str | PathLike):
             rows = _oldest_first(rows, sizes)
         pa.default_memory_pool().release_unused()
@@ -260,7 +271,7 @@ class LogReader:
     def _read_parts(self, source: Source) -> list[Part]:
         """Find each file's columns, and select its rows."""
         conditions = [Condition.parse(text) for text in _as_list(self.where)]
-        given = {"user": self.user, "item": self.item}
+        given = {"user": self.user, "visitor": self.visitor, "item": self.item}
         if self.time is not False:
             given["time"] = self.time
         # Files with the same header share their roles, so that a warning is given only once.
@@ -288,10 +299,11 @@ class LogReader:
         values = {}
         if any("event" in part for part in parts):
             for part in parts:
-                part.setdefault("event", pa.chunked_array([pa.repeat("", len(part["user"]))]))
-        for role in ("user", "item"):
+                part.setdefault("event", pa.chunked_array([pa.repeat("", len(part["item"]))]))
+        for role in self._id_roles(parts):
             ids = _pop_column(parts, role)
-            values[f"{role}_id"] = cells.as_ids(ids, role, from_text=self._from_text)
+            given = cells.as_ids(ids.drop_null(), role, from_text=self._from_text)
+            values[f"{role}_id"] = _with_gaps(given, ids) if ids.null_count else given
         if "time" in self._columns:
             times = _pop_column(parts, "time")
             if self.day_first is None:
@@ -304,6 +316,18 @@ class LogReader:
                 raise DataError("some files have a click column and some don't: read them apart")
             values["click"] = _pop_column(parts, "click").to_pandas()
         return pd.DataFrame(values, copy=False)
+
+    def _id_roles(self, parts: list[Part]) -> list[str]:
+        """Return the roles of the id columns to keep, and give every file a column for each."""
+        is_named = self.visitor is not None or "visitor" in self.detected
+        has_gaps = any("user" not in part or part["user"].null_count for part in parts)
+        if not has_gaps and not (is_named and any("visitor" in part for part in parts)):
+            self._columns.pop("visitor", None)
+            return ["user", "item"]
+        for part in parts:
+            for role in {"user", "visitor"} - part.keys():
+                part[role] = pa.chunked_array([pa.nulls(len(part["item"]), pa.string())])
+        return ["user", "visitor", "item"]
 
     def _summary(self) -> dict[str, Any]:
         options = {
@@ -318,6 +342,8 @@ class LogReader:
         }
         if self.click is not None:
             options["click"] = self.click
+        if self.visitor is not None:
+            options["visitor"] = self.visitor
         return {
             "files": self._files,
             "columns": self._columns,
@@ -427,16 +453,19 @@ class LogReader:
         ends_with_time = roles.get("time") == len(names) - 1
         if table.open_ended and size and ends_with_time and is_cut(part["time"]):
             leave_out(CUT_OFF, np.arange(size) == size - 1)
-        if part["user"].null_count and table.is_text:
+        who = "user" if "user" in part else "visitor"
+        if part[who].null_count and table.is_text:
             # Rows in which every cell is empty are skipped without being counted.
             empty = [cells.to_mask(cells.tidy(column).is_null()) for column in table.data.columns]
             kept &= ~np.logical_and.reduce(empty)
-        if table.has_header and cells.is_text(part["user"]) and cells.is_text(part["item"]):
-            is_name = [pc.equal(part[role], names[roles[role]]) for role in ("user", "item")]
+        if table.has_header and cells.is_text(part[who]) and cells.is_text(part["item"]):
+            is_name = [pc.equal(part[role], names[roles[role]]) for role in (who, "item")]
             leave_out("repeated header", cells.to_mask(pc.and_(*is_name)))
-        for role, column in part.items():
-            reason = "no time" if role == "time" else f"no {role} id"
-            leave_out(reason, cells.to_mask(column.is_null()))
+        is_empty = {role: cells.to_mask(column.is_null()) for role, column in part.items()}
+        if "user" in part and "visitor" in part:
+            is_empty["user"] &= is_empty.pop("visitor")  # either of the two ids will do
+        for role, rows in is_empty.items():
+            leave_out("no time" if role == "time" else f"no {role} id", rows)
         return kept
 
     def _one_item_a_row(self, part: Part, name: str) -> Part:
@@ -459,6 +488,20 @@ class LogReader:
         for role in part.keys() - {"item", "time", "title"}:
             flat[role] = part[role].take(rows)
         return {role: column.filter(complete) for role, column in flat.items()}
+
+
+def _with_gaps(given: pd.Series, column: pa.ChunkedArray) -> pd.Series:
+    """Return the ids of a column's filled cells in their rows, without rounding whole numbers."""
+    given = given.astype("Int64") if given.dtype.kind == "i" else given
+    rows = np.flatnonzero(cells.to_mask(column.is_valid()))
+    return given.set_axis(rows).reindex(range(len(column)))
+
+
+def _by_owner(events: pd.DataFrame) -> pd.DataFrame:
+    """Return the events with each one's user, or else its visitor, as `user_id`."""
+    if "visitor_id" not in events or events.empty:
+        return events
+    return with_linked_users(as_pairs(events, "the log"))
 
 
 def _pop_column(parts: list[Part], role: str) -> pa.ChunkedArray:

@@ -9,10 +9,11 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from mindrec.data.events import as_frame, is_frame
+from mindrec.data.events import as_frame, as_pairs, is_frame, tokens_of
 from mindrec.data.ids import Vocabulary
 from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
+from mindrec.data.visitors import is_token
 from mindrec.engine import Engine
 from mindrec.errors import ConfigError, DataError, quote_values, warn
 from mindrec.limits import require_memory
@@ -37,7 +38,7 @@ _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
 
 def recommend(ranker: Ranker, asked: EncodedRequest) -> pd.DataFrame:
     """Answer `Recommender.recommend`."""
-    ranker = ranker.view(asked.options.when)
+    ranker = ranker.view(asked.options.when, asked.options.for_accounts)
     lists = ranker.lists(asked.query, asked.options)
     return with_attributes(_list_frame(ranker, asked, lists), ranker, asked.attributes)
 
@@ -46,7 +47,7 @@ def explain(
     engine: Engine, asked: EncodedRequest, clicks: int | None, reasons: bool
 ) -> pd.DataFrame:
     """Answer `Recommender.explain`."""
-    engine = engine.view(asked.options.when)
+    engine = engine.view(asked.options.when, asked.options.for_accounts)
     lists = engine.lists(asked.query, asked.options)
     listed = _list_frame(engine, asked, lists)
     columns = [*listed, "clicked_item_id", "age", "weight"]
@@ -89,14 +90,14 @@ def interests(engine: Engine, query: Query, clicks: int | None) -> pd.DataFrame:
     """Answer `Recommender.interests`."""
     query = engine.for_network(query)
     weights = click_weights(engine, query, clicks)
-    weights["row"] = query.ids[weights["row"]]
+    whose = query.id_columns(weights.pop("row").to_numpy())
     weights["item"] = engine.interactions.items.ids_of(weights["item"].to_numpy())
-    return weights.rename(columns={"row": "user_id", "item": "item_id"})
+    return pd.DataFrame(whose, weights.index).join(weights.rename(columns={"item": "item_id"}))
 
 
 def shelves(engine: Engine, asked: EncodedRequest) -> pd.DataFrame:
     """Answer `Recommender.shelves`."""
-    engine = engine.view(asked.options.when)
+    engine = engine.view(asked.options.when, asked.options.for_accounts)
     found = shelves_of(engine, asked.query, asked.options)
     lists = Lists.empty(len(found), asked.options.k)
     for number, shelf in enumerate(found):
@@ -130,10 +131,17 @@ def _label(shelf: Shelf, centre_title: str, is_personalised: bool) -> str:
 
 def score(engine: Engine, pairs: Any, request: Request) -> pd.DataFrame:
     """Answer `Recommender.score`."""
-    engine = engine.view(request.when)
-    frame = as_frame(pairs, "pairs", "user_id", "item_id")
-    user_rows, users = pd.factorize(frame["user_id"])
-    asked = replace(request, users=users).encode(engine)
+    frame = as_frame(pairs, "pairs")
+    checked = as_pairs(frame, "pairs")
+    if "visitor_id" in frame:
+        user_rows, request = _asking_visitors(checked, request)
+        frame = frame.assign(item_id=checked["item_id"])
+    else:
+        user_rows, users = pd.factorize(checked["user_id"])
+        request = replace(request, users=users)
+        frame = checked
+    asked = request.encode(engine)
+    engine = engine.view(asked.options.when, asked.options.for_accounts)
     items = engine.interactions.item_codes(frame["item_id"])
     IdLookup(request.on_unknown).report(frame["item_id"][items < 0].unique().tolist(), "items")
     known = np.flatnonzero(items >= 0)
@@ -145,6 +153,17 @@ def score(engine: Engine, pairs: Any, request: Request) -> pd.DataFrame:
         terms[name] = np.full(len(frame), np.nan, np.float32)
         terms[name][frame_rows.items] = values
     return frame.assign(score=np.sum(list(terms.values()), axis=0), **terms)
+
+
+def _asking_visitors(frame: pd.DataFrame, request: Request) -> tuple[np.ndarray, Request]:
+    """Return the request for a frame's distinct users and visitors, and each row's place in it."""
+    places, tokens = tokens_of(frame["visitor_id"])
+    visitors = np.append(tokens, "")[places]
+    rows, pairs = pd.factorize(pd.Series(zip(frame["user_id"], visitors, strict=True)))
+    users = [None if is_token(user) else user for user, _ in pairs]
+    has_users = any(user is not None for user in users)
+    asked = [visitor for _, visitor in pairs]
+    return rows, replace(request, users=users if has_users else None, visitors=asked)
 
 
 @torch.inference_mode()
@@ -175,7 +194,7 @@ def similar_items(engine: Engine, items: Any, request: Request) -> pd.DataFrame:
 
 def audience(engine: Engine, items: Any, request: Request) -> pd.DataFrame:
     """Answer `Recommender.audience`."""
-    engine = engine.view(request.when)
+    engine = engine.view(request.when, for_accounts=True)
     lookup = IdLookup(request.on_unknown)
     # Here k counts users, so the limit on a list of items does not apply to it.
     AUDIENCE_SIZE.kind.check("k", request.k)
@@ -220,7 +239,7 @@ def user_vectors(engine: Engine, query: Query) -> pd.DataFrame:
 
     def frame(rows: np.ndarray, interests: np.ndarray, vectors: list[np.ndarray]) -> pd.DataFrame:
         column = pd.Series(vectors, dtype=object)
-        return pd.DataFrame({"user_id": query.ids[rows], "interest": interests, "vector": column})
+        return pd.DataFrame(query.id_columns(rows) | {"interest": interests, "vector": column})
 
     nothing = np.zeros(0, np.int64)
     frames = [frame(nothing, nothing, [])]
@@ -285,10 +304,11 @@ def _list_frame(ranker: Ranker, asked: EncodedRequest, lists: Lists) -> pd.DataF
     """Return the lists as the frame of `recommend`."""
     rows, columns = list_columns(ranker, lists, asked.options)
     interests = pd.arrays.IntegerArray(columns["interest"], columns["interest"] < 0)
-    values = [asked.query.ids[rows], *(columns | {"interest": interests}).values()]
+    whose = asked.query.id_columns(rows)
+    values = [*whose.values(), *(columns | {"interest": interests}).values()]
     # Building an index of the columns' names would be half of the cost of a short frame.
     frame = pd.DataFrame(dict(enumerate(values)), copy=False)
-    frame.columns = COLUMNS.view() if len(values) == len(COLUMNS) else ["user_id", *columns]
+    frame.columns = COLUMNS.view() if len(values) == len(COLUMNS) else [*whose, *columns]
     return frame
 
 

@@ -8,12 +8,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mindrec.data.events import as_events, as_frame, is_frame, require_unicode
+from mindrec.data.events import as_events, as_frame, as_pairs, is_frame, require_unicode
 from mindrec.data.features import Features, check_features
-from mindrec.data.ids import Vocabulary, as_id_list, canonical_text
+from mindrec.data.ids import (
+    Vocabulary,
+    as_id_list,
+    canonical_text,
+    is_missing,
+    narrowed,
+    visitor_token,
+)
 from mindrec.data.interactions import Interactions
+from mindrec.data.merging import in_time_order
 from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
+from mindrec.data.visitors import is_token
 from mindrec.errors import DataError, quote_values, warn
 from mindrec.limits import MAX_HISTORY, require_choice
 from mindrec.ranking.pairs import union
@@ -70,10 +79,60 @@ def query_of_users(interactions: Interactions, users: Any, lookup: IdLookup) -> 
     # An array of objects keeps each id exact, where floats would round the large ones.
     ids = np.fromiter(asked, object, len(asked))
     ids[known] = query.ids[known]
-    are_integers = pd.api.types.infer_dtype(ids, skipna=False) == "integer"
-    if are_integers and ids.min() >= -(2**63) and ids.max() < 2**63:
-        ids = ids.astype(np.int64)
-    return replace(query, ids=ids, as_stored=False)
+    return replace(query, ids=narrowed(ids), as_stored=False)
+
+
+def query_of_visitors(
+    interactions: Interactions, visitors: Any, users: Any, lookup: IdLookup
+) -> Query:
+    """Return a row for each distinct visitor, or for each pair of a visitor and a user.
+
+    A pair has the user's history and the visitor's, by time. Either of the two may be None. An
+    unknown visitor is not reported, as everyone is one on their first page.
+    """
+    visitors = as_id_list(visitors, "visitors")
+    users = [None] * len(visitors) if users is None else as_id_list(users, "users")
+    if len(users) != len(visitors):
+        raise DataError(
+            f"users and visitors are taken in pairs, so they must be of one length, not "
+            f"{len(users):,} and {len(visitors):,}: write None for an id that a pair lacks"
+        )
+    pairs = {}
+    for user, visitor in zip(users, visitors, strict=True):
+        token = None if is_missing(visitor) else visitor_token(visitor)
+        key = token if is_missing(user) else user
+        if key is None:
+            raise DataError("each pair of users and visitors needs at least one of the two ids")
+        pairs[interactions.users.spelling(key), token] = key, visitor
+    keys = [key for key, _ in pairs.values()]
+    require_unicode(map(canonical_text, keys), "users")
+    codes = interactions.users.codes(keys)
+    unknown = compress(keys, codes < 0)
+    lookup.report([key for key in unknown if not is_token(key)], "users")
+    query = Query.of_users(interactions, codes)
+    ids = np.fromiter(keys, object, len(keys))
+    ids[codes >= 0] = query.ids[codes >= 0]
+    given = np.fromiter((visitor for _, visitor in pairs.values()), object, len(keys))
+    query = replace(query, ids=narrowed(ids), visitors=given, as_stored=bool((codes >= 0).all()))
+
+    others = interactions.users.codes([token or "" for _, token in pairs])
+    others[others == codes] = -1
+    if (others < 0).all():
+        return query
+    anonymous = Query.of_users(interactions, others).histories
+    if anonymous.event_count:
+        query = replace(query, histories=in_time_order(query.histories, anonymous), as_stored=False)
+    rejected = interactions.rejected(others)
+    return query.excluding(rejected) if rejected.event_count else query
+
+
+def query_of_people(
+    interactions: Interactions, users: Any, visitors: Any, lookup: IdLookup
+) -> Query:
+    """Return the query for stored users, for visitors, or for pairs of the two."""
+    if visitors is None:
+        return query_of_users(interactions, users, lookup)
+    return query_of_visitors(interactions, visitors, users, lookup)
 
 
 def query_of_history(interactions: Interactions, history: Any, lookup: IdLookup) -> Query:
@@ -105,7 +164,7 @@ def own_items(
     query: Query, frame: Any, name: str, interactions: Interactions, lookup: IdLookup
 ) -> Sequences:
     """Return the distinct items that a frame of `user_id` and `item_id` gives each row."""
-    frame = as_frame(frame, name, "user_id", "item_id")
+    frame = as_pairs(frame, name)
     rows = _users_of(query, name).codes(frame["user_id"])
     ids = frame["item_id"][rows >= 0]
     rows = rows[rows >= 0]
@@ -169,6 +228,8 @@ def _users_of(query: Query, name: str) -> Vocabulary:
     """Return a vocabulary in which each user's code is their row in the query."""
     if query.ids is ANONYMOUS:
         raise DataError(f"a history without a user takes {name} as a list of items, not as a frame")
+    if query.visitors is not None and pd.Index(query.ids).has_duplicates:
+        raise DataError(f"a frame of {name} can't tell one user's visitors apart: ask them apart")
     if query.ids.dtype.kind == "i":
         return Vocabulary(query.ids)
     return Vocabulary([canonical_text(user) for user in query.ids])

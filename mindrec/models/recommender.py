@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import pandas as pd
 
+from mindrec import expiry
 from mindrec.config import Config, resolve
 from mindrec.data.attributes import Attributes
 from mindrec.data.batch import Batch
@@ -18,9 +19,10 @@ from mindrec.data.erasures import Erasures
 from mindrec.data.events import as_events, chosen_kinds
 from mindrec.data.features import Features
 from mindrec.data.forgetting import covering
-from mindrec.data.ids import as_id_list
+from mindrec.data.ids import as_id_list, visitor_token
 from mindrec.data.impressions import merge_impressions, pruned
 from mindrec.data.interactions import Interactions
+from mindrec.data.linking import links_of
 from mindrec.data.splits import Holdout
 from mindrec.engine import Engine
 from mindrec.errors import ConfigError, DataError
@@ -123,6 +125,7 @@ class Recommender(Model[Engine]):
 
         Args:
             train: The events: `user_id` and `item_id`, and optionally `timestamp` and `event`.
+                `visitor_id`, for a cookie or a device, may join `user_id` or replace it.
             valid: The holdout that early stopping watches, as `split` returns it. The default is
                 the last clicks of a sample of users.
             item_features: A frame of `item_id` and any categories, numbers, vectors or titles. The
@@ -162,12 +165,12 @@ class Recommender(Model[Engine]):
         reading = train.attrs.get("reading", {}).get("options") or None
         with self._writing:
             started_at = time.time()
-            # Attributes and erasures are facts, which outlive any model.
-            attributes, erasures = Attributes(), Erasures()
-            if self._engine is not None:
-                attributes = self._engine.rules.attributes
-                erasures = self._engine.interactions.erasures
-            interactions = Interactions.of(train, time_unit, negative_events, erasures)
+            # Attributes, erasures and links are facts, which outlive any model.
+            attributes = Attributes() if self._engine is None else self._engine.rules.attributes
+            known = Interactions() if self._engine is None else self._engine.interactions
+            interactions = Interactions.of(
+                train, time_unit, negative_events, known.erasures, links_of(known)
+            )
             settings = resolve(self._requested, interactions.shape())
             targets = chosen_kinds(target_events, interactions.kinds)
             for kind in targets:
@@ -191,6 +194,7 @@ class Recommender(Model[Engine]):
             )
             trained, ranking = fit.run(valid, path, resume, on_epoch)
             engine = Engine.of(trained, pruned(interactions), side.attributes, ranking)
+            engine = expiry.without_singles(engine, by_age=False)
             self._adopt(engine, Notes(reading), side, started_at, from_scratch=True)
         if trained.record["outcome"] == "diverged":
             kept = f"the weights of epoch {trained.record['best_epoch']} are kept"
@@ -242,7 +246,8 @@ class Recommender(Model[Engine]):
             started_at = time.time()
             old = self.engine
             # What an engine has counted from its log would only be counted again after training.
-            interactions = apply(old.with_interactions(old.interactions), batch).interactions
+            grown = apply(old.with_interactions(old.interactions), batch)
+            old, interactions = expiry.without_singles_in_both(old, grown)
             weighted = reweighted(old, interactions)
             side = SideInformation(
                 interactions,
@@ -259,6 +264,7 @@ class Recommender(Model[Engine]):
             ranking = weighted and weighted.after_learning(side.interactions)
             new = Engine.of(trained, interactions, side.attributes, ranking)
             check = checked_update(old, new, side.interactions, on_worse)
+            new = expiry.without_absent_ids(new)
             self._adopt(new, replace(old.notes, check=check), side, started_at, from_scratch=False)
             self._unsaved = self._unsaved.after(batch, started_at)
         return self
@@ -270,6 +276,7 @@ class Recommender(Model[Engine]):
         self,
         users: Ids | None = None,
         *,
+        visitors: Ids | None = None,
         history: Ids | pd.DataFrame | None = None,
         context: Ids | pd.DataFrame | None = None,
         k: int = 10,
@@ -312,6 +319,7 @@ class Recommender(Model[Engine]):
         """
         request = Request(
             users=users,
+            visitors=visitors,
             history=history,
             context=context,
             k=k,
@@ -341,6 +349,7 @@ class Recommender(Model[Engine]):
         self,
         users: Ids | None = None,
         *,
+        visitors: Ids | None = None,
         history: Ids | pd.DataFrame | None = None,
         context: Ids | pd.DataFrame | None = None,
         k: int = 10,
@@ -382,6 +391,7 @@ class Recommender(Model[Engine]):
         """
         request = Request(
             users=users,
+            visitors=visitors,
             history=history,
             context=context,
             k=k,
@@ -413,6 +423,7 @@ class Recommender(Model[Engine]):
         self,
         users: Ids | None = None,
         *,
+        visitors: Ids | None = None,
         history: Ids | pd.DataFrame | None = None,
         context: Ids | pd.DataFrame | None = None,
         k: int = 6,
@@ -450,6 +461,7 @@ class Recommender(Model[Engine]):
         """
         request = Request(
             users=users,
+            visitors=visitors,
             history=history,
             context=context,
             k=k,
@@ -475,6 +487,7 @@ class Recommender(Model[Engine]):
         self,
         users: Ids | None = None,
         *,
+        visitors: Ids | None = None,
         history: Ids | pd.DataFrame | None = None,
         context: Ids | pd.DataFrame | None = None,
         clicks: int | None = None,
@@ -497,6 +510,7 @@ class Recommender(Model[Engine]):
         """
         request = Request(
             users=users,
+            visitors=visitors,
             history=history,
             context=context,
             clicks=clicks,
@@ -521,7 +535,7 @@ class Recommender(Model[Engine]):
         """Score pairs of a user and an item as `recommend` would, term by term.
 
         Args:
-            pairs: A frame with the columns `user_id` and `item_id`.
+            pairs: A frame of `item_id`, and `user_id`, `visitor_id` or both.
             {options}
 
         Returns:
@@ -636,6 +650,7 @@ class Recommender(Model[Engine]):
         self,
         users: Ids | None = None,
         *,
+        visitors: Ids | None = None,
         history: Ids | pd.DataFrame | None = None,
         context: Ids | pd.DataFrame | None = None,
         user_features: pd.DataFrame | None = None,
@@ -644,7 +659,7 @@ class Recommender(Model[Engine]):
         """Return a vector for each of a user's interests.
 
         An item's score for "now" is the largest dot product of its vector with any of the user's.
-        Without `users` or `history`, it answers for every user who has a click or a profile.
+        If nobody is named, it answers for every user who has a click or a profile.
 
         Args:
             {options}
@@ -658,10 +673,12 @@ class Recommender(Model[Engine]):
             ModelError: The model is not fitted.
         """
         engine = self.engine
-        if users is None and history is None:
-            users = engine.interactions.users.ids
+        if users is None and visitors is None and history is None:
+            known = engine.interactions.users
+            users = known.ids_of(known.accounts())
         request = Request(
             users=users,
+            visitors=visitors,
             history=history,
             context=context,
             user_features=user_features,
@@ -694,15 +711,18 @@ class Recommender(Model[Engine]):
             raise DataError("remember needs a frame of events, of impressions, or both")
         return self._apply(Batch.of_frames(events, impressions))
 
-    def forget(self, users: Ids, *, on_unknown: str = "warn") -> Self:
-        """Remove users' ids, histories and profiles.
+    def forget(
+        self, users: Ids | None = None, *, visitors: Ids | None = None, on_unknown: str = "warn"
+    ) -> Self:
+        """Remove users' or visitors' ids, histories and profiles.
 
         Their events up to now never come back through `fit`, `update` or `remember`; later ones
         start a new user. `save` then removes them from every version in the folder and from its
         store, and deletes the folder's report and checkpoints.
 
         Args:
-            users: The ids of the users.
+            users: The ids of the users. The anonymous events that were linked to them go too.
+            visitors: The ids of the visitors. Events that a login has given to a user stay.
             on_unknown: What to do about ids that the model does not know: "warn", "raise" or
                 "ignore".
 
@@ -713,12 +733,18 @@ class Recommender(Model[Engine]):
             DataError: An id is malformed, or is unknown under `on_unknown="raise"`.
             ModelError: The model is not fitted.
         """
+        if users is None and visitors is None:
+            raise DataError("forget needs users, visitors or both")
+        users = [] if users is None else as_id_list(users, "users")
+        visitors = [] if visitors is None else as_id_list(visitors, "visitors")
+        tokens = list(map(visitor_token, visitors))
         with self._writing:
             log = self.engine.interactions
-            users = as_id_list(users, "users")
-            IdLookup(on_unknown).codes(log.users.codes, users, "users")
+            lookup = IdLookup(on_unknown)
+            lookup.codes(log.users.codes, users, "users")
+            lookup.codes(lambda _: log.users.codes(tokens), visitors, "visitors")
             # Unknown ids are erased too: their events may be in the store, or in the next file.
-            erasures = Erasures.of_users(users, log.clock.erasure_time(log.newest))
+            erasures = Erasures.of_users([*users, *tokens], log.clock.erasure_time(log.newest))
             return self._apply(Batch(erasures=covering(erasures, log)))
 
     def set_items(self, frame: pd.DataFrame) -> Self:

@@ -36,7 +36,7 @@ from mindrec.models.options import (
 )
 from mindrec.ranking.listing import Ranker
 from mindrec.ranking.rules import Boost, Exploration, Options, Rule, rule_at
-from mindrec.ranking.whens import LATER, NOW, WHENS
+from mindrec.ranking.whens import LATER, LIVE, NOW, WHENS
 from mindrec.retrieval.index import Eligible
 
 # A later page costs as much as all the pages before it, so their number is limited.
@@ -66,6 +66,12 @@ class Request:
     """The options of one question, as Python, a command or the server states them, unchecked."""
 
     users: Ids | None = option(Data(), None, "Ids of users whose histories the model holds.")
+    visitors: Ids | None = option(
+        Data(),
+        None,
+        "Ids of cookies or devices. Beside `users`, the two are taken in pairs, each of which has "
+        "the user's history and the visitor's anonymous events. The result gains `visitor_id`.",
+    )
     history: Ids | pd.DataFrame | None = option(
         Data(),
         None,
@@ -165,6 +171,8 @@ class Request:
 
     def encode(self, ranker: Ranker) -> EncodedRequest:
         """Check the request, and translate it into the codes of this ranker's view for it."""
+        if self.when is None and self.visitors is not None:
+            return replace(self, when=default_for_visitors(ranker)).encode(ranker)
         ranker = ranker.view(self.when)
         lookup = IdLookup(self.on_unknown)
         options = self.options(ranker, lookup)
@@ -200,6 +208,7 @@ class Request:
             max_shown=self.max_shown,
             offset=int(self.offset),
             exploration=self._exploration(ranker),
+            for_accounts=self.users is not None,
         )
 
     def shown(self, ranker: Ranker) -> tuple[str, ...]:
@@ -273,12 +282,12 @@ class Request:
     def _query(self, ranker: Ranker, lookup: IdLookup) -> Query:
         """Return the users of the request, each with what is their own."""
         interactions = ranker.interactions
-        if (self.users is None) == (self.history is None):
-            raise ConfigError("pass either users or history")
-        if self.users is None:
+        if (self.users is None and self.visitors is None) == (self.history is None):
+            raise ConfigError("pass either users or history; visitors may replace or join users")
+        if self.history is not None:
             query = look_up.query_of_history(interactions, self.history, lookup)
         else:
-            query = look_up.query_of_users(interactions, self.users, lookup)
+            query = look_up.query_of_people(interactions, self.users, self.visitors, lookup)
         if self.context is not None:
             query = look_up.with_context(query, self.context, interactions, lookup)
         if is_frame(self.candidates):
@@ -291,6 +300,11 @@ class Request:
         if self.user_features is not None and isinstance(ranker, Engine):
             query = look_up.with_profiles(query, self.user_features, ranker.trained.user_features)
         return query
+
+
+def default_for_visitors(ranker: Ranker) -> str:
+    """Return the `when` for a question that names a visitor, who is on the site at this moment."""
+    return LIVE.name if ranker.answers(LIVE.name) else NOW.name
 
 
 OPTIONS = {

@@ -27,6 +27,7 @@ def audience_of(engine: Engine, items: np.ndarray, k: int, exclude_seen: bool, w
     """
     best = Lists.empty(len(items), 0)
     everyone = np.flatnonzero(engine.interactions.histories.lengths)
+    everyone = everyone[~engine.interactions.users.are_visitors(everyone)]
     depth = min(COMPETITORS, engine.interactions.catalogue_size)
     options = Options(depth, exclude_seen=False, when=when)
     # `blocks` bounds the users times their results, so this keeps a block to the engine's size.

@@ -7,10 +7,13 @@ from typing import Any, cast
 import numpy as np
 
 from mindrec.data.interactions import Interactions
+from mindrec.data.sequences import Sequences
+from mindrec.data.visits import visit_pause
 from mindrec.ranking.changes import HistoryChange
 from mindrec.ranking.features import FEATURES, Basis, Feature
 from mindrec.ranking.signals import FeatureT
 from mindrec.ranking.tables import RowTable
+from mindrec.ranking.weights import Ranking
 
 # When this many items have had events, the shortlists of a large catalogue are made again.
 MAX_TOUCHED = 10_000
@@ -36,15 +39,22 @@ class Activity:
 
     @classmethod
     def of(
-        cls, interactions: Interactions, vectors: np.ndarray, half_lives: np.ndarray
+        cls,
+        interactions: Interactions,
+        vectors: np.ndarray,
+        ranking: Ranking,
+        histories: Sequences | None = None,
     ) -> "Activity":
-        """Count a whole log. `vectors` are the network's, `[items, dim]`."""
+        """Count a whole log, or only these of its histories. `vectors` are the network's."""
         counts = interactions.counts
         now = interactions.newest
         centre = (counts / max(counts.sum(), 1)).astype(np.float32) @ vectors
-        basis = Basis(vectors, centre, RowTable.of(counts > 0), half_lives, now)
+        basis = Basis(vectors, centre, RowTable.of(counts > 0), ranking.half_lives, now)
+        if histories is None:
+            histories = interactions.histories
+            basis = basis._replace(departed=ranking.departed)
         activity = cls(now, {kind: kind.empty(basis) for kind in FEATURES})
-        for change in HistoryChange.from_nothing(interactions.histories, now):
+        for change in HistoryChange.from_nothing(histories, now):
             activity = activity.after(change)
         shown = interactions.impressions
         if shown is not None:
@@ -56,7 +66,7 @@ class Activity:
         return cast(FeatureT, self.features[kind])
 
     def after(self, change: HistoryChange) -> "Activity":
-        """Return the activity once some users' histories have grown."""
+        """Return the activity once some users' histories have changed."""
         features = {kind: feature.after(change) for kind, feature in self.features.items()}
         touched = np.union1d(self.touched, change.by_user.items)
         if len(touched) > MAX_TOUCHED:
@@ -68,36 +78,80 @@ class Activity:
         features = {kind: each.after_impressions(change) for kind, each in self.features.items()}
         return replace(self, features=features)
 
+    def bounded(self, everyone: "Activity") -> "Activity":
+        """Return this activity, which lacks first visits, with as much of them as is safe."""
+        features = {kind: each.bounded(everyone[kind]) for kind, each in self.features.items()}
+        return replace(self, features=features, touched=np.union1d(self.touched, everyone.touched))
+
 
 class LazyActivity:
-    """Counts a log's `Activity` when it is first needed, since not every use of a model does."""
+    """Counts a log's `Activity` when it is first needed, since not every use of a model does.
 
-    def __init__(
-        self, interactions: Interactions, vectors: np.ndarray, half_lives: np.ndarray
-    ) -> None:
+    A log with visitors is counted twice: in full, and without the visitors on their first visit.
+    """
+
+    def __init__(self, interactions: Interactions, vectors: np.ndarray, ranking: Ranking) -> None:
         self._interactions = interactions
         self._vectors = vectors
-        self._half_lives = half_lives
+        self._ranking = ranking
+
+    @property
+    def has_first_visits(self) -> bool:
+        return self._interactions.users.has_visitors or len(self._ranking.departed.items) > 0
 
     @cached_property
     def value(self) -> Activity:
-        return Activity.of(self._interactions, self._vectors, self._half_lives)
+        return Activity.of(self._interactions, self._vectors, self._ranking)
+
+    @cached_property
+    def for_accounts(self) -> Activity:
+        """The activity by which users' lists are ranked, which new cookies alone can't sway."""
+        return self.returning.bounded(self.value) if self.has_first_visits else self.value
+
+    @cached_property
+    def returning(self) -> Activity:
+        """The activity of users, and of the visitors who have come more than once."""
+        log = self._interactions
+        histories = self._without_first_visits(log.histories, np.arange(len(log.users)))
+        return Activity.of(log, self._vectors, self._ranking, histories)
 
     def after(self, interactions: Interactions, users: np.ndarray) -> "LazyActivity":
-        """Return the activity of a log in which only these users' histories have grown."""
-        later = LazyActivity(interactions, self._vectors, self._half_lives)
-        if "value" in vars(self):
-            tables = self._interactions.histories, interactions.histories
-            change = HistoryChange.between(*tables, users, interactions.newest)
-            later.value = self.value.after(change)
+        """Return the activity of a log in which only these users' histories have changed."""
+        later = LazyActivity(interactions, self._vectors, self._ranking)
+        if "value" not in vars(self):
+            return later
+        tables = self._interactions.histories, interactions.histories
+        change = HistoryChange.between(*tables, users, interactions.newest)
+        later.value = self.value.after(change)
+        if later.has_first_visits and (returning := self._counted_returning()):
+            before = later._without_first_visits(change.before, users)
+            after = later._without_first_visits(change.after, users)
+            later.returning = returning.after(HistoryChange(users, before, after, change.now))
         return later
 
     def after_impressions(self, interactions: Interactions, users: np.ndarray) -> "LazyActivity":
         """Return the activity of a log in which only these users' impressions have changed."""
-        later = LazyActivity(interactions, self._vectors, self._half_lives)
+        later = LazyActivity(interactions, self._vectors, self._ranking)
         held = self._interactions.impressions
         if "value" in vars(self) and held is not None and interactions.impressions is not None:
             tables = held, interactions.impressions
             change = HistoryChange.between(*tables, users, interactions.newest_shown)
             later.value = self.value.after_impressions(change)
+            if later.has_first_visits and (returning := self._counted_returning()):
+                later.returning = returning.after_impressions(change)
         return later
+
+    def _counted_returning(self) -> Activity | None:
+        """Return `returning` if that takes no counting. Without visitors it equals `value`."""
+        if self.has_first_visits:
+            return vars(self).get("returning")
+        return replace(self.value, shortlists={})
+
+    def _without_first_visits(self, events: Sequences, users: np.ndarray) -> Sequences:
+        """Empty the rows of the visitors whose events are all of one visit."""
+        is_returning = ~self._interactions.users.are_visitors(users)
+        rows = events.rows()
+        if events.times is not None:
+            is_pause = np.diff(events.times.astype(np.float64)) >= visit_pause(self._ranking.day)
+            is_returning[rows[1:][is_pause & (rows[1:] == rows[:-1])]] = True
+        return events.keep(is_returning[rows])

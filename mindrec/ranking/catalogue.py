@@ -107,9 +107,6 @@ class LiveCatalogue:
         is_learned = np.zeros(len(described) + 1, bool)
         is_learned[self._learned_rules.rows] = True
         others = described[~is_learned[:-1]]
-        if self._logged.is_integer and others.dtype.kind != "i":
-            # Text can't join whole-number ids without turning them all into text.
-            others = others[[self._logged.spelling(item) is not None for item in others]]
         if not len(others):
             return self._logged
         return self._logged.extended(pd.Series(others, name="item_id"))

@@ -83,6 +83,13 @@ class HistoryChange:
         return self.new.pairs.keep(~was_known)
 
     @cached_property
+    def lost(self) -> Sequences:
+        """The items that each row has no more, as a visitor's after a login."""
+        is_gone = np.ones(self.old.pairs.event_count, bool)
+        is_gone[self._matches[1]] = False
+        return self.old.pairs.keep(is_gone)
+
+    @cached_property
     def gained_items(self) -> tuple[np.ndarray, np.ndarray]:
         """The sorted, distinct items of `gained`, and each of its entries' place among them."""
         return np.unique(self.gained.items, return_inverse=True)

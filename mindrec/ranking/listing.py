@@ -45,7 +45,7 @@ class Ranker(Protocol):
     def answers(self, when: str) -> bool:
         """Return whether this question can be asked."""
 
-    def view(self, when: str | None) -> "Ranker":
+    def view(self, when: str | None, for_accounts: bool = False) -> "Ranker":
         """Return the ranker whose catalogue this question uses: for "live", new items too."""
 
     def popularity(self, options: Options) -> np.ndarray:

@@ -242,6 +242,7 @@ class Options:
 
     Requests with equal options can be answered together. `seen_since` is set in place of
     `exclude_seen` where only the items that a user has seen since that time are left out.
+    `for_accounts` is set for a request that names a user; see `Engine.view`.
     """
 
     k: int
@@ -256,6 +257,7 @@ class Options:
     max_shown: int | None = None
     offset: int = 0
     exploration: Exploration | None = None
+    for_accounts: bool = False
 
     def levels(self) -> list[Eligible | None]:
         """Return sets of items, each of which an index can search in score order."""

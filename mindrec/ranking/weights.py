@@ -1,6 +1,6 @@
 """What the ranking has learned: its weights for each question, and the `together` table."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from scipy import sparse
 from mindrec.data.interactions import ASSUMED_DAYS, Interactions
 from mindrec.data.sequences import LEARNED
 from mindrec.ranking.cooccurrence import together_table
+from mindrec.ranking.departed import Departed
 from mindrec.ranking.whens import WHENS
 
 # In days: 5 and 30 minutes, 3 and 18 hours, 4.5 and 27 days, and no decay.
@@ -71,6 +72,7 @@ class Ranking:
         weights: By the name of each `when` that has any.
         neighbours: The `together` table, `[items, items]`.
         changed_events: How many events were learned or erased since that table was built.
+        departed: The counts of the visitors who have expired with a single event.
     """
 
     span: float
@@ -80,6 +82,7 @@ class Ranking:
     weights: dict[str, Weights]
     neighbours: sparse.csr_array
     changed_events: int = 0
+    departed: Departed = field(default_factory=Departed)
 
     @classmethod
     def of(cls, interactions: Interactions, span: float) -> "Ranking":
@@ -131,12 +134,15 @@ class Ranking:
             "neighbours": self.neighbours.indices,
             "offsets": self.neighbours.indptr,
         }
+        if len(self.departed.items):
+            arrays |= {f"departed.{name}": each for name, each in self.departed._asdict().items()}
         return settings, arrays
 
     @classmethod
     def from_stored(cls, settings: dict[str, Any], arrays: dict[str, np.ndarray]) -> "Ranking":
         """Restore what `to_stored` returned."""
         items = len(arrays["offsets"]) - 1
+        departed = [f"departed.{name}" for name in Departed._fields]
         table = arrays["cosines"], arrays["neighbours"], arrays["offsets"]
         return cls(
             settings["span"],
@@ -146,4 +152,5 @@ class Ranking:
             {when: Weights(**weights) for when, weights in settings["questions"].items()},
             sparse.csr_array(table, (items, items)),
             settings["changed_events"],
+            Departed(*(arrays[name] for name in departed if name in arrays)),
         )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mindrec.data.ids import visitor_token
 from mindrec.data.interactions import Interactions
 from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
@@ -69,18 +70,19 @@ def recommend_stored(
 def batch(snapshot: Snapshot, body: schemas.BatchRequest) -> Content:
     """Lists the best items for each of many users."""
     request = encode(snapshot, body)
-    by_user = zip(request.query.ids, _items_by_user(snapshot.engine, request), strict=True)
-    return {
-        "lists": [{"user_id": plain(user), "items": items} for user, items in by_user],
-        "unknown": request.unknown,
-    }
+    whose = request.query.id_columns(np.arange(len(request.query)))
+    lists = [
+        {name: plain(ids[row]) for name, ids in whose.items()} | {"items": items}
+        for row, items in enumerate(_items_by_user(snapshot.engine, request))
+    ]
+    return {"lists": lists, "unknown": request.unknown}
 
 
 def explain(snapshot: Snapshot, body: schemas.ExplainRequest) -> Content:
     """Gives the list of /recommend, with the past clicks that raised each item's score."""
     request = encode(snapshot, body)
     rows = answers.explain(snapshot.engine, request, body.clicks, body.reasons)
-    items = records(rows.drop_duplicates("rank").drop(columns=["user_id", *_CLICK_COLUMNS]))
+    items = records(_without_ids(rows).drop_duplicates("rank").drop(columns=list(_CLICK_COLUMNS)))
     for item in items:
         item["clicks"] = []
     with_clicks = rows[rows["age"].notna()]
@@ -95,7 +97,7 @@ def shelves(snapshot: Snapshot, body: schemas.ShelvesRequest) -> Content:
     """Gives a row of items for each of a user's topics, the strongest topic first."""
     request = encode(snapshot, body)
     rows = answers.shelves(snapshot.engine, request)
-    items = records(rows.drop(columns=["user_id", "shelf", *_SHELF_COLUMNS]))
+    items = records(_without_ids(rows).drop(columns=["shelf", *_SHELF_COLUMNS]))
     headings = records(rows[_SHELF_COLUMNS])
     by_number: dict[int, Content] = {}
     for number, heading, item in zip(rows["shelf"].tolist(), headings, items, strict=True):
@@ -112,8 +114,8 @@ def similar(snapshot: Snapshot, body: schemas.SimilarRequest) -> Content:
 
 def score(snapshot: Snapshot, body: schemas.ScoreRequest) -> Content:
     """Scores the given items for one user, term by term, in the order given."""
-    engine = snapshot.engine
     request = encode(snapshot, body)
+    engine = snapshot.engine.view(request.options.when, request.options.for_accounts)
     codes = engine.interactions.item_codes(body.items)
     pairs = Sequences.from_table(codes[None])
     terms = pd.DataFrame(terms_of(engine, request.query, pairs, request.options))
@@ -148,31 +150,33 @@ def item_vectors(snapshot: Snapshot, body: schemas.ItemVectorsRequest) -> Conten
 def user_vectors(snapshot: Snapshot, body: schemas.UserVectorsRequest) -> Content:
     """Gives a vector for each of a user's interests."""
     request = encode(snapshot, body)
-    rows = answers.user_vectors(snapshot.engine, request.query).drop(columns="user_id")
+    rows = _without_ids(answers.user_vectors(snapshot.engine, request.query))
     return {"interests": records(rows), "unknown": request.unknown}
 
 
 def encode(snapshot: Snapshot, body: Any) -> EncodedRequest:
     """Translates a question about users into codes, with the events that are not merged yet."""
-    users = users_of(body)
+    pairs = schemas.people_of(body)
+    users, visitors = (
+        None if all(each is None for each in ids) else list(ids)
+        for ids in ([user for user, _ in pairs], [visitor for _, visitor in pairs])
+    )
     # The engine would report a user as unknown whose only events are not merged yet.
-    unmerged = {user for user in users or () if snapshot.has_unmerged(user)}
+    unmerged = {user for user in users or () if user is not None and snapshot.has_unmerged(user)}
     # A warning would go to the server's log. The response names the unknown ids instead.
     on_unknown = "raise" if body.on_unknown == "raise" and not unmerged else "ignore"
-    request = _request(snapshot, body, users=users, on_unknown=on_unknown).encode(snapshot.engine)
-    if not unmerged:
+    asked = _request(snapshot, body, users=users, visitors=visitors, on_unknown=on_unknown)
+    request = asked.encode(snapshot.engine)
+    if not unmerged and visitors is None:
         return request
     return request._replace(
-        query=snapshot.with_unmerged(request.query),
+        query=snapshot.with_unmerged(request.query, users, visitors),
         unknown=tuple(each for each in request.unknown if each not in unmerged),
     )
 
 
-def users_of(body: schemas.Body) -> list[Any] | None:
-    """Returns the stored users that a question is about, or None if it names none."""
-    fields = vars(body)
-    user = fields.get("user")
-    return fields.get("users") if user is None else [user]
+def _without_ids(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.drop(columns=["user_id", "visitor_id"], errors="ignore")
 
 
 def unknown_items(interactions: Interactions, items: list[Any]) -> tuple[Any, ...]:
@@ -190,7 +194,8 @@ def _request(snapshot: Snapshot, body: schemas.Body, **overrides: Any) -> Reques
             options[name] = pd.DataFrame(pairs, columns=["user_id", "item_id"], dtype=object)
     if options.get("user_features") is not None:
         # The profile of a history without a user needs some id, which is not looked up.
-        user = options["users"][0] if options["users"] else 0
+        user = visitor_token(options["visitors"][0]) if options["visitors"] else 0
+        user = options["users"][0] if options["users"] else user
         options["user_features"] = pd.DataFrame([options["user_features"] | {"user_id": user}])
     options["when"] = snapshot.when
     return Request(**options, now=snapshot.now)

@@ -1,8 +1,9 @@
-"""Splits users between the main model and a challenger, for an A/B test."""
+"""Splits users and visitors between the main model and a challenger, for an A/B test."""
 
 import hashlib
 from typing import NamedTuple
 
+from mindrec.data.ids import visitor_token
 from mindrec.serving.live_model import LiveModel
 from mindrec.storage.facts import hold_challenger
 
@@ -40,16 +41,20 @@ class Arms:
         if challenger is not None:
             self.all.append(Arm(CHALLENGER, challenger.live, challenger.share))
 
-    def of(self, user: object) -> Arm:
-        """Returns a user's arm. A request without a user, given as None, gets the main one."""
-        if self._challenger is None or user is None:
+    def of(self, user: object, visitor: object = None) -> Arm:
+        """Returns the arm of a user or a visitor. A request with neither gets the main one.
+
+        A visitor decides where there is one, so that a login doesn't change the arm.
+        """
+        if self._challenger is None or (user is None and visitor is None):
             return self.main
-        is_challenged = position_of(self.spelling(user), self._challenger.seed) < self.all[1].share
+        unit = self.spelling(user) if visitor is None else visitor_token(visitor)
+        is_challenged = position_of(unit, self._challenger.seed) < self.all[1].share
         return self.all[1] if is_challenged else self.main
 
     def spelling(self, user: object) -> str:
         """Returns the one text that stands for a user, whether sent as a number or as text."""
-        return self.main.live.engine.interactions.users.spelling(user) or str(user)
+        return self.main.live.engine.interactions.users.spelling(user)
 
 
 def position_of(user: str, seed: int) -> float:

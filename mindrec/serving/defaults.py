@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from mindrec.data.ids import visitor_token
 from mindrec.errors import ConfigError
 from mindrec.models.options import as_texts
 from mindrec.serving import schemas
@@ -48,7 +49,8 @@ def _combined(name: str, default: Any, body: Any) -> Any:
     if name == "where":
         return [*as_texts(default, name), *as_texts(own, name)]
     if name == "exclude" and isinstance(own, dict):
-        return {str(user): default for user in body.users} | {
+        keys = (visitor_token(visitor) if user is None else user for user, visitor in body.pairs())
+        return {str(key): default for key in keys} | {
             user: default + items for user, items in own.items()
         }
     if name == "exclude":

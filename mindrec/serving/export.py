@@ -7,13 +7,12 @@ import tempfile
 import warnings
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from torch import Tensor, nn
 
+from mindrec.data.ids import Vocabulary
 from mindrec.engine import Engine
 from mindrec.errors import ModelError, needing_extra
 from mindrec.nn.tower import Clicks, UserTower
@@ -85,13 +84,13 @@ def export(engine: Engine, folder: Path) -> list[str]:
         has_profiles = not network.profiles.is_empty
         tower = _ExportedTower(network.users, table).eval()
         _write_tower(tower, has_profiles, scratch / "user_tower.onnx")
-        item_ids = interactions.items.ids[: interactions.catalogue_size]
+        item_ids = Vocabulary(interactions.items.ids[: interactions.catalogue_size])
         _write_vectors("item_id", item_ids, table, scratch / "items.parquet")
         if has_profiles:
-            profiles = network.profiles.of_users(np.arange(len(interactions.users)))
-            _write_vectors(
-                "user_id", interactions.users.ids, profiles, scratch / "profiles.parquet"
-            )
+            accounts = interactions.users.accounts()
+            user_ids = Vocabulary(interactions.users.ids_of(accounts))
+            profiles = network.profiles.of_users(accounts)
+            _write_vectors("user_id", user_ids, profiles, scratch / "profiles.parquet")
         if network.kinds:
             (scratch / "kinds.json").write_text(json.dumps(interactions.kinds[: network.kinds]))
         index = engine.index if isinstance(engine.index, FaissIndex) else FaissIndex.flat(table)
@@ -129,6 +128,6 @@ def _write_tower(tower: _ExportedTower, has_profiles: bool, path: Path) -> None:
         )
 
 
-def _write_vectors(key: str, ids: pd.Index, vectors: Tensor, path: Path) -> None:
+def _write_vectors(key: str, ids: Vocabulary, vectors: Tensor, path: Path) -> None:
     column = pa.FixedSizeListArray.from_arrays(vectors.cpu().numpy().ravel(), vectors.shape[1])
-    pq.write_table(pa.table({key: pa.array(ids), "vector": column}), path)
+    pq.write_table(pa.table({key: ids.to_arrow(), "vector": column}), path)

@@ -17,12 +17,13 @@ import numpy as np
 import pandas as pd
 
 from mindrec.data.batch import NO_EVENTS, Batch, Events
-from mindrec.data.ids import Vocabulary
+from mindrec.data.ids import Vocabulary, visitor_token
 from mindrec.data.interactions import Interactions
 from mindrec.data.queries import Query
 from mindrec.data.times import Time
 from mindrec.engine import Engine
-from mindrec.errors import DataError, suggestion
+from mindrec.errors import DataError
+from mindrec.models.lookup import IdLookup, query_of_people
 from mindrec.serving import schemas
 from mindrec.serving.scheduling import Unavailable
 from mindrec.storage.store import Store
@@ -34,8 +35,12 @@ MAX_UNMERGED_EVENTS = 200_000
 MAX_ITEM_SHAPES = 32
 
 
-# For each user, the tables of stored events that have any of theirs, each with its revision.
-Unmerged = Mapping[str, list[tuple[int, Events]]]
+class Unmerged(NamedTuple):
+    """A request's stored events, with the revision of their commit and their place within it."""
+
+    revision: int
+    place: int
+    events: Events
 
 
 class Snapshot(NamedTuple):
@@ -44,45 +49,57 @@ class Snapshot(NamedTuple):
     Attributes:
         engine: The engine's view for the request's question.
         when: That question, or None for the library's default.
-        unmerged: The events that this worker stored lately, which the engine may lack.
+        unmerged: For each user and visitor, what this worker stored lately. The engine may lack it.
         now: The real time, if that is the log's present.
     """
 
     engine: Engine
     when: str | None
-    unmerged: Unmerged | None = None
+    unmerged: Mapping[str, list[Unmerged]] | None = None
     now: float | None = None
 
     def has_unmerged(self, user: object) -> bool:
         """Tells whether the user has events that the engine does not hold yet."""
         return bool(self._tables_of(user))
 
-    def with_unmerged(self, query: Query) -> Query:
-        """Gives each user the history that the next merge will give, and then any context."""
-        held = self.engine.interactions
-        tables = {id(each[1]): each for user in query.ids for each in self._tables_of(user)}
-        in_order = [events for _, events in sorted(tables.values(), key=lambda each: each[0])]
-        events = Events.stack(in_order)
-        asked = set(map(held.users.spelling, query.ids))
-        if not asked.issuperset(events.users.values):
-            events = events.take(np.array([user in asked for user in events.users.tolist()]))
-        merged = held.merge(events).interactions
-        users = merged.users.codes(query.ids.tolist())
-        context_lengths = (
-            query.histories.lengths - Query.of_users(held, query.users).histories.lengths
-        )
-        context = query.histories.take(np.arange(len(query)), last=context_lengths)
-        histories = Query.of_users(merged, users).histories
-        if context.event_count:
-            histories = histories.join(context)
-        query = replace(query, histories=histories, as_stored=False)
-        return query if merged.negatives is None else query.excluding(merged.rejected(users))
+    def with_unmerged(self, query: Query, users: list | None, visitors: list | None) -> Query:
+        """Gives the query for these ids the histories that the next merge will give.
 
-    def _tables_of(self, user: object) -> list[tuple[int, Events]]:
+        Any context stays at their ends.
+        """
+        held = self.engine.interactions
+        asked = {held.users.spelling(user) for user in users or () if user is not None}
+        asked |= {visitor_token(visitor) for visitor in visitors or () if visitor is not None}
+        events = self._events_of(asked)
+        if events.visitors is not None:  # a login brings the visitor's anonymous events along
+            events = self._events_of(asked.union(events.visitors.values))
+        if not len(events):
+            return query
+        merged = held.merge(events).interactions
+        quiet = IdLookup("ignore")
+        before, after = (query_of_people(log, users, visitors, quiet) for log in (held, merged))
+        context_lengths = query.histories.lengths - before.histories.lengths
+        context = query.histories.take(np.arange(len(query)), last=context_lengths)
+        histories = after.histories.join(context) if context.event_count else after.histories
+        query = replace(query, histories=histories, as_stored=False).excluding(after.exclude)
+        return query if merged.negatives is None else query.excluding(merged.rejected(after.users))
+
+    def _events_of(self, ids: set[str]) -> Events:
+        """Returns the unmerged events of these users and visitors, in the order of storing."""
+        tables = {each[:2]: each.events for user in ids for each in self._tables_of(user)}
+        if not tables:
+            return NO_EVENTS
+        events = Events.stack([tables[key] for key in sorted(tables)])
+        is_own = np.array([user in ids for user in events.users.tolist()])
+        if events.visitors is not None:
+            is_own |= [visitor in ids for visitor in events.visitors.tolist()]
+        return events if is_own.all() else events.take(is_own)
+
+    def _tables_of(self, user: object) -> list[Unmerged]:
         if not self.unmerged:
             return []
-        tables = self.unmerged.get(self.engine.interactions.users.spelling(user) or "", [])
-        return [each for each in tables if each[0] > self.engine.notes.revision]
+        tables = self.unmerged.get(self.engine.interactions.users.spelling(user), [])
+        return [each for each in tables if each.revision > self.engine.notes.revision]
 
 
 class _Pending(NamedTuple):
@@ -102,7 +119,7 @@ class Intake:
         self._pending: list[_Pending] = []
         self._waiting_requests = 0
         self._committing: asyncio.Task[None] | None = None
-        self._unmerged: dict[str, list[tuple[int, Events]]] = {}
+        self._unmerged: dict[str, list[Unmerged]] = {}
         self._unmerged_counts: dict[int, int] = {}  # by revision
 
     def snapshot(self, engine: Engine, when: str | None) -> Snapshot:
@@ -118,9 +135,9 @@ class Intake:
         merged = min(engine.notes.revision for engine in engines)
         # A new dict, since requests in other threads still read the old one with an older engine.
         self._unmerged = {
-            user: [each for each in tables if each[0] > merged]
+            user: [each for each in tables if each.revision > merged]
             for user, tables in self._unmerged.items()
-            if tables[-1][0] > merged
+            if tables[-1].revision > merged
         }
         counts = self._unmerged_counts.items()
         self._unmerged_counts = {revision: count for revision, count in counts if revision > merged}
@@ -158,9 +175,10 @@ class Intake:
                 continue
             count = sum(map(len, stored))
             self._unmerged_counts[revision] = self._unmerged_counts.get(revision, 0) + count
-            for request, events in zip(requests, stored, strict=True):
-                for user in events.users.values:
-                    self._unmerged.setdefault(user, []).append((revision, events))
+            for place, (request, events) in enumerate(zip(requests, stored, strict=True)):
+                visitors = () if events.visitors is None else events.visitors.values
+                for user in {*events.users.values, *visitors}:
+                    self._unmerged.setdefault(user, []).append(Unmerged(revision, place, events))
                 request.stored.set_result(None)
             await asyncio.sleep(started + COMMIT_SECONDS - loop.time())
 
@@ -182,8 +200,8 @@ def item_frames(body: schemas.SetItemsRequest) -> list[pd.DataFrame]:
 def checked_batch(body: schemas.EventsRequest, interactions: Interactions) -> Batch:
     """Returns a request's events and impressions as they are stored.
 
-    One client's mistake must not change the model for everyone. So the request is refused if it
-    would change the type of the ids or add a kind of event, or if a time is impossible.
+    One client's mistake must not change the model for everyone. So the request is refused if a
+    time is impossible.
     """
     clock = interactions.clock
     arrival = clock.written(clock.present(interactions.newest))
@@ -193,9 +211,13 @@ def checked_batch(body: schemas.EventsRequest, interactions: Interactions) -> Ba
         time, has_zone = arrival, True
         if record.timestamp is not None:
             time, has_zone = _checked_time(record.timestamp, interactions)
-        user = _checked_id(record.user, interactions.users, "user")
+        token = None if record.visitor is None else visitor_token(record.visitor)
+        if record.user is None:
+            user, token = token, None
+        else:
+            user = _checked_id(record.user, interactions.users, "user")
         item = _checked_id(item, interactions.items, "item")
-        return user, item, time, is_own, record.list_id, kind, value, has_zone
+        return user, item, time, is_own, record.list_id, kind, value, token, has_zone
 
     def table(rows: list[tuple]) -> Events:
         if not rows:
@@ -206,7 +228,7 @@ def checked_batch(body: schemas.EventsRequest, interactions: Interactions) -> Ba
     events = []
     for place, event in enumerate(body.events):
         with _naming(f"events.{place}"):
-            kind = _checked_kind(event.event, interactions)
+            kind = (event.event or "").strip().lower()
             events.append(row(event, event.item, kind, event.value))
     if body.impressions and not interactions.has_times:
         raise DataError("impressions need a model whose log has times; nothing was taken")
@@ -218,7 +240,7 @@ def checked_batch(body: schemas.EventsRequest, interactions: Interactions) -> Ba
                 user, _, *rest = row(shown, first, "", None)
                 items = (_checked_id(item, interactions.items, "item") for item in shown.items)
                 impressions += [(user, item, *rest) for item in items]
-    return Batch(table(events), table(impressions))
+    return Batch(table(events), replace(table(impressions), visitors=None))
 
 
 @contextmanager
@@ -231,23 +253,9 @@ def _naming(field: str) -> Iterator[None]:
 
 def _checked_id(value: object, known: Vocabulary, role: str) -> str:
     text = known.spelling(value)
-    if text:
-        return text
-    if known.is_integer:
-        raise DataError(f"the model's {role} ids are whole numbers, and this one is {value!r:.60}")
-    raise DataError(f"the {role} id can't be empty")
-
-
-def _checked_kind(name: str | None, interactions: Interactions) -> str:
-    if name is None:
-        return ""
-    if not interactions.kinds:
-        raise DataError("the model's log has no kinds of event, so leave event out")
-    kind = name.strip().lower()
-    if kind not in interactions.kinds:
-        advice = suggestion(kind, interactions.kinds)
-        raise DataError(f"no event of the model is of the kind {name!r:.60}: {advice}")
-    return kind
+    if not text:
+        raise DataError(f"the {role} id can't be empty")
+    return text
 
 
 def _checked_time(given: str | float, interactions: Interactions) -> tuple[Time, bool]:

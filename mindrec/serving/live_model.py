@@ -163,6 +163,9 @@ class LiveModel:
         for user in [*first_user, ""]:
             request = Request(users=[user], when=when, on_unknown="ignore").encode(view)
             view.lists(request.query, request.options)
+        if users.has_visitors:
+            request = Request(visitors=["anyone"], context=[], when=when).encode(view)
+            view.lists(request.query, request.options)
         view.interactions.item_codes([0])
 
     def _manifest_hash(self) -> str:

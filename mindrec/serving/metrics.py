@@ -89,6 +89,7 @@ class Metrics(Collector):
         )
         self.reloads = counter("reloads", "Attempts to load a newly saved model", "result")
         self.events = counter("events", "Live events acknowledged")
+        self.new_kind_events = counter("new_kind_events", "Those of a kind that is not learned yet")
         self.impressions = counter("impressions", "Impressions acknowledged")
         self.item_ids = counter("item_ids", "Clicked items that callers named", "source")
         self.unknown_item_ids = counter(

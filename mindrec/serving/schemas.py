@@ -5,6 +5,7 @@ A question's options are not spelled out here. Its fields are derived from the o
 """
 
 from collections.abc import Callable, Collection, Iterable
+from itertools import zip_longest
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
@@ -21,6 +22,7 @@ MAX_IMPRESSIONS = 10_000
 MAX_COLUMNS = 100
 
 Id = int | Text
+Visitor = int | Annotated[Text, Field(min_length=1)]
 Whole = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Value = bool | Whole | float | Text | list[Text] | None
 Clicks = Annotated[list[Id], Field(max_length=MAX_HISTORY)]
@@ -28,7 +30,7 @@ Items = Annotated[list[Id], Field(max_length=MAX_ITEM_LIST)]
 
 ITEM_LISTS = [name for name, option in OPTIONS.items() if isinstance(option.kind, ItemIds)]
 # In Python these options say whom a question is about. `OneUser` has the server's form of them.
-_ABOUT_THE_USER = ("users", "history", "user_features")
+_ABOUT_THE_USER = ("users", "visitors", "history", "user_features")
 
 
 class Body(BaseModel):
@@ -47,9 +49,10 @@ class Question(Body):
 
 
 class OneUser(Question):
-    """A question about a stored user, or about a history."""
+    """A question about a user, a visitor or both, or else about a history."""
 
     user: Id | None = None
+    visitor: Visitor | None = Field(None, description="The id of a cookie or a device.")
     history: Clicks | None = Field(None, description="Item ids, oldest first.")
     user_features: dict[Text, Value | list[float]] | None = Field(
         None, max_length=MAX_COLUMNS, description="A profile that replaces the stored one."
@@ -57,8 +60,8 @@ class OneUser(Question):
 
     @model_validator(mode="after")
     def _require_user_or_history(self) -> Self:
-        if (self.user is None) == (self.history is None):
-            raise ValueError("pass either user or history")
+        if (self.user is None and self.visitor is None) == (self.history is None):
+            raise ValueError("pass either user or history; visitor may replace or join user")
         return self
 
 
@@ -109,7 +112,32 @@ class BatchRequest(options_body(Recommender.recommend, per_user=True)):  # type:
 
     model_config = _example(users=[1, 2], exclude={"1": [50]})
 
-    users: list[Id] = Field(min_length=1, max_length=MAX_BATCH)
+    users: list[Id | None] | None = Field(None, min_length=1, max_length=MAX_BATCH)
+    visitors: list[Visitor | None] | None = Field(
+        None, min_length=1, max_length=MAX_BATCH, description="Beside users, taken in pairs."
+    )
+
+    @model_validator(mode="after")
+    def _require_an_id_in_each_pair(self) -> Self:
+        if self.users is None and self.visitors is None:
+            raise ValueError("pass users, visitors or both")
+        if self.users and self.visitors and len(self.users) != len(self.visitors):
+            raise ValueError("users and visitors are taken in pairs, so they need one length")
+        if (None, None) in self.pairs():
+            raise ValueError("each pair needs a user or a visitor, and null is neither")
+        return self
+
+    def pairs(self) -> list[tuple[Any, Any]]:
+        """Returns each list's user and visitor, of which one may be None."""
+        return list(zip_longest(self.users or (), self.visitors or ()))
+
+
+def people_of(body: Body) -> list[tuple[Any, Any]]:
+    """Returns the user and the visitor of each list that a question asks for, if it names any."""
+    if isinstance(body, BatchRequest):
+        return body.pairs()
+    pair = vars(body).get("user"), vars(body).get("visitor")
+    return [] if pair == (None, None) else [pair]
 
 
 class ExplainRequest(options_body(Recommender.explain), OneUser):  # type: ignore[misc]
@@ -149,7 +177,12 @@ class DefaultOptions(options_body(Recommender.recommend, without=["context"])): 
 class Reported(Body):
     """What an event and an impression have in common."""
 
-    user: Id
+    user: Id | None = None
+    visitor: Visitor | None = Field(
+        None,
+        description="The id of a cookie or a device. An event with a user too gives that user the "
+        "visitor's anonymous events so far.",
+    )
     timestamp: Whole | float | Text | None = Field(
         None, description="As in the log: a number, or an ISO 8601 date."
     )
@@ -157,11 +190,17 @@ class Reported(Body):
         None, description="That of the list in which the user saw it."
     )
 
+    @model_validator(mode="after")
+    def _require_user_or_visitor(self) -> Self:
+        if self.user is None and self.visitor is None:
+            raise ValueError("pass user, visitor or both")
+        return self
+
 
 class Event(Reported):
     item: Id
     event: Text | None = Field(
-        None, description="One of the kinds that the model knows, such as purchase."
+        None, description="Its kind, such as purchase. A new one counts as a click until an update."
     )
     value: Annotated[float, Field(gt=-1e15, lt=1e15)] | None = Field(
         None, description="What the event was worth, such as its revenue."
@@ -250,7 +289,8 @@ class Recommendations(Answer, Served):
 
 
 class UserList(Served):
-    user_id: Id
+    user_id: Id | None
+    visitor_id: Id | None = Field(None, description="Present if the request named visitors")
     items: list[Recommended]
 
 
@@ -338,6 +378,9 @@ class EventsAccepted(BaseModel):
     accepted: int = Field(description="How many events the request had")
     impressions: int = Field(0, description="How many items its impressions had, if any")
     unknown: list[Id] = Field([], description="Items of events that are new to the model")
+    new_kinds: list[str] = Field(
+        [], description="Kinds that the model has not learned, which count as clicks until then"
+    )
 
 
 class ItemsSet(BaseModel):

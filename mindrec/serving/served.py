@@ -6,6 +6,7 @@ import time
 from threading import Lock
 from typing import Any
 
+from mindrec.data.ids import visitor_token
 from mindrec.engine import Engine
 from mindrec.serving.arms import Arm
 from mindrec.serving.metrics import Metrics
@@ -83,13 +84,13 @@ class ServedLists:
     ) -> None:
         """Takes note of the lists in a response's content, which it changes in place."""
         if "lists" in content:
-            lists = [(entry, entry["user_id"]) for entry in content["lists"]]
+            lists = [(each, each["user_id"], each.get("visitor_id")) for each in content["lists"]]
         else:
-            lists = [(content, vars(body).get("user"))]
+            lists = [(content, vars(body).get("user"), vars(body).get("visitor"))]
         interactions = engine.interactions
         version = engine.notes.version
         counters = self._metrics.of_arm(arm.name)
-        for entry, user in lists:
+        for entry, user, visitor in lists:
             list_id = self._random.randbytes(12).hex()
             entry |= {"list_id": list_id, "version": version, "arm": arm.name}
             # The shelves of one response count as one list, from the first shelf to the last.
@@ -103,15 +104,17 @@ class ServedLists:
                 counters.fallback.inc()
             counters.coverage.mark(ids)
             if self._recorder is not None:
+                token = None if visitor is None else visitor_token(visitor)
                 served = ServedList(
                     list_id=list_id,
                     served=time.time(),
-                    user=None if user is None else interactions.users.spelling(user),
+                    user=token if user is None else interactions.users.spelling(user),
                     version=str(version),
                     arm=arm.name,
                     share=arm.share,
                     route=route,
                     items=list(map(str, ids)),
                     explored=[place for place, item in enumerate(items) if item.get("explored")],
+                    visitor=None if user is None else token,
                 )
                 self._recorder.add(served)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from prometheus_client.core import GaugeMetricFamily
 
 from mindrec.errors import ConfigError, DataError, MindrecError, quote_values
+from mindrec.models.request import default_for_visitors
 from mindrec.serving import answering, intake, schemas
 from mindrec.serving.answering import Content
 from mindrec.serving.arms import Arm, Arms, Challenger
@@ -32,7 +33,7 @@ UPKEEP_SECONDS = 600.0
 MAX_ORDINARY = 128
 MAX_HEAVY = 8
 MAX_ITEM_WRITES = 32
-_ID_FIELDS = frozenset({"item_id", "user_id", "label_item_id"})
+_ID_FIELDS = frozenset({"item_id", "user_id", "visitor_id", "label_item_id"})
 
 
 class Route(NamedTuple):
@@ -129,12 +130,18 @@ class Service:
     def _by_arm(self, route: Route, body: Any) -> list[tuple[Arm, Any]]:
         """Returns each arm's part of a request. Only a batch can have two."""
         if not isinstance(body, schemas.BatchRequest):
-            user = vars(body).get("user") if route.follows_arm else None
-            return [(self.arms.of(user), body)]
-        users: dict[Arm, list[Any]] = {}
-        for user in body.users:
-            users.setdefault(self.arms.of(user), []).append(user)
-        return [(arm, body.model_copy(update={"users": own})) for arm, own in users.items()]
+            ids = (vars(body).get("user"), vars(body).get("visitor"))
+            return [(self.arms.of(*ids) if route.follows_arm else self.arms.main, body)]
+        rows: dict[Arm, list[int]] = {}
+        for row, pair in enumerate(body.pairs()):
+            rows.setdefault(self.arms.of(*pair), []).append(row)
+
+        def part(own: list[int]) -> Any:
+            named = {name: vars(body)[name] for name in ("users", "visitors") if vars(body)[name]}
+            kept = {name: [ids[row] for row in own] for name, ids in named.items()}
+            return body.model_copy(update=kept)
+
+        return [(arm, part(own)) for arm, own in rows.items()]
 
     def _snapshot(self, arm: Arm, body: Any) -> Snapshot:
         engine = arm.live.engine
@@ -143,6 +150,9 @@ class Service:
         is_about_stored_users = fields.get("history") is None and fields.get("context") is None
         if when is None and "when" in fields and is_about_stored_users:
             when = arm.live.default_when(engine)
+        has_visitors = fields.get("visitor") is not None or fields.get("visitors") is not None
+        if when is None and has_visitors:
+            when = default_for_visitors(engine)
         engine = engine.view(when)
         return Snapshot(engine, when) if self.intake is None else self.intake.snapshot(engine, when)
 
@@ -161,15 +171,20 @@ class Service:
 
         response, *others = (content for *_, content in answers)
         if others:
-            spelling = self.arms.spelling
-            order = {each: row for row, each in enumerate(dict.fromkeys(map(spelling, body.users)))}
+            keys = dict.fromkeys(self._key(*pair) for pair in body.pairs())
+            order = {key: row for row, key in enumerate(keys)}
             response["lists"] += others[0]["lists"]
-            response["lists"].sort(key=lambda each: order.get(spelling(each["user_id"]), 0))
+            response["lists"].sort(
+                key=lambda each: order.get(self._key(each["user_id"], each.get("visitor_id")), 0)
+            )
         if unknown and on_unknown == "warn":
             response["unknown"] = list(map(str, unknown) if body.string_ids else unknown)
         if body.string_ids:
             _spell_ids(response)
         return response
+
+    def _key(self, user: object, visitor: object) -> tuple[str, str]:
+        return self.arms.spelling(user), str(visitor)
 
     def _count_clicked_ids(self, body: Any, unknown: dict[Any, None]) -> None:
         for name in ("history", "context"):
@@ -203,13 +218,19 @@ class Service:
         self.metrics.count_item_ids("events", len(events), len(unknown))
         for event in events:
             if event.list_id is not None:
-                self.metrics.of_arm(self.arms.of(event.user).name).clicks.inc()
+                self.metrics.of_arm(self.arms.of(event.user, event.visitor).name).clicks.inc()
         content: Content = {"accepted": len(events)}
         if body.impressions:
             content["impressions"] = len(batch.impressions)
             self.metrics.impressions.inc(content["impressions"])
         if unknown:
             content["unknown"] = list(dict.fromkeys(unknown))
+        engine = self.live.engine
+        learned = engine.interactions.kinds[: engine.trained.network.kinds]
+        known = {"", *learned, *engine.interactions.negative_kinds}
+        if new_kinds := [kind for kind in batch.events.kinds.tolist() if kind not in known]:
+            content["new_kinds"] = list(dict.fromkeys(new_kinds))
+            self.metrics.new_kind_events.inc(len(new_kinds))
         return content
 
     async def take_items(self, body: schemas.SetItemsRequest) -> None:

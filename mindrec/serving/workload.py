@@ -6,6 +6,7 @@ Work is counted in search results: a list of `k` items for one user is about `k 
 from enum import Enum, auto
 from typing import Any
 
+from mindrec.data.ids import visitor_token
 from mindrec.engine import Engine
 from mindrec.errors import ConfigError
 from mindrec.limits import MAX_RULES
@@ -52,7 +53,7 @@ def workload_of(body: schemas.Body, engine: Engine, cached_conditions: int) -> W
     `cached_conditions` is how many of its conditions come with every request, as defaults.
     """
     if isinstance(body, schemas.AudienceRequest):
-        if len(engine.interactions.users) > MAX_AUDIENCE_USERS:
+        if len(engine.interactions.users.accounts()) > MAX_AUDIENCE_USERS:
             raise ConfigError(
                 "an audience goes through all users, and a server does that for up to "
                 f"{MAX_AUDIENCE_USERS:,}: run `mindrec audience`"
@@ -60,17 +61,17 @@ def workload_of(body: schemas.Body, engine: Engine, cached_conditions: int) -> W
         return Workload.HEAVY
 
     fields = vars(body)
-    users = fields.get("users") or [fields.get("user")]
-    work = _requested_work(body, len(users), engine)
+    pairs = schemas.people_of(body)
+    work = _requested_work(body, max(1, len(pairs)), engine)
     # For one user without these multipliers, the limits of the single fields are enough.
     is_multiplied = any(fields.get(name) for name in ("boost", "value", "max_per", "offset"))
-    if work > MAX_WORK and (len(users) > 1 or is_multiplied):
+    if work > MAX_WORK and (len(pairs) > 1 or is_multiplied):
         raise ConfigError(
             f"this is {work / MAX_WORK:.1f} times the work allowed in one request: "
             "ask for fewer users, a smaller k or offset, or fewer boosts"
         )
 
-    stored_clicks = _stored_clicks(engine, users)
+    stored_clicks = _stored_clicks(engine, pairs)
     work += stored_clicks / IDS_PER_RESULT
     if isinstance(body, schemas.ExplainRequest):
         clicks = stored_clicks + _count(fields["history"]) + _count(fields["context"])
@@ -88,6 +89,8 @@ def shared_options(body: schemas.Body) -> str | None:
     """Returns the options of a plain request for a stored user as text, or None for any other."""
     fields = vars(body)
     if not _can_share_a_batch(body) or fields["user"] is None or fields["context"] is not None:
+        return None
+    if fields["visitor"] is not None:
         return None
     return repr([(name, fields[name]) for name in body.model_fields_set if name != "user"])
 
@@ -154,8 +157,10 @@ def _count(value: str | list | dict | None) -> int:
     return len(value or ())
 
 
-def _stored_clicks(engine: Engine, users: list[Any]) -> int:
-    if users == [None]:
+def _stored_clicks(engine: Engine, pairs: list[tuple[Any, Any]]) -> int:
+    if not pairs:
         return 0
-    codes = engine.interactions.users.codes(users)
+    users = [user for user, _ in pairs if user is not None]
+    tokens = [visitor_token(visitor) for _, visitor in pairs if visitor is not None]
+    codes = engine.interactions.users.codes(users + tokens)
     return engine.interactions.histories.take(codes).event_count

@@ -15,6 +15,7 @@ from mindrec.data.erasures import Erasures
 from mindrec.data.events import Dataset, as_events
 from mindrec.data.features import check_features
 from mindrec.data.ids import canonical_text
+from mindrec.data.linking import without_erased
 from mindrec.engine import Engine
 from mindrec.errors import ModelError
 from mindrec.state import apply
@@ -212,7 +213,10 @@ def drop_erased(path: ModelPath, data: Dataset, store: Url = None) -> Dataset:
         erasures = _snapshot_erasures(folder) | opened.erasures()
     if not erasures:
         return data
-    events = erasures.filter_events(as_events(data.events))
+    events = as_events(data.events)
+    if has_model(folder):
+        events = without_erased(events, read_contents(folder, Contents.serving_links))
+    events = erasures.filter_events(events)
     if data.users is None:
         return data._replace(events=events)
     profiles = check_features(data.users, "user_id")

@@ -33,7 +33,7 @@ from mindrec.version import __version__
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "model.json"
 CHECKPOINTS = ("checkpoint.pt", "checkpoint-refit.pt")
 REPORT = "report.html"

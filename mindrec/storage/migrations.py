@@ -21,7 +21,7 @@ import safetensors.numpy
 from mindrec.data.batch import NO_EVENTS, Batch, Events
 from mindrec.data.clock import LONG_AGO, Clock
 from mindrec.data.features import CATEGORIES, NUMBER, TITLE
-from mindrec.data.interactions import ASSUMED_DAYS
+from mindrec.data.interactions import ASSUMED_DAYS, Expired
 from mindrec.data.sequences import LEARNED, UNTIMED, Sequences
 from mindrec.engine import Engine
 from mindrec.errors import ModelError
@@ -66,6 +66,8 @@ def migrate(folder: Path, manifest: Manifest) -> dict[str, bytes]:
         _from_format_2(manifest, path_of(folder, manifest["files"]["users.parquet"]))
     # The release that began format 3 kept an older version's own files as they were.
     for fields in (manifest, *manifest["other_versions"]):
+        if manifest["format_version"] < 4:
+            _from_format_3(fields)
         if fields["events"] is None or (fields["ranking"] and "questions" not in fields["ranking"]):
             # A damaged version is reported when it is loaded, and must not block the others.
             with suppress(OSError):
@@ -129,6 +131,11 @@ def _from_format_2(manifest: Manifest, any_file: Path) -> None:
         "snapshot_cursor": {},
         "other_versions": [],
     }
+
+
+def _from_format_3(fields: Manifest) -> None:
+    """Adds what a version says about local time and about visitors, of whom it has none."""
+    fields |= {"local_time": False, "expired": list(Expired())} | fields
 
 
 def _version_from_format_2(fields: Manifest, read: Callable[[str], bytes]) -> dict[str, bytes]:

@@ -18,20 +18,23 @@ from mindrec.data.clock import LONG_AGO, Clock
 from mindrec.data.erasures import Erasure, Erasures, Key
 from mindrec.data.features import Features
 from mindrec.data.ids import Vocabulary
-from mindrec.data.interactions import TABLES, Interactions
+from mindrec.data.interactions import TABLES, Expired, Interactions
 from mindrec.data.sequences import Sequences
 from mindrec.engine import Engine, TrainedNetwork
 from mindrec.nn.extractors import require_registered
 from mindrec.nn.network import Network
 from mindrec.notes import Notes
-from mindrec.ranking.tables import RowTable
 from mindrec.ranking.weights import Ranking
 from mindrec.retrieval.faiss_index import FaissIndex
 from mindrec.storage.folder import Manifest, Writer
+from mindrec.stored_interests import StoredInterests
 
 ATTRIBUTES = "attributes.parquet"
 ERASURES = "erasures.parquet"
+LINKS = "links.parquet"
 INDEX = "index.faiss"
+# Marks a table whose ids are written as text, and of which the whole numbers stand for integers.
+_HOLDS_NUMBERS = b"holds_numbers"
 _EVENT_COLUMNS = ("items", "times", "kinds", "marks")
 _ERASURE_SCHEMA = pa.schema(
     dict.fromkeys(("salt", "fingerprint", "digest", "time"), pa.string())
@@ -61,6 +64,7 @@ def version_fields(stored: Stored) -> Manifest:
         "catalogue": interactions.catalogue_size,
         "clock": list(interactions.clock[:4]),
         "local_time": interactions.clock.is_local,
+        "expired": list(interactions.expired),
         "newest": interactions.newest if interactions.has_times else None,
         "events": int(interactions.histories.event_count),
         "kinds": list(interactions.kinds),
@@ -81,6 +85,8 @@ def version_writers(engine: Engine) -> dict[str, Writer]:
         events = getattr(interactions, name)
         if events is not None:
             writers[f"{name}.parquet"] = _parquet(_events_table(events))
+    if interactions.links is not None:
+        writers[LINKS] = _parquet(_events_table(interactions.links))
 
     schema = {}
     for side, ids, features in (
@@ -97,7 +103,7 @@ def version_writers(engine: Engine) -> dict[str, Writer]:
         {name: tensor.cpu().numpy() for name, tensor in weights.items()}
     )
     if engine.stored_interests is not None:
-        interests = engine.stored_interests.head(len(engine.interactions.users))
+        interests = engine.stored_interests.of_accounts(interactions.users.accounts())
         writers["interests.safetensors"] = _tensors({"interests": interests})
     if engine.ranking is not None:
         writers["ranking.safetensors"] = _tensors(engine.ranking.to_stored()[1])
@@ -129,8 +135,9 @@ def _tensors(arrays: dict[str, np.ndarray]) -> Writer:
 
 
 def _table(key: str, vocabulary: Vocabulary, columns: dict[str, pa.Array]) -> pa.Table:
-    ids = pa.array(vocabulary.ids, pa.int64() if vocabulary.is_integer else pa.string())
-    return pa.table({key: ids, **columns})
+    ids = vocabulary.to_arrow()
+    is_mixed = vocabulary.holds_numbers and ids.type == pa.string()
+    return pa.table({key: ids, **columns}, metadata={_HOLDS_NUMBERS: b""} if is_mixed else None)
 
 
 def _events_table(events: Sequences) -> pa.Table:
@@ -165,8 +172,8 @@ def read_version(
     item_features = item_features.take(np.arange(fields["catalogue"]))
     item_features = replace(item_features, words=architecture.title_words)
     event_tables: dict[str, Any] = {
-        name: _read_events(files[f"{name}.parquet"])
-        for name in TABLES
+        name: read_events(files[f"{name}.parquet"])
+        for name in (*TABLES, "links")
         if f"{name}.parquet" in files
     }
     interactions = Interactions(
@@ -177,6 +184,7 @@ def read_version(
         kinds=tuple(fields["kinds"]),
         newest=LONG_AGO if fields["newest"] is None else fields["newest"],
         negative_kinds=tuple(fields["negative_events"]),
+        expired=Expired(*fields["expired"]),
         erasures=erasures,
         **event_tables,
     )
@@ -198,13 +206,13 @@ def read_version(
     engine = replace(engine, notes=Notes.from_json(fields["notes"]))
     if "interests.safetensors" in files:
         interests = safetensors.numpy.load(files["interests.safetensors"])["interests"]
-        engine = replace(engine, stored_interests=RowTable.of(interests))
+        engine = replace(engine, stored_interests=StoredInterests.of(users, interests))
     return Stored(engine, Config(**fields["requested"]), fields["index"])
 
 
 def clock_of(fields: Manifest) -> Clock:
     """Returns a version's clock."""
-    clock = Clock(*fields["clock"])._replace(is_local=fields.get("local_time", False))
+    clock = Clock(*fields["clock"])._replace(is_local=fields["local_time"])
     return clock if fields["newest"] is None else clock.recognising(fields["newest"])
 
 
@@ -227,7 +235,13 @@ def read_erasures(content: bytes) -> Erasures:
 
 def read_ids(content: bytes, key: str) -> Vocabulary:
     """Reads only the ids of a table of users or items."""
-    return Vocabulary(read_table(content, [key]).column(0).to_numpy())
+    return _ids_of(read_table(content, [key]))
+
+
+def _ids_of(table: pa.Table) -> Vocabulary:
+    if _HOLDS_NUMBERS in (table.schema.metadata or {}):
+        return Vocabulary.of_texts(table.column(0).combine_chunks())
+    return Vocabulary(table.column(0).to_numpy())
 
 
 def read_table(content: bytes, columns: list[str] | None = None) -> pa.Table:
@@ -238,7 +252,7 @@ def read_table(content: bytes, columns: list[str] | None = None) -> pa.Table:
 def _read_columns(content: bytes) -> tuple[Vocabulary, dict[str, pa.Array]]:
     table = read_table(content)
     columns = {name: table[name].combine_chunks() for name in table.column_names[1:]}
-    return Vocabulary(table.column(0).to_numpy()), columns
+    return _ids_of(table), columns
 
 
 def _read_side(content: bytes, schema: dict[str, Any]) -> tuple[Vocabulary, Features]:
@@ -246,7 +260,8 @@ def _read_side(content: bytes, schema: dict[str, Any]) -> tuple[Vocabulary, Feat
     return ids, Features(len(ids), columns, schema["tokens"], dict(schema["scales"]))
 
 
-def _read_events(content: bytes) -> Sequences:
+def read_events(content: bytes) -> Sequences:
+    """Reads a table that has a row of events, impressions or links for each user."""
     table = read_table(content)
     lists = {name: table[name].combine_chunks() for name in table.column_names}
     columns = {name: column.flatten().to_numpy() for name, column in lists.items()}

@@ -13,6 +13,7 @@ class ServedList(NamedTuple):
     """A list that a server returned at the Unix time `served`.
 
     `items` are in the list's order, and `explored` has the positions, from 0, that were explored.
+    `user` is a visitor's token if the request had no user, and `visitor` is one if it had both.
     """
 
     list_id: str
@@ -24,6 +25,7 @@ class ServedList(NamedTuple):
     route: str
     items: Sequence[str]
     explored: Sequence[int] = ()
+    visitor: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

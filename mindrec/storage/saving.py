@@ -13,9 +13,12 @@ import torch
 
 from mindrec.data import cells
 from mindrec.data.attributes import Attributes
-from mindrec.data.batch import Batch
+from mindrec.data.batch import NO_EVENTS, Batch, Events
 from mindrec.data.erasures import Erasures
 from mindrec.data.forgetting import covering, later_events
+from mindrec.data.interactions import Interactions
+from mindrec.data.linking import links_of, severed_links
+from mindrec.data.times import Time, latest
 from mindrec.engine import Engine
 from mindrec.errors import ModelError, warn
 from mindrec.limits import require_number
@@ -235,12 +238,16 @@ class _Save:
         log = stored.engine.interactions
         own = log.erasures.salted_like(self.erasures)
         # Events that the model was given before a `forget` are older than it, whatever their times.
-        self.erase(own | covering((self.erasures - own).made_after(state.events_since), log))
+        meanwhile = covering((self.erasures - own).made_after(state.events_since), log)
+        self.erase(own | meanwhile, log)
         missing = self.erasures - own
         erased_users = len(later_events(log, missing)[0])
         engine = apply(stored.engine, Batch(erasures=missing))
         head = self.store.head()
         if writes_version:
+            links = self.contents.serving_links()
+            links = links if keep_facts else severed_links(links, Erasures())
+            engine = apply(engine, Batch(links=links))
             if not keep_facts:
                 engine = _at(engine, head)
             elif state.origin is None:
@@ -268,16 +275,28 @@ class _Save:
             self.store.set_cells(cells.all_cells(attributes))
         return saved
 
-    def erase(self, erasures: Erasures) -> set[str]:
-        """Erases users from the store and every kept version, and returns those that it found."""
-        found: set[str] = set()
-        found |= self._record((erasures - self.erasures).reaching(self.contents.erasure_time()))
+    def erase(self, erasures: Erasures, log: Interactions | None = None) -> set[str]:
+        """Erases users from the store and every kept version, and returns those that it found.
+
+        `log` is that of a model which is being saved, and which may know further links of theirs.
+        """
+        contents = self.contents
+        new = (erasures - self.erasures).reaching(contents.erasure_time())
         # These include any that a killed process, or another copy of the folder, left in the store.
-        unapplied = self.erasures - self.contents.erasures()
-        if unapplied:
-            for fields in list(self.contents.versions.values()):
-                found |= self._erase_from_version(fields, unapplied)
-            self.store.wipe_deleted_rows()
+        unapplied = (self.erasures | new) - contents.erasures()
+        if not unapplied:
+            return set()
+        versions = list(contents.versions.values())
+        known = [contents.links_of(fields) for fields in versions]
+        known += [] if log is None else [links_of(log)]
+        severed = Events.stack([NO_EVENTS, *(severed_links(each, unapplied) for each in known)])
+        # The store is about to lose these, by which a version finds the users' anonymous events.
+        logins = [self.store.logins_since(events_cursor(each), unapplied) for each in versions]
+        found = self._record(new, severed)
+        unapplied = self.erasures - contents.erasures()
+        for fields, events in zip(versions, logins, strict=True):
+            found |= self._erase_from_version(fields, unapplied, Batch(events, links=severed))
+        self.store.wipe_deleted_rows()
         if found:
             remove_training_files(self.folder)
         return found
@@ -306,33 +325,40 @@ class _Save:
             return False
         return True
 
-    def _record(self, erasures: Erasures) -> set[str]:
+    def _record(self, erasures: Erasures, severed: Events = NO_EVENTS) -> set[str]:
         """Writes those erasures that are new to the store, and returns the users who had rows."""
         new = erasures - self.erasures
         found: set[str] = set()
         if new and (self.had_model or self.store.identity()):
             facts.prepare_store(self.folder, self.store)
-            new, found = self.store.erase(new)
+            until: dict[str, Time] = {}
+            visitors = severed.visitors.tolist() if severed.visitors else []
+            for visitor, moment in zip(visitors, severed.listed_times(), strict=True):
+                until[visitor] = latest([until.get(visitor), moment])
+            new, found = self.store.erase(new, until)
         self.erasures |= new
         return found
 
-    def _erase_from_version(self, fields: Manifest, erasures: Erasures) -> set[str]:
+    def _erase_from_version(self, fields: Manifest, erasures: Erasures, links: Batch) -> set[str]:
+        """Rewrites a version without some users. `links` finds their anonymous events."""
         contents = self.contents
+        has_links = len(links.events) or len(links.links)
         try:
             ids = contents.ids_of(fields, "user").ids
             found = {str(ids[place]) for place in erasures.find(ids)}
-            files = contents.files_of(fields) if found else {}
+            files = contents.files_of(fields) if found or has_links else {}
         except OSError as error:
             warn(f"version {fields['version']} is damaged ({error}), so it is deleted")
             del contents.versions[fields["version"]]
             return set()
-        if found:
+        if files:
             # The index holds only items, so it is neither built nor changed.
             cpu = torch.device("cpu")
             stored = model_files.read_version(fields, files, Attributes(), Erasures(), cpu)
-            erasures = covering(erasures, stored.engine.interactions)
+            engine = apply(stored.engine, links)
+            erasures = covering(erasures, engine.interactions)
             self._record(erasures)
-            engine = apply(stored.engine, Batch(erasures=erasures))
+            engine = apply(engine, Batch(erasures=erasures))
             index = {name: entry for name, entry in fields["files"].items() if name == INDEX}
             fields |= self._written(stored._replace(engine=engine))
             fields["files"] |= index

@@ -8,19 +8,22 @@ from pathlib import Path
 from threading import RLock
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import sqlalchemy as sa
 
-from mindrec.data.batch import Batch, Events
+from mindrec.data.batch import NO_EVENTS, Batch, Events
 from mindrec.data.cells import Cells, parse_type
 from mindrec.data.clock import DAY
 from mindrec.data.erasures import Erasures
+from mindrec.data.times import Time
 from mindrec.errors import DataError
 from mindrec.notes import Cursor, Position
 from mindrec.storage import tables
 from mindrec.storage.database import Address, Database, StoreError
+from mindrec.storage.erasing import erase_rows
 from mindrec.storage.folder import FORMAT_VERSION, STORE, STORE_RECORD
 from mindrec.storage.records import Changes, HeldVersion, ServedList
 from mindrec.storage.transaction import (
@@ -29,7 +32,6 @@ from mindrec.storage.transaction import (
     append_events,
     append_impressions,
     as_erasures,
-    delete_erased,
     event_rows,
     insert_live,
     last_received_before,
@@ -187,19 +189,21 @@ class Store:
         with self._reading() as reading:
             return read_erasures(reading, 0) if reading else Erasures()
 
-    def erase(self, erasures: Erasures) -> tuple[Erasures, set[str]]:
+    def erase(
+        self, erasures: Erasures, severed: dict[str, Time] | None = None
+    ) -> tuple[Erasures, set[str]]:
         """Stores salted erasures, and deletes those users' rows but any that surely came later.
+
+        Args:
+            severed: For some visitors, the last time at which a model linked them to those users.
 
         Returns:
             The erasures, extended to cover the deleted events, and the users who had rows.
         """
         with self._writing() as writing:
-            users: set[str] = set()
-            for table in (tables.events, tables.impressions, tables.lists):
-                ends = delete_erased(writing, table, erasures)
-                users.update(ends)
-                # A server must drop what it took of these rows, even if they are past the clock.
-                erasures = erasures.reaching_each(ends)
+            ends = erase_rows(writing, erasures, severed or {})
+            # A server must drop what it took of these rows, even if they are past the clock.
+            erasures = erasures.reaching_each(ends)
             earlier = writing.where_in(tables.erasures.c.digest, [row[1] for row in erasures])
             erasures |= as_erasures(earlier)
             revision = writing.take_revisions()
@@ -210,7 +214,17 @@ class Store:
             writing.connection.execute(self._database.upsert(tables.erasures), rows)
             keys = [*map(tuple, writing.state["erasure_keys"]), *erasures.by_key]
             writing.state["erasure_keys"] = list(dict.fromkeys(keys))
-        return erasures, users
+        return erasures, set(ends)
+
+    def logins_since(self, cursor: Cursor, erasures: Erasures) -> Events:
+        """Returns the events after a cursor that link a visitor to an erased user."""
+        with self._reading() as reading:
+            if reading is None or reading.lacks(tables.events.c.visitor):
+                return NO_EVENTS
+            has_both = tables.events.c.visitor.is_not(None)
+            after = reading.known_revision(cursor)
+            events, _ = read_events(reading, after, reading.state["revision"], has_both)
+        return events.take(np.isin(events.users.places, list(erasures.find(events.users.values))))
 
     def wipe_deleted_rows(self) -> None:
         """Removes what is left of deleted rows in SQLite's files."""
@@ -362,11 +376,15 @@ class Store:
     def add_lists(self, lists: Sequence[ServedList]) -> None:
         """Stores served lists, except those of users who were erased since. It may be repeated."""
         with self._writing() as writing:
-            erased = writing.erasures_of(each.user for each in lists if each.user is not None)
+            ids = (who for each in lists for who in (each.user, each.visitor) if who is not None)
+            erased = writing.erasures_of(ids)
             rows = [
                 dict(zip(_LIST_COLUMNS, each, strict=True))
                 for each in lists
-                if each.user not in erased or each.served > erased[each.user].erased_at
+                if not any(
+                    who in erased and each.served <= erased[who].erased_at
+                    for who in (each.user, each.visitor)
+                )
             ]
             if rows:
                 writing.connection.execute(self._database.upsert(tables.lists), rows)
@@ -380,22 +398,23 @@ class Store:
     def lists_and_events(self, since: float = 0) -> tuple[pd.DataFrame, pd.DataFrame]:
         """Returns the lists served and the events received from a Unix time on, in order.
 
-        The lists have the columns of `tables.lists`. The events have `user_id`, `item_id`, `kind`,
-        `list_id`, `value` and `received`; those that are set aside are left out.
+        The lists have the columns of `tables.lists`. The events have `user_id`, `visitor`,
+        `item_id`, `kind`, `list_id`, `value` and `received`; those that are set aside are left out.
         """
-        lists = tables.lists.select().where(tables.lists.c.served >= since).order_by("served")
-        names = ("user_id", "item_id", "kind", "list_id", "value", "received")
-        events = sa.select(*(tables.events.c[name] for name in names)).order_by("received")
-        events = events.where(tables.events.c.received >= since, ~tables.events.c.set_aside)
+        lists = tables.lists.c
+        events = tables.events.c
+        names = ("user_id", "visitor", "item_id", "kind", "list_id", "value", "received")
+
+        def frame(columns: list[sa.Column], time: sa.Column, *conditions: Any) -> pd.DataFrame:
+            rows: Sequence[sa.Row] = []
+            if reading:
+                query = reading.select(columns).where(time >= since, *conditions).order_by(time)
+                rows = reading.connection.execute(query).all()
+            return pd.DataFrame(rows, columns=[column.name for column in columns])
+
         with self._reading() as reading:
-            first, second = (
-                pd.DataFrame(
-                    reading.connection.execute(query).all() if reading else [],
-                    columns=list(query.selected_columns.keys()),
-                )
-                for query in (lists, events)
-            )
-        return first, second
+            counted = frame([events[name] for name in names], events.received, ~events.set_aside)
+            return frame(list(lists), lists.served), counted
 
     def note_challenger(self, folder: Path, training_id: str, cursor: Cursor) -> None:
         """Records that a server is using this version as its challenger."""
@@ -449,10 +468,12 @@ class Store:
             for table in tables.metadata.sorted_tables:
                 if table is not tables.state:
                     writing.connection.execute(table.delete())
-                    query = table.select().execution_options(yield_per=ROWS_PER_STATEMENT)
+                    query = source.select(table.c).execution_options(yield_per=ROWS_PER_STATEMENT)
                     for rows in source.connection.execute(query).mappings().partitions():
                         writing.connection.execute(table.insert(), list(map(dict, rows)))
-            writing.state |= {name: value for name, value in source.state.items() if name != "id"}
+            writing.state |= {
+                name: value for name, value in source.state.items() if name not in ("id", "format")
+            }
 
     # Transactions.
 
@@ -479,6 +500,8 @@ class Store:
             with self._database.transaction(write=True) as connection:
                 writing = self._checked(connection, tables.state.select().with_for_update())
                 before = dict(writing.state)
+                if writing.state["format"] < FORMAT_VERSION:
+                    writing.upgrade(FORMAT_VERSION)
                 yield writing
                 if own_revisions and writing.state["revision"] > before["revision"]:
                     self._sign(writing)

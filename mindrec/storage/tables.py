@@ -41,6 +41,9 @@ class _Json(sa.TypeDecorator[Any]):
 # SQLite's INTEGER has 64 bits, and as a primary key it needs no index of its own.
 _Revision = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
+# In a column's `info`, the first format that has it. An older store gets it with its next write.
+SINCE = "since"
+
 metadata = sa.MetaData()
 
 # One row, which each writer locks until it commits.
@@ -90,6 +93,11 @@ erasures = sa.Table(
 )
 
 
+def _visitor() -> sa.Column:
+    """Declares the token of a row's visitor, if it has a user too. Otherwise `user_id` holds it."""
+    return sa.Column("visitor", _Text, info={SINCE: 4})
+
+
 def _live_table(name: str, *columns: sa.Column) -> sa.Table:
     """Declares a table for what the site reports about its users."""
     return sa.Table(
@@ -113,6 +121,7 @@ events = _live_table(
     sa.Column("kind", _Text, nullable=False),
     sa.Column("value", sa.Double),
     sa.Column("set_aside", sa.Boolean, nullable=False, default=False),
+    _visitor(),
 )
 
 impressions = _live_table("mindrec_impressions", sa.Column("item_ids", _Json, nullable=False))
@@ -129,6 +138,7 @@ lists = sa.Table(
     sa.Column("route", sa.Text, nullable=False),
     sa.Column("item_ids", _Json, nullable=False),
     sa.Column("explored", _Json, nullable=False),
+    _visitor(),
 )
 
 challengers = sa.Table(

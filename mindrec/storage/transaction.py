@@ -24,7 +24,6 @@ import sqlalchemy as sa
 from mindrec.data.batch import NO_EVENTS, Events
 from mindrec.data.cells import Cells, parse_type
 from mindrec.data.erasures import Erasure, Erasures, Key
-from mindrec.data.times import Time, latest
 from mindrec.notes import Cursor
 from mindrec.storage import tables
 
@@ -65,11 +64,32 @@ class Transaction:
         older = [(name, revision) for name, revision in cursor.items() if name not in newer]
         return dict([*older, *newer.items()][-_MAX_CURSOR_WRITERS:])
 
+    def lacks(self, column: sa.Column) -> bool:
+        """Says whether the store is of a format from before this column."""
+        return column.info.get(tables.SINCE, 0) > self.state["format"]
+
+    def select(self, columns: Iterable[sa.Column]) -> sa.Select:
+        """Starts a query, in which a column that the store lacks is empty."""
+        return sa.select(
+            *(sa.null().label(each.name) if self.lacks(each) else each for each in columns)
+        )
+
+    def upgrade(self, format: int) -> None:
+        """Adds the columns that the store lacks, and notes its new format."""
+        for table in tables.metadata.sorted_tables:
+            for column in filter(self.lacks, table.c):
+                definition = sa.schema.CreateColumn(column).compile(self.connection)
+                self.connection.execute(
+                    sa.text(f"ALTER TABLE {table.name} ADD COLUMN {definition}")
+                )
+        self.state["format"] = format
+
     def where_in(self, column: sa.Column, values: list[Any]) -> list[sa.Row]:
         """Returns the rows that have one of these values in a column."""
         rows: list[sa.Row] = []
         for part in parts(values, ROWS_PER_STATEMENT):
-            rows += self.connection.execute(column.table.select().where(column.in_(part))).all()
+            query = self.select(column.table.c).where(column.in_(part))
+            rows += self.connection.execute(query).all()
         return rows
 
     def erasures_of(self, users: Iterable[str]) -> dict[str, Erasure]:
@@ -121,11 +141,13 @@ def as_erasures(rows: Iterable[sa.Row]) -> Erasures:
     )
 
 
-def read_events(reading: Transaction, after: int, last: int) -> tuple[Events, Sequence[str | None]]:
+def read_events(
+    reading: Transaction, after: int, last: int, *conditions: Any
+) -> tuple[Events, Sequence[str | None]]:
     """Returns the events between two revisions that are not set aside, and their repeat keys."""
-    names = ("user_id", "item_id", "time", "own_time", "list_id", "kind", "value")
+    names = ("user_id", "item_id", "time", "own_time", "list_id", "kind", "value", "visitor")
     rows = _rows_between(
-        reading, tables.events, (*names, "received", "repeat_key"), after, last
+        reading, tables.events, (*names, "received", "repeat_key"), after, last, *conditions
     ).all()
     if not rows:
         return NO_EVENTS, ()
@@ -148,10 +170,15 @@ def read_impressions(reading: Transaction, after: int, last: int) -> Events:
 
 
 def _rows_between(
-    reading: Transaction, table: sa.Table, names: Iterable[str], after: int, last: int
+    reading: Transaction,
+    table: sa.Table,
+    names: Iterable[str],
+    after: int,
+    last: int,
+    *conditions: Any,
 ) -> sa.CursorResult:
-    query = sa.select(*(table.c[name] for name in names))
-    query = query.where(table.c.revision.between(after + 1, last))
+    query = reading.select(table.c[name] for name in names)
+    query = query.where(table.c.revision.between(after + 1, last), *conditions)
     if "set_aside" in table.c:
         query = query.where(~table.c.set_aside)
     return reading.connection.execute(query.order_by(table.c.revision))
@@ -167,7 +194,10 @@ def event_rows(events: Events) -> list[dict[str, Any]]:
         "own_time": np.asarray(events.own_times).tolist(),
         "list_id": np.asarray(events.list_ids).tolist(),
         "value": np.asarray(events.values).tolist(),
+        "visitor": [None] * len(events),
     }
+    if events.visitors is not None:
+        columns["visitor"] = [token or None for token in events.visitors.tolist()]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
@@ -252,31 +282,11 @@ def _set_repeat_keys(rows: list[dict[str, Any]], identity: tuple[str, ...]) -> N
     for row in rows:
         row["repeat_key"] = None
         if row["own_time"]:
-            text = json.dumps([row[name] for name in identity])
+            # A copy that names the visitor brings a link, which one without it lacks.
+            text = json.dumps([row[name] for name in identity]) + (row.get("visitor") or "")
             copies[text] += 1
             numbered = f"{text}{copies[text]}".encode()
             row["repeat_key"] = hashlib.blake2b(numbered, digest_size=12).hexdigest()
-
-
-def delete_erased(writing: Transaction, table: sa.Table, erasures: Erasures) -> dict[str, Time]:
-    """Deletes erased users' rows, and returns the latest time of each user's deleted ones.
-
-    A `forget` in Python may be saved long after it was made. What happened since then stays.
-    """
-    query = sa.select(table.c.user_id).distinct().where(table.c.user_id.is_not(None))
-    ids = list(writing.connection.scalars(query))
-    erased = {ids[place]: erasure for place, erasure in erasures.find(ids).items()}
-    (key,) = table.primary_key
-    ends: dict[str, Time] = {}
-    unwanted = []
-    for row in writing.where_in(table.c.user_id, list(erased)):
-        moment = row.time if "time" in table.c else None
-        if not erased[row.user_id].precedes(moment):
-            unwanted.append(getattr(row, key.name))
-            ends[row.user_id] = latest([ends.get(row.user_id), moment])
-    for part in parts(unwanted, ROWS_PER_STATEMENT):
-        writing.connection.execute(table.delete().where(key.in_(part)))
-    return ends
 
 
 def last_received_before(reading: Transaction, limit: float) -> int:

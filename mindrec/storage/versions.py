@@ -6,6 +6,7 @@ attributes and the erasures, which stands in for the store in a folder that was 
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -16,8 +17,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mindrec.data.attributes import Attributes
+from mindrec.data.batch import NO_EVENTS, Events
 from mindrec.data.erasures import Erasures
 from mindrec.data.ids import Vocabulary
+from mindrec.data.linking import as_links
 from mindrec.data.times import Time, latest
 from mindrec.errors import ConfigError, ModelError
 from mindrec.notes import Cursor, Notes
@@ -33,7 +36,7 @@ from mindrec.storage.folder import (
     read_folder,
 )
 from mindrec.storage.migrations import migrate
-from mindrec.storage.model_files import ATTRIBUTES, ERASURES, clock_of
+from mindrec.storage.model_files import ATTRIBUTES, ERASURES, LINKS, clock_of
 
 KEPT_VERSIONS = 5
 _FOLDER_FIELDS = (
@@ -133,6 +136,20 @@ class Contents:
     def ids_of(self, fields: Manifest, side: str) -> Vocabulary:
         """Returns a version's "user" or "item" ids."""
         return model_files.read_ids(self.read(fields["files"][f"{side}s.parquet"]), f"{side}_id")
+
+    def links_of(self, fields: Manifest) -> Events:
+        """Reads a version's links. A damaged version has none."""
+        if LINKS not in fields["files"]:
+            return NO_EVENTS
+        with suppress(OSError):
+            table = model_files.read_events(self.read(fields["files"][LINKS]))
+            return as_links(table, self.ids_of(fields, "user"), clock_of(fields))
+        return NO_EVENTS
+
+    def serving_links(self) -> Events:
+        """Reads the links of the version that serves, if there is one."""
+        fields = self.versions.get(self.serving)
+        return NO_EVENTS if fields is None else self.links_of(fields)
 
     def attributes(self) -> Attributes:
         """Returns the snapshot's attributes."""

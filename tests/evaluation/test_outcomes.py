@@ -24,6 +24,7 @@ def lists_of(*rows):
     """From (list id, hour, user, items)."""
     lists = pd.DataFrame(rows, columns=["list_id", "served", "user_id", "item_ids"])
     lists["served"] *= HOUR
+    lists["visitor"] = None
     return lists.assign(item_ids=lists["item_ids"].map(list), version="1", arm="main", share=1.0)
 
 
@@ -32,7 +33,7 @@ def events_of(*rows):
     events = pd.DataFrame(
         rows, columns=["received", "user_id", "item_id", "list_id", "kind", "value"]
     )
-    return events.assign(received=events["received"] * HOUR)
+    return events.assign(received=events["received"] * HOUR, visitor=None)
 
 
 LISTS = lists_of(

@@ -160,7 +160,7 @@ def test_a_list_of_items_for_each_user(read, log):
 @pytest.mark.parametrize(
     ("log", "message"),
     [
-        ("user_id,session_id,item\n1,2,3\n", "'session_id' could serve too.*--user-col"),
+        ("user_id,account_id,item\n1,2,3\n", "'account_id' could serve too.*--user-col"),
         ("user,item,when\n1,2,2024-01-01\n", "'when' looks like a time.*--time-col"),
         ("1::2::5::978300760\n", "user 0, item 1, time 3"),
         ("user,item\n1,2\nNone,3\n", "'None' counts as a user id"),

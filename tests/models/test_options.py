@@ -21,7 +21,7 @@ QUESTIONS = {
     "audience": ("audience", "/audience"),
     "user_vectors": ("vectors", "/vectors/user"),
 }
-FLAGS = {"k": "-k", "users": "--user", "exclude_seen": "--repeats"}
+FLAGS = {"k": "-k", "users": "--user", "visitors": "--visitor", "exclude_seen": "--repeats"}
 
 
 def flag_of(name):

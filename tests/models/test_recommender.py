@@ -175,9 +175,6 @@ def test_writing_to_a_vector_leaves_the_model_alone(model):
         lambda model: model.similar_items(["nothing"]),
         lambda model: model.forget(["nobody"]),
         lambda model: model.remember(pd.DataFrame({"user_id": [1], "item_id": [1]})),
-        lambda model: model.remember(
-            pd.DataFrame({"user_id": ["a"], "item_id": 1, "timestamp": pd.Timestamp(0)})
-        ),
     ],
 )
 def test_a_warning_points_at_the_callers_line(own_grocer, call):

@@ -231,14 +231,13 @@ def test_an_old_models_clock_does_not_jump_to_today(served, shop):
 @pytest.mark.parametrize(
     ("served", "fault", "cause"),
     [
-        ("shop", {"item": "socks"}, "whole numbers"),
-        ("shop", {"event": "purchace"}, "did you mean 'purchase'"),
+        ("shop", {"item": ""}, "item id can't be empty"),
+        ("shop", {"user": None}, "pass user, visitor or both"),
         ("shop", {"timestamp": 1_700_000_000}, "times are dates"),
         ("shop", {"timestamp": "1/2/2024"}, "ISO 8601"),
         ("shop", {"timestamp": "2199-01-01"}, "future"),
         ("model", {"timestamp": 1_700_000_000_000}, "future"),
         ("untimed", {"timestamp": 5}, "no times"),
-        ("untimed", {"event": "view"}, "no kinds"),
         ("untimed", {"user": ""}, "empty"),
     ],
     indirect=["served"],
@@ -253,12 +252,12 @@ def test_one_faulty_event_refuses_the_request(served, fault, cause):
 
 @pytest.mark.parametrize(
     ("served", "cause"),
-    [("shop", "impressions.0: the model's item ids"), ("untimed", "log has times")],
+    [("shop", "impressions.0: the item id"), ("untimed", "log has times")],
     indirect=["served"],
 )
 def test_one_faulty_impression_refuses_the_events_beside_it(served, cause):
     folder, client = served
-    body = {"events": CLICKS, "impressions": [{"user": 1, "items": [7, "socks"]}]}
+    body = {"events": CLICKS, "impressions": [{"user": 1, "items": [7, ""]}]}
     response = client.post("/events", json=body)
     assert response.status_code == 422
     assert cause in response.json()["detail"]

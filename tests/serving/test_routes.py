@@ -62,15 +62,15 @@ def test_every_option_reaches_every_list(ask, shop, options):
 @pytest.mark.parametrize(
     ("route", "question", "lacks"),
     [
-        ("/recommend", "recommend", {"users"}),
+        ("/recommend", "recommend", {"users", "visitors"}),
         ("/recommend/batch", "recommend", {"history", "user_features"}),
-        ("/explain", "explain", {"users"}),
-        ("/shelves", "shelves", {"users"}),
+        ("/explain", "explain", {"users", "visitors"}),
+        ("/shelves", "shelves", {"users", "visitors"}),
         ("/similar", "similar_items", {"on_unknown"}),
         ("/score", "score", set()),
         ("/audience", "audience", {"on_unknown"}),
         ("/vectors/items", "item_vectors", set()),
-        ("/vectors/user", "user_vectors", {"users"}),
+        ("/vectors/user", "user_vectors", {"users", "visitors"}),
     ],
 )
 def test_each_option_has_its_field_and_default(route, question, lacks):

@@ -48,6 +48,7 @@ class LiveEvent(NamedTuple):
     list_id: str | None = None
     kind: str = ""
     value: float | None = None
+    visitor: str | None = None
 
 
 def table(rows):

@@ -140,7 +140,7 @@ class LiveRanker:
     def answers(self, when: str) -> bool:
         return True
 
-    def view(self, when: str | None) -> "LiveRanker":
+    def view(self, when: str | None, for_accounts: bool = False) -> "LiveRanker":
         return self
 
     @cached_property

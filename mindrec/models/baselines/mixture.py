@@ -173,7 +173,7 @@ class MixtureRanker:
     def answers(self, when: str) -> bool:
         return True
 
-    def view(self, when: str | None) -> "MixtureRanker":
+    def view(self, when: str | None, for_accounts: bool = False) -> "MixtureRanker":
         return self
 
     @cached_property

@@ -11,7 +11,7 @@ import pandas as pd
 
 from mindrec.data.batch import Batch
 from mindrec.data.cells import attributes_of
-from mindrec.data.events import as_events, chosen_kinds
+from mindrec.data.events import as_events, chosen_kinds, with_linked_users
 from mindrec.data.interactions import Interactions
 from mindrec.data.splits import SPLITS, Holdout, Kinds
 from mindrec.errors import DataError, MindrecWarning
@@ -82,7 +82,7 @@ class Baseline(Model[MixtureRanker]):
             DataError: A frame is malformed, `valid` has no user with both a history and a target,
                 or the model needs times and `train` has none.
         """
-        train = as_events(train, "train")
+        train = with_linked_users(as_events(train, "train"))
         tables = Tables(Interactions.of(train))
         rules = _rules(tables.interactions, item_features)
         tuners: dict[str, Tuner | None] = {}
@@ -109,6 +109,7 @@ class Baseline(Model[MixtureRanker]):
         self,
         users: Ids | None = None,
         *,
+        visitors: Ids | None = None,
         history: Ids | pd.DataFrame | None = None,
         context: Ids | pd.DataFrame | None = None,
         k: int = 10,
@@ -139,6 +140,7 @@ class Baseline(Model[MixtureRanker]):
         """
         request = Request(
             users=users,
+            visitors=visitors,
             history=history,
             context=context,
             k=k,
@@ -400,7 +402,7 @@ def tuned_baselines(
     require_choice("split", by, SPLITS)
     require_number("fraction", fraction, 1e-6, 0.99)
     require_number("seed", seed, 0, 2**32 - 1, whole=True)
-    train = as_events(train, "train")
+    train = with_linked_users(as_events(train, "train"))
     tables = Tables(Interactions.of(train))
     rules = _rules(tables.interactions, None)
     kinds = chosen_kinds(target_events, tables.interactions.kinds)

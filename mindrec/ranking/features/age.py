@@ -35,7 +35,8 @@ class Age(Feature):
 
     @classmethod
     def empty(cls, basis: Basis) -> Self:
-        return cls(RowTable.of(np.zeros(0), np.inf))
+        first = RowTable.of(np.zeros(0), np.inf)
+        return cls(first.with_rows(basis.departed.items, basis.departed.first))
 
     def after(self, change: HistoryChange) -> Self:
         events = change.after

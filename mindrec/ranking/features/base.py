@@ -10,6 +10,7 @@ from torch import Tensor
 from mindrec.data.sequences import Sequences
 from mindrec.ranking.changes import HistoryChange
 from mindrec.ranking.columns import Columns
+from mindrec.ranking.departed import Departed
 from mindrec.ranking.signals import Items, Listed, Pairs, Users
 from mindrec.ranking.tables import RowTable
 from mindrec.ranking.whens import When
@@ -29,6 +30,7 @@ class Basis(NamedTuple):
         is_learned: For each item, whether the network was trained on any event of it.
         half_lives: Those to count at, in the unit of the log's times. The last is infinite.
         now: The clock's time.
+        departed: The counts of visitors who have expired, whose events the log lacks.
     """
 
     vectors: np.ndarray
@@ -36,6 +38,7 @@ class Basis(NamedTuple):
     is_learned: RowTable
     half_lives: np.ndarray
     now: float
+    departed: Departed = Departed()
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +80,17 @@ class Feature:
         return cls()
 
     def after(self, change: HistoryChange) -> Self:
-        """Return the feature once some users' histories have grown, at a cost for those alone."""
+        """Return the feature once some users' histories have changed, at a cost for those alone.
+
+        Histories mostly grow. But a login moves a visitor's events to a user, learned or not.
+        """
+        return self
+
+    def bounded(self, everyone: Self) -> Self:
+        """Return the feature for users' lists, where this one has left out all first visits.
+
+        Anyone can make cookies, so `everyone`, which has those visits, may add only so much.
+        """
         return self
 
     def after_impressions(self, change: HistoryChange) -> Self:

@@ -46,6 +46,26 @@ class SimilarUsers(Feature):
         return cls(samples, RowTable.of(np.zeros(0, np.int32)))
 
     def after(self, change: HistoryChange) -> Self:
+        return self._without_lost(change)._with_gained(change)  # noqa: SLF001
+
+    def _without_lost(self, change: HistoryChange) -> Self:
+        """Take rows out of the samples of items that they have lost. Later users fill the gaps."""
+        lost = change.lost
+        if not len(lost.items):
+            return self
+        items, places = np.unique(lost.items, return_inverse=True)
+        held = Sequences.from_table(self.samples[items])
+        kept = held.keep(~np.isin(held.keys(), pair_keys(places, change.users[lost.rows()])))
+        samples = np.full((len(items), SAMPLED_USERS), -1, np.int32)
+        samples[kept.rows(), kept.ages()] = kept.items
+        return replace(
+            self,
+            samples=self.samples.with_rows(items, samples),
+            sizes=self.sizes.with_rows(change.users, change.new.pairs.lengths),
+            pairs=self.pairs - len(lost.items),
+        )
+
+    def _with_gained(self, change: HistoryChange) -> Self:
         gained = change.gained
         if not len(gained.items):
             return self

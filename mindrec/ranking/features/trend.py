@@ -18,6 +18,8 @@ from mindrec.ranking.tables import RowTable
 # of those at 4.5 days. For an item with steady demand the share is 1 in 36.
 RISING_USERS = 3
 RISING_SHARE = 0.25
+# In users' lists, visitors on their first visit can at most multiply an item's count by this.
+FIRST_VISIT_FACTOR = 4
 _HOURS = 2
 _DAYS = 4
 
@@ -46,18 +48,33 @@ class Trend(Feature):
 
     users: DecayedCounts
     is_learned: RowTable
+    with_first_visits: DecayedCounts | None = None
 
     @classmethod
     def empty(cls, basis: Basis) -> Self:
-        return cls(DecayedCounts.empty(basis.half_lives, basis.now), basis.is_learned)
+        users = DecayedCounts.empty(basis.half_lives, basis.now)
+        departed = basis.departed
+        if len(departed.items):
+            stored = users.stored.with_rows(departed.items, departed.counts)
+            users = replace(users, stored=stored, reference=min(departed.until.item(), users.now))
+        return cls(users, basis.is_learned)
 
     def after(self, change: HistoryChange) -> Self:
         return replace(self, users=self.users.after(change.by_user, change.now))
 
+    def bounded(self, everyone: Self) -> Self:
+        return replace(self, with_first_visits=everyone.users)
+
     @cached_on_argument
     def counts(self, items: Items) -> np.ndarray:
         """Return each item's users, as `[half-lives, items]`."""
-        return self.users.at(items.codes).T.astype(np.float32, order="C")
+        return self._counts_of(items.codes).T.astype(np.float32, order="C")
+
+    def _counts_of(self, items: np.ndarray) -> np.ndarray:
+        counts = self.users.at(items)
+        if self.with_first_visits is None:
+            return counts
+        return np.minimum(self.with_first_visits.at(items), FIRST_VISIT_FACTOR * counts)
 
     def all_users(self, items: Items) -> np.ndarray:
         """Return how many users each item has ever had."""
@@ -77,11 +94,11 @@ class Trend(Feature):
             has_helped = (listed.terms[self.term] > 0) | listed.is_guest
             yield from popular_lately(listed.interactions, items, has_helped)
             return
-        in_hours, in_days = self.users.at(items).T[[_HOURS, _DAYS]]
+        in_hours, in_days = self._counts_of(items).T[[_HOURS, _DAYS]]
         is_rising = in_hours >= np.maximum(RISING_USERS, RISING_SHARE * in_days)
         for place in np.flatnonzero(is_rising).tolist():
             yield place, "rising now"
-        others = self.users.at(listed.hot)[:, _DAYS]
+        others = self._counts_of(listed.hot)[:, _DAYS]
         least = np.quantile(np.append(others[others >= 1], 2), 1 - POPULAR_SHARE)
         period = "lately" if listed.interactions.clock.day is None else "this week"
         for place in np.flatnonzero(in_days >= max(least, 2)).tolist():

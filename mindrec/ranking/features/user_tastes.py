@@ -8,12 +8,13 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from mindrec.data.sequences import LEARNED
+from mindrec.data.sequences import LEARNED, Sequences, offsets_of
 from mindrec.ranking.changes import HistoryChange
 from mindrec.ranking.columns import Columns
 from mindrec.ranking.features.base import SHRINKAGE, Basis, Feature
 from mindrec.ranking.features.interest import Interest
 from mindrec.ranking.features.trend import Trend
+from mindrec.ranking.pairs import DistinctItems
 from mindrec.ranking.signals import Items, Pairs, Users, cached_on_argument
 from mindrec.ranking.tables import RowTable
 from mindrec.ranking.tastes import taste_changes, tastes_of
@@ -40,14 +41,19 @@ class UserTastes(Feature):
         return cls(basis, RowTable.of(basis.vectors[:0]))
 
     def after(self, change: HistoryChange) -> Self:
+        sums = self.sums
         gained = change.gained
-        if not len(gained.items):
-            return self
-        items, places = change.gained_items
-        ones = np.ones(len(places), np.float32)
-        has_user = sparse.csc_array((ones, places, gained.offsets), (len(items), len(gained)))
-        sums = self.sums[items] + has_user @ self._learned_tastes(change)
-        return replace(self, sums=self.sums.with_rows(items, sums))
+        # A login can bring a user learned events, which changes their taste for all their items.
+        is_redone = _learned_events(change.before) != _learned_events(change.after)
+        is_redone &= change.before.lengths > 0
+        if is_redone.any():
+            undone = change.old.pairs.keep(is_redone[change.old.pairs.rows()])
+            sums = _with_tastes(sums, undone, -self._learned_tastes(change.before, change.old))
+            own = change.new.pairs
+            gained = own.keep(is_redone[own.rows()] | np.isin(own.keys(), gained.keys()))
+        if len(gained.items):
+            sums = _with_tastes(sums, gained, self._learned_tastes(change.after, change.new))
+        return self if sums is self.sums else replace(self, sums=sums)
 
     def means(self, items: Items) -> np.ndarray:
         """Return the mean taste of each item's users, `[items, dim]`."""
@@ -73,11 +79,11 @@ class UserTastes(Feature):
     def _sizes(self, items: Items) -> np.ndarray:
         return items.signals[Trend].all_users(items) + SHRINKAGE
 
-    def _learned_tastes(self, change: HistoryChange) -> np.ndarray:
+    def _learned_tastes(self, events: Sequences, distinct: DistinctItems) -> np.ndarray:
         """Return the unit vector from the centre towards each user's learned items, or zeros."""
         vectors = self.basis.vectors
-        own = change.new.pairs
-        was_learned = change.new.sums(change.after.marked(LEARNED)) > 0
+        own = distinct.pairs
+        was_learned = distinct.sums(events.marked(LEARNED)) > 0
         weights = (was_learned & self.basis.is_learned[own.items]).astype(np.float32)
         items = np.minimum(own.items, len(vectors) - 1)
         matrix = sparse.csr_array((weights, items, own.offsets), (len(own), len(vectors)))
@@ -107,3 +113,15 @@ class UserTastes(Feature):
     @cached_on_argument
     def _tastes(self, users: Users) -> Tensor:
         return tastes_of(users, self._own_vectors(users))
+
+
+def _learned_events(events: Sequences) -> np.ndarray:
+    return np.diff(offsets_of(events.marked(LEARNED))[events.offsets])
+
+
+def _with_tastes(sums: RowTable, pairs: Sequences, tastes: np.ndarray) -> RowTable:
+    """Add each user's taste to the sums of the items in their row of `pairs`."""
+    items, places = np.unique(pairs.items, return_inverse=True)
+    ones = np.ones(len(places), np.float32)
+    has_user = sparse.csc_array((ones, places, pairs.offsets), (len(items), len(pairs)))
+    return sums.with_rows(items, sums[items] + has_user @ tastes)
