@@ -11,28 +11,44 @@ PAUSES_PER_DAY = 48  # a pause of half an hour ends a visit
 
 
 class Visits(NamedTuple):
-    """Some visits.
+    """Some visits, each cut at its start or before one of its clicks.
 
     Attributes:
         users: Each visit's user code.
-        starts: The time of its first event.
-        targets: A row for each visit, with the distinct items that were taken in it.
+        starts: The time of its first event after the cut.
+        targets: A row for each visit, with the distinct items to predict.
+        clicks: A row for each visit, with its events before the cut.
     """
 
     users: np.ndarray
     starts: np.ndarray
     targets: Sequences
+    clicks: Sequences
 
     def sample(self, limit: int, seed: int) -> "Visits":
         """Return up to `limit` random ones, in the order in which they began."""
         chosen = np.random.default_rng(seed).permutation(len(self.users))[:limit]
         chosen = chosen[np.lexsort((chosen, self.starts[chosen]))]
-        return Visits(self.users[chosen], self.starts[chosen], self.targets.take(chosen))
+        targets = self.targets.take(chosen)
+        return Visits(self.users[chosen], self.starts[chosen], targets, self.clicks.take(chosen))
+
+    def distinct_count(self) -> int:
+        """Return the number of visits, of which each may be cut at several clicks."""
+        began = self.starts.copy()
+        has_clicks = self.clicks.lengths > 0
+        began[has_clicks] = np.asarray(self.clicks.times)[self.clicks.offsets[:-1][has_clicks]]
+        return len(set(zip(self.users.tolist(), began.tolist(), strict=True)))
 
 
 def visit_pause(day: float) -> float:
     """Return the shortest pause that ends a visit, given a model's length of a day."""
     return day / PAUSES_PER_DAY
+
+
+def begins_visit(log: Interactions, day: float) -> np.ndarray:
+    """Return which of the log's events are the first of a visit."""
+    pauses = np.diff(np.asarray(log.histories.times, np.float64), prepend=0)
+    return (np.diff(log.histories.rows(), prepend=-1) > 0) | (pauses >= visit_pause(day))
 
 
 def find_visits(
@@ -53,10 +69,9 @@ def find_visits(
     times = np.asarray(histories.times)
     users = histories.rows()
     is_first = np.diff(users, prepend=-1) > 0
-    pauses = np.diff(times.astype(np.float64), prepend=0)
-    begins_visit = is_first | (pauses >= visit_pause(day))
-    visit_of_event = begins_visit.cumsum() - 1
-    first_events = np.flatnonzero(begins_visit)
+    begins = begins_visit(log, day)
+    visit_of_event = begins.cumsum() - 1
+    first_events = np.flatnonzero(begins)
 
     is_eligible = (times[first_events] > after) & ~is_first[first_events]
     is_target = is_target & is_eligible[visit_of_event] & ~histories.marked(UNTIMED)
@@ -65,7 +80,9 @@ def find_visits(
         is_target &= first_of_pair[pair] >= first_events[visit_of_event]
     visits, sizes = np.unique(visit_of_event[is_target], return_counts=True)
     targets = Sequences.from_lengths(histories.items[is_target], sizes).distinct()
-    return Visits(users[first_events[visits]], times[first_events[visits]], targets)
+    places = first_events[visits]
+    no_clicks = histories.take(users[places], last=0)
+    return Visits(users[places], times[places], targets, no_clicks)
 
 
 def has_kind(log: Interactions, kinds: np.ndarray) -> np.ndarray:

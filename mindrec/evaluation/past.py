@@ -1,13 +1,18 @@
 """What a model knew at an earlier time, so that it can be tested on what came after."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 from mindrec.data.clock import LONG_AGO
 from mindrec.data.interactions import Interactions
+from mindrec.data.links import NOBODY
 from mindrec.data.sequences import LEARNED
+from mindrec.engine import Engine
 from mindrec.models.base import Model
 from mindrec.models.recommender import Recommender
+from mindrec.ranking.listing import Ranker
 
 
 def newest_trained(model: Model) -> float:
@@ -24,6 +29,16 @@ def just_before(times: np.ndarray) -> float:
     """Return the latest moment that is earlier than all of these times."""
     first = times.min().item()
     return first - 1 if isinstance(first, int) else float(np.nextafter(first, -np.inf))
+
+
+def without_later_links(ranker: Ranker, time: float) -> Ranker:
+    """Drop the logins after `time`, which would claim a visitor's events before they happened."""
+    links = ranker.interactions.links
+    if links is None or not isinstance(ranker, Engine):
+        return ranker
+    # The links of forgotten users keep their events out.
+    links = links.keep((np.asarray(links.times) <= time) | (links.items == NOBODY))
+    return replace(ranker, interactions=replace(ranker.interactions, links=links))
 
 
 def events_until(interactions: Interactions, time: float) -> pd.DataFrame:

@@ -10,7 +10,8 @@ import numpy as np
 
 from mindrec.data.batch import NO_EVENTS, Batch, Events, Labels
 from mindrec.data.interactions import Interactions
-from mindrec.data.sequences import CLICKED, Sequences
+from mindrec.data.sequences import CLICKED, UNTIMED, Sequences
+from mindrec.data.visits import Visits
 from mindrec.state import StateT, apply
 
 
@@ -52,6 +53,23 @@ class Timeline(NamedTuple):
 NOTHING = Timeline(NO_EVENTS, np.zeros(0))
 
 
+class RowsAtCut(NamedTuple):
+    """The rows of a timeline at which a visit is cut.
+
+    Attributes:
+        tied: Those before the cut that have its very time, as in a basket. `walk` has not heard
+            them yet.
+        page: The last before the cut, or else the visit's first. A list is asked for on its page.
+    """
+
+    tied: np.ndarray
+    page: int
+
+    def told(self, state: StateT, events: Timeline) -> StateT:
+        """Return a state of the walk with the `tied` rows too."""
+        return apply(state, Batch(events.rows.take(self.tied))) if len(self.tied) else state
+
+
 def walk(
     state: StateT, moments: np.ndarray, events: Timeline, impressions: Timeline = NOTHING
 ) -> Iterator[StateT]:
@@ -62,6 +80,29 @@ def walk(
     for heard, shown in zip(events.steps(moments), impressions.steps(moments), strict=True):
         state = apply(state, Batch(heard, shown))
         yield state
+
+
+def rows_at_cuts(events: Timeline, owners: np.ndarray, visits: Visits) -> list[RowsAtCut]:
+    """Find each visit's cut among a timeline's rows.
+
+    Args:
+        events: The timeline.
+        owners: The code of each row's user, or -1 for a row that is part of no history.
+        visits: Visits that began within the timeline.
+    """
+    rows = np.flatnonzero(owners >= 0)
+    by_owner = Sequences.from_pairs(owners[rows], rows, visits.users.max(initial=0) + 1)
+    clicks = visits.clicks
+    is_tied = (clicks.times == visits.starts[clicks.rows()]) & ~clicks.marked(UNTIMED)
+    ties = clicks.keep(is_tied).lengths
+    found = []
+    for row, user in enumerate(visits.users):
+        own = by_owner[user]
+        first = np.searchsorted(events.times[own], visits.starts[row])
+        end = first + ties[row]
+        page = end - 1 if clicks.lengths[row] else end
+        found.append(RowsAtCut(own[first:end], int(own.take(page, mode="clip"))))
+    return found
 
 
 def _read_back(log: Interactions, table: Sequences, after: float, *, has_clicks: bool) -> Timeline:
