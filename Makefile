@@ -13,8 +13,9 @@ endif
 
 .PHONY: train mnist test lint install gpu-check
 
+# One click of each of its 943 users is too little evidence to tell good models apart.
 train: $(READY)
-	$(BIN)/python -m mindrec.train --data movielens
+	$(BIN)/python -m mindrec.train --data movielens --test-clicks 5
 
 mnist: $(READY)
 	$(BIN)/python -m capsnet_core.mnist

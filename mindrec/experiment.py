@@ -22,6 +22,7 @@ from mindrec.data.events import (
     with_linked_users,
 )
 from mindrec.data.interactions import Interactions
+from mindrec.data.next_clicks import ReplayKind
 from mindrec.data.splits import MAX_FOLDS, Kinds, Moment, kind_of_split
 from mindrec.data.visitors import are_tokens
 from mindrec.errors import ConfigError, ModelError, TrainingError
@@ -29,7 +30,8 @@ from mindrec.evaluation.assessment import (
     Assessment,
     Cut,
     Protocol,
-    require_free_names,
+    headline,
+    require_comparable,
     verdict,
     verdict_json,
 )
@@ -68,6 +70,7 @@ class Experiment:
             question that was scored, and `call` is the call that returns those lists.
         assessments: For mindrec's own modules: each cut's results, oldest first.
         live: For mindrec's own modules: the replay's results, which `summary["replay"]` has too.
+        headline: The verdict in a few plain lines, as `mindrec train` prints them.
     """
 
     model: Recommender
@@ -76,6 +79,7 @@ class Experiment:
     summary: dict[str, Any] = field(default_factory=dict, repr=False)
     assessments: list[Assessment] = field(default_factory=list, repr=False)
     live: LiveAssessment | None = field(default=None, repr=False)
+    headline: list[str] = field(default_factory=list, repr=False)
 
 
 def run_experiment(
@@ -94,8 +98,11 @@ def run_experiment(
     k: int | Iterable[int] = (10, 50),
     exclude_seen: bool = True,
     test_users: int = 50_000,
+    test_clicks: int = 1,
     lists: Mapping[str, pd.DataFrame] | None = None,
     replay: bool | None = None,
+    replay_by: str = "visit",
+    as_guest: bool = False,
     refit: bool = False,
     resume: bool = False,
     store: str | None = None,
@@ -128,10 +135,14 @@ def run_experiment(
         k: The list length to score, or several.
         exclude_seen: Take the items of a user's history out of both the list and the targets.
         test_users: Score a sample of at most this many users.
+        test_clicks: Where `by` is "last", hold out this many last clicks of each user, and predict
+            each from all before it. That narrows the intervals where users are few.
         lists: Frames of finished lists, by name, to score on the newest cut too.
         replay: Also score live lists, by replaying the newest period. Unless the split is by
             time, that takes one more training. By default it is done where items go stale fast:
             where a fifth of the newest targets or more are under a day old.
+        replay_by: The `by` of `replay`. "click" implies `replay=True`.
+        as_guest: As for `replay`.
         refit: Keep a model that has the scored one's settings, trained again on all events.
         resume: Continue from the checkpoints in `out`.
         store: The URL of the store of `out`, as for `Recommender.save`.
@@ -166,19 +177,24 @@ def run_experiment(
         data = drop_erased(folder, data, store)
         if impressions is not None and len(impressions):
             impressions = drop_erased(folder, Dataset(impressions), store).events
-    events = with_linked_users(as_events(data.events))
-    data = data._replace(events=events.reset_index(drop=True))
+    # A replay needs the events as they arrived, when nobody knew who would log in.
+    arrived = as_events(data.events)
+    data = data._replace(events=with_linked_users(arrived).reset_index(drop=True))
     kinds = kinds_of(data.events)[1]
     require_number("folds", folds, 1, MAX_FOLDS, whole=True)
-    require_free_names(lists)
+    replay_kind = ReplayKind(replay_by, as_guest)
+    if replay_kind.is_by_click:
+        if replay is False:
+            raise ConfigError("replay_by asks for a replay, which replay=False turns off")
+        replay = True
     if resume and out is None:
         raise ConfigError("resume needs out, the folder that has the checkpoint")
     if out is None and (store is not None or not keep_facts or keep_versions is not None):
         raise ConfigError("store, keep_facts and keep_versions need out, the folder to save in")
     if keep_versions is not None:
         require_number("keep_versions", keep_versions, 1, MAX_KEPT_VERSIONS, whole=True)
-    if by is None and (at is not None or folds > 1 or lists or replay):
-        raise ConfigError("at, folds, lists and replay need a split to score on")
+    if by is None and (at is not None or folds > 1 or test_clicks != 1 or lists or replay):
+        raise ConfigError("at, folds, test_clicks, lists and replay need a split to score on")
     protocol = Protocol(
         by=kind_of_split("last" if by is None else by, at, folds),
         fraction=fraction,
@@ -189,7 +205,9 @@ def run_experiment(
         depths=checked_depths(k),
         exclude_seen=exclude_seen,
         test_users=test_users,
+        test_clicks=test_clicks,
     )
+    require_comparable(lists, protocol)
     cuts = [] if by is None else protocol.cuts(data.events, folds)
     # Encoding refuses lists with the wrong ids, before time is spent on training.
     for frame in lists.values():
@@ -209,7 +227,7 @@ def run_experiment(
     if replay:
         replay_cut = cuts[-1]
         if protocol.by != "time":
-            (replay_cut,) = replace(protocol, by="time").cuts(data.events)
+            (replay_cut,) = replace(protocol, by="time", test_clicks=1).cuts(data.events)
 
     run = _Run(
         data,
@@ -233,7 +251,7 @@ def run_experiment(
             assessments.append(Assessment.of(model, cuts[-1], protocol, lists))
         live = None
         if replayed is not None:
-            live = LiveAssessment.of(replayed, data.events, impressions, protocol)
+            live = LiveAssessment.of(replayed, arrived, impressions, protocol, replay_kind)
         if final is model:
             run.remember_held_out(model)
         experiment = _summarized(final, model, data, assessments, live)
@@ -318,6 +336,7 @@ class _Run:
                 model,
                 name or folder.resolve().name,
                 experiment.summary["data"],
+                experiment.headline,
                 experiment.verdict,
                 experiment.assessments,
                 experiment.live,
@@ -435,6 +454,7 @@ def _summarized(
         return Experiment(final, summary=summary)
     newest = assessments[-1]
     summary |= newest.to_json()
+    lines = newest.headline()
     if live is not None:
         summary["replay"] = live.to_json()
     if len(assessments) > 1:
@@ -442,9 +462,9 @@ def _summarized(
         summary["folds"] = [each.to_json() for each in assessments]
         summary["pooled"] = verdict_json(pooled)
         summary["verdict"] = f"Over {len(assessments)} cuts, {verdict(pooled)}"
-    return Experiment(
-        final, newest.comparison.frame(), summary["verdict"], summary, assessments, live
-    )
+        lines = headline(pooled, f"the events of the newest {len(assessments)} periods")
+    frame = newest.comparison.frame()
+    return Experiment(final, frame, summary["verdict"], summary, assessments, live, lines)
 
 
 def _is_fitted(model: Recommender) -> bool:

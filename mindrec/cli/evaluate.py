@@ -1,4 +1,4 @@
-"""The command `mindrec evaluate`, and the flags and printing of a test, which `train` shares."""
+"""The command `mindrec evaluate`, and the flags of a test, which `train` shares."""
 
 import argparse
 import json
@@ -11,9 +11,10 @@ from mindrec.cli.arguments import add_model_arguments, comma_list, load_model
 from mindrec.cli.data import add_data_arguments, describe_data, load_log
 from mindrec.cli.printing import print_lines, print_table
 from mindrec.data.events import chosen_kinds, kinds_of
+from mindrec.data.next_clicks import REPLAYS, ReplayKind
 from mindrec.data.splits import SPLITS, kind_of_split, split
 from mindrec.errors import ConfigError, DataError, quote_values
-from mindrec.evaluation.assessment import Assessment, Protocol
+from mindrec.evaluation.assessment import MAX_TEST_CLICKS, Assessment, Protocol
 from mindrec.evaluation.live_assessment import LiveAssessment
 from mindrec.evaluation.past import newest_trained
 from mindrec.evaluation.replay import VISITS
@@ -48,14 +49,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--replay",
         action="store_true",
         help="score live lists: walk through the events that followed the model's training, and "
-        "ask for a list at the start of each visit",
+        "ask for a list before each visit or click",
     )
     add(
         "--visits",
         type=between(1, 10**12),
         default=VISITS,
         metavar="N",
-        help=f"a replay scores at most so many visits (default: {VISITS:,})",
+        help=f"a replay scores at most so many visits or clicks (default: {VISITS:,})",
     )
     add("--seed", type=int, help="chooses the users or visits (default: the model's seed)")
     add(
@@ -70,9 +71,14 @@ def run(args: argparse.Namespace) -> None:
     """Score a saved model beside the baselines, on a split of its log or on a later file."""
     if args.items is None and args.items_id_col is not None:
         raise ConfigError("--items-id-col describes the file given as --items")
-    if args.replay and (args.lists or args.items or args.split not in (None, "time")):
-        raise ConfigError("--replay goes by time, and takes no --lists, --items or other --split")
-    if args.impressions and not args.replay:
+    replay_kind = ReplayKind(args.replay_by, args.as_guest)
+    is_replay = args.replay or replay_kind.is_by_click
+    has_other_split = args.split not in (None, "time") or args.test_clicks > 1
+    if is_replay and (args.lists or args.items or has_other_split):
+        raise ConfigError(
+            "--replay goes by time, and takes no --lists, --items, --test-clicks or other --split"
+        )
+    if args.impressions and not is_replay:
         raise ConfigError("only a replay hears impressions: add --replay")
     model = load_model(args)
     lists = load_lists(args.lists)
@@ -92,14 +98,15 @@ def run(args: argparse.Namespace) -> None:
         depths=checked_depths(args.k),
         exclude_seen=not args.repeats,
         test_users=args.test_users,
+        test_clicks=args.test_clicks,
     )
     result: Assessment | LiveAssessment
-    if args.replay:
+    if is_replay:
         if args.at is not None:
             earlier, _ = split(events, at=args.at)
             model.remember(earlier)
             events = events.drop(earlier.index)
-        result = LiveAssessment.of(model, events, impressions, protocol, args.visits)
+        result = LiveAssessment.of(model, events, impressions, protocol, replay_kind, args.visits)
     else:
         labels = data.items
         if args.items is not None:
@@ -114,9 +121,9 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({"data": summary, **result.to_json()}))
         return
     if isinstance(result, LiveAssessment):
-        print_replay(result)
+        _print_replay(result)
     else:
-        print_results(result.verdict, [result])
+        _print_assessment(result)
     print_lines(["", *describe_data(summary)])
 
 
@@ -172,6 +179,25 @@ def add_test_arguments(
         help="score at most so many users (default: 50,000)",
     )
     add(
+        "--test-clicks",
+        type=between(1, MAX_TEST_CLICKS),
+        default=1,
+        metavar="N",
+        help="hold out each user's last N clicks, and predict each from all before it (default: 1)",
+    )
+    add(
+        "--replay-by",
+        choices=REPLAYS,
+        default="visit",
+        help="what a replay predicts: each visit at its start (the default), or the next click "
+        "within a visit, which implies --replay",
+    )
+    add(
+        "--as-guest",
+        action="store_true",
+        help="in a replay by click, ask with only the visit's clicks so far, as a history",
+    )
+    add(
         "--lists",
         action="append",
         default=[],
@@ -182,26 +208,20 @@ def add_test_arguments(
     return group
 
 
-def print_results(verdict: str, assessments: list[Assessment]) -> None:
-    """Print the verdicts, and the table of the newest cut."""
-    newest = assessments[-1]
-    print_lines([verdict, *newest.against_lists()])
-    heading = newest.heading()
-    if len(assessments) > 1:
-        print_lines(f"  cut {number}: {each.verdict}" for number, each in enumerate(assessments, 1))
-        heading = f"the newest cut, {heading}"
-    print_lines(["", heading])
-    print_table(newest.table().reset_index(names=""))
+def _print_assessment(result: Assessment) -> None:
+    """Print a split's verdict and table."""
+    print_lines([result.verdict, *result.against_lists(), "", result.heading()])
+    print_table(result.table().reset_index(names=""))
     diagnostics = [
-        f"{name} {value:.2f}" for name, value in newest.diagnostics.items() if name != "separation"
+        f"{name} {value:.2f}" for name, value in result.diagnostics.items() if name != "separation"
     ]
     print_lines([", ".join(diagnostics)])
-    if newest.separation:
-        print_lines([newest.separation.describe()])
-    print_lines([*newest.notes(), f"the lists that were scored: {newest.call()}"])
+    if result.separation:
+        print_lines([result.separation.describe()])
+    print_lines([*result.notes(), f"the lists that were scored: {result.call()}"])
 
 
-def print_replay(result: LiveAssessment) -> None:
+def _print_replay(result: LiveAssessment) -> None:
     """Print a replay's verdict and table."""
     print_lines([result.verdict, "", result.heading()])
     print_table(result.table().reset_index(names=""))

@@ -19,7 +19,7 @@ ESSENTIALS = {
         ("--data demo", "--data orders.csv --items catalogue.csv --split time --out runs/shop"),
     ),
     "evaluate": Essentials(
-        "--model --data --split --at -k --repeats --lists --replay --json",
+        "--model --data --split --at -k --repeats --lists --replay --replay-by --json",
         ("--model runs/shop --data next-week.csv",),
     ),
     "recommend": Essentials(

@@ -15,14 +15,14 @@ from mindrec.cli.arguments import (
     comma_list,
 )
 from mindrec.cli.data import add_data_arguments, add_features, describe_data, load_log
-from mindrec.cli.evaluate import add_test_arguments, load_lists, print_replay, print_results
+from mindrec.cli.evaluate import add_test_arguments, load_lists
 from mindrec.cli.printing import print_lines, print_shelves
 from mindrec.config import PRESETS, Config
 from mindrec.data.clock import TIME_UNITS
 from mindrec.data.splits import MAX_FOLDS, SPLITS
 from mindrec.evaluation.assessment import scored_options
 from mindrec.evaluation.examples import example_users, top_with_reasons
-from mindrec.experiment import run_experiment, summarize_events
+from mindrec.experiment import Experiment, run_experiment, summarize_events
 from mindrec.kinds import Choice, Number, Switch
 from mindrec.models.recommender import Recommender
 from mindrec.storage.folder import REPORT, model_folder
@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     evaluation.add_argument(
         "--replay",
         action=argparse.BooleanOptionalAction,
-        help="also score live lists, visit by visit, which takes one more training unless the "
+        help="also score live lists by a replay, which takes one more training unless the "
         "split is by time (default: where items go stale fast)",
     )
     _add_model_arguments(parser)
@@ -159,8 +159,11 @@ def run(args: argparse.Namespace) -> None:
         k=args.k,
         exclude_seen=not args.repeats,
         test_users=args.test_users,
+        test_clicks=args.test_clicks,
         lists=lists,
         replay=args.replay,
+        replay_by=args.replay_by,
+        as_guest=args.as_guest,
         refit=args.refit,
         resume=args.resume,
         store=args.store,
@@ -174,15 +177,10 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({**experiment.summary, "model": str(out)}))
         return
     options = {"exclude_seen": not args.repeats} | scored_options(experiment.assessments)
-    # A replay is only run where live lists are what matters, so it leads.
     if experiment.live is not None:
-        print_lines([""])
-        print_replay(experiment.live)
         options["when"] = experiment.live.comparison.when
-    if experiment.assessments:
-        print_lines([""])
-        print_results(experiment.verdict, experiment.assessments)
     _print_example(experiment.model, options)
+    _print_headlines(experiment)
     saved = experiment.summary["saved"]
     print_lines(["", f"saved as version {saved['version']}"])
     if saved["kept_items"] or saved["kept_events"]:
@@ -192,7 +190,17 @@ def run(args: argparse.Namespace) -> None:
                 f"{saved['kept_events']:,} live events; --start-afresh drops them"
             ]
         )
-    print_lines([f"model: {out}", f"report: {out / REPORT}"])
+    print_lines([f"model: {out}", f"report, with all the figures: {out / REPORT}"])
+
+
+def _print_headlines(experiment: Experiment) -> None:
+    """Print how the model did, in a few lines. The report has the tables."""
+    # A replay is only run where live lists are what matters, so it leads.
+    if experiment.live is not None:
+        print_lines(["", *experiment.live.headline(), *experiment.live.advice()])
+    if experiment.assessments:
+        newest = experiment.assessments[-1]
+        print_lines(["", *experiment.headline, *newest.against_lists(), *newest.advice()])
 
 
 def _print_example(model: Recommender, options: dict[str, Any]) -> None:

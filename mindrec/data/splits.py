@@ -79,9 +79,7 @@ class Holdout:
             return self
         codes = np.random.default_rng(seed).choice(len(everyone), users, replace=False)
         chosen = Vocabulary(everyone.ids[codes])
-        history = self.history[chosen.codes(self.history["user_id"]) >= 0]
-        targets = self.targets[chosen.codes(self.targets["user_id"]) >= 0]
-        return Holdout(history, targets)
+        return Holdout(of_users(self.history, chosen), of_users(self.targets, chosen))
 
 
 def split(
@@ -259,6 +257,11 @@ def of_kinds(events: pd.DataFrame, kinds: tuple[str, ...]) -> np.ndarray:
         return np.ones(len(events), bool)
     places, names = kinds_of(events)
     return np.isin(places, [place for place, name in enumerate(names) if name in kinds])
+
+
+def of_users(events: pd.DataFrame, users: Vocabulary) -> pd.DataFrame:
+    """Keeps only the events of these users."""
+    return events[users.codes(events["user_id"]) >= 0]
 
 
 def without_kinds(events: pd.DataFrame, kinds: tuple[str, ...]) -> pd.DataFrame:

@@ -15,9 +15,11 @@ from mindrec.data.interactions import Interactions
 from mindrec.data.splits import (
     Holdout,
     Moment,
+    of_users,
     rolling_splits,
     share_in_last_basket,
     split,
+    split_checked,
     without_kinds,
 )
 from mindrec.errors import ConfigError, DataError
@@ -25,6 +27,7 @@ from mindrec.evaluation.comparison import METRICS, Comparison
 from mindrec.evaluation.past import events_until, just_before
 from mindrec.evaluation.scoring import encode_holdout
 from mindrec.evaluation.separation import Separation, separation
+from mindrec.limits import require_number
 from mindrec.models.baselines import tuned_baselines
 from mindrec.models.recommender import Recommender
 from mindrec.ranking.whens import LATER
@@ -46,6 +49,12 @@ LABELS = {MODEL: "mindrec", **BASELINES}
 # From these shares on, the results advise a different test.
 MANY_REPEATS = 0.2
 MANY_BASKETS = 0.3
+MAX_TEST_CLICKS = 100
+_HELD_OUT = {
+    "last": "each user's last click",
+    "time": "the newest events",
+    "user": "the last clicks of users who were left out of training",
+}
 _NOTES = {
     "users_without_history": "users have no clicks before the cut, and are not scored",
     "users_with_only_repeats": "users only repeat earlier items, and are not scored",
@@ -57,12 +66,14 @@ _NOTES = {
 class Cut(NamedTuple):
     """One division of a log into training events and a holdout.
 
-    `fraction` is the share of `train` to hold out again, to tune the baselines on.
+    `fraction` is the share of `train` to hold out again, to tune the baselines on. Where several
+    last clicks are held out, `test` has the very last, and `earlier` a holdout for each before it.
     """
 
     train: pd.DataFrame
     test: Holdout
     fraction: float
+    earlier: tuple[Holdout, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +89,12 @@ class Protocol:
     depths: list[int]
     exclude_seen: bool
     test_users: int
+    test_clicks: int = 1
+
+    def __post_init__(self) -> None:
+        require_number("test_clicks", self.test_clicks, 1, MAX_TEST_CLICKS, whole=True)
+        if self.test_clicks > 1 and self.by != "last":
+            raise ConfigError("test_clicks counts each user's last clicks: split by last")
 
     def cuts(self, events: pd.DataFrame, folds: int = 1) -> list[Cut]:
         """Split the log, and return the cuts, oldest first."""
@@ -101,10 +118,27 @@ class Protocol:
         ]
         if cuts[-1].test is not newest_test:
             log.info("scoring a sample of %d users; --test-users changes that", self.test_users)
+        for _ in range(self.test_clicks - 1):
+            cuts[-1] = self._with_earlier_click(cuts[-1])
         # Encoding refuses a holdout that can't be scored, before time is spent on training.
         for cut in cuts:
-            encode_holdout(Interactions(), cut.test, self.exclude_seen)
+            for test in (cut.test, *cut.earlier):
+                encode_holdout(Interactions(), test, self.exclude_seen)
         return cuts
+
+    def _with_earlier_click(self, cut: Cut) -> Cut:
+        """Hold out the last click that each user has left to train on, and score the same users."""
+        kinds = self.target_events, self.negative_events
+        users = cut.test.users()
+        try:
+            train, test = split_checked(cut.train, "last", self.fraction, self.seed, None, *kinds)
+            test = Holdout(of_users(test.history, users), of_users(test.targets, users))
+        except (ConfigError, DataError) as error:
+            raise DataError(
+                f"the histories are too short to hold out {self.test_clicks} clicks of each: "
+                "lower test_clicks"
+            ) from error
+        return cut._replace(train=train, earlier=(*cut.earlier, test))
 
     def cut_before(self, events: pd.DataFrame, model: Recommender) -> Cut:
         """Hold out all of `events`, and take what the model held before them as the history."""
@@ -112,7 +146,7 @@ class Protocol:
         times = np.asarray(interactions.clock.read(events))
         train = events_until(interactions, just_before(times))
         users = Vocabulary(events["user_id"].unique())
-        history = train[users.codes(train["user_id"]) >= 0]
+        history = of_users(train, users)
         if history.empty:
             raise DataError("none of the file's users has an earlier event in the model")
         targets = without_kinds(events, self.negative_events)
@@ -150,6 +184,19 @@ class Results(ABC):
     def notes(self) -> list[str]:
         """List what a reader of the table should know."""
 
+    @abstractmethod
+    def advice(self) -> list[str]:
+        """List those of the notes that the reader should act on."""
+
+    @abstractmethod
+    def tested_on(self) -> str:
+        """Say in plain words what was held out."""
+
+    def headline(self) -> list[str]:
+        """Say in a few plain lines what was tested, and how the model did."""
+        counts = "{targets:,} targets of {users:,} users".format(**self.counts)
+        return headline(self.comparison, f"{self.tested_on()}: {counts}")
+
     def table(self) -> pd.DataFrame:
         """Return a row for each metric and a column for each model, as text with intervals."""
         return text_table(self.comparison, self.metrics)
@@ -175,11 +222,12 @@ class Results(ABC):
 
 @dataclass(frozen=True)
 class Assessment(Results):
-    """The results of one cut. `remarks` holds the baselines' limits, and advice on the test."""
+    """The results of one cut. `remarks` are on its limits, and `fairer_tests` name others."""
 
     cut: Cut
     separation: Separation | None
     remarks: list[str]
+    fairer_tests: list[str]
 
     @classmethod
     def of(
@@ -194,7 +242,7 @@ class Assessment(Results):
 
         `labels` are the items' labels for `separation`.
         """
-        require_free_names(lists)
+        require_comparable(lists, protocol)
         log.info("tuning and scoring the baselines")
         options: dict[str, Any] = {
             "exclude_seen": protocol.exclude_seen,
@@ -204,11 +252,12 @@ class Assessment(Results):
         baselines = tuned_baselines(
             clicks, protocol.by, fraction=cut.fraction, seed=protocol.seed, **options
         )
-        comparison = Comparison.run(
-            {MODEL: model, **baselines, **lists}, cut.test, k=protocol.depths, **options
+        models = {MODEL: model, **baselines, **lists}
+        tests = cut.test, *cut.earlier
+        comparison = Comparison.joined(
+            [Comparison.run(models, test, k=protocol.depths, **options) for test in tests]
         )
         remarks = [baseline.limitation for baseline in baselines.values() if baseline.limitation]
-        remarks += _advice(cut, protocol, comparison.counts)
         if comparison.when != LATER.name and model.engine.answers(LATER.name):
             remarks.append(
                 'recommend(users) answers when="later" by default, which was not scored here: '
@@ -221,7 +270,8 @@ class Assessment(Results):
             # Many logs have no labels at all, which is worth a remark only if some were given.
             if labels is not None:
                 remarks.append(str(error))
-        return cls(comparison, protocol, cut, separated, remarks)
+        fairer_tests = _fairer_tests(cut, protocol, comparison.counts)
+        return cls(comparison, protocol, cut, separated, remarks, fairer_tests)
 
     @property
     def verdict(self) -> str:
@@ -256,10 +306,23 @@ class Assessment(Results):
 
     def heading(self) -> str:
         targets = f"{'/'.join(self.protocol.target_events)} targets".strip()
+        clicks = self.protocol.test_clicks
+        split_by = self.protocol.by if clicks == 1 else f"last {clicks} clicks"
         return (
-            f"split by {self.protocol.by}: {self.counts['targets']:,} {targets} of "
+            f"split by {split_by}: {self.counts['targets']:,} {targets} of "
             f'{self.counts["users"]:,} users, asked "{self.comparison.when}", 95% intervals'
         )
+
+    def tested_on(self) -> str:
+        clicks = self.protocol.test_clicks
+        if clicks > 1:
+            return f"each user's last {clicks} clicks, one at a time"
+        return _HELD_OUT[self.protocol.by]
+
+    def advice(self) -> list[str]:
+        trained = self.counts["trained_targets"]
+        warnings = [f"{trained:,} {_NOTES['trained_targets']}"] if trained else []
+        return warnings + self.fairer_tests
 
     def notes(self) -> list[str]:
         texts = {**_NOTES, "repeat_targets": "targets repeat an earlier click"}
@@ -272,7 +335,7 @@ class Assessment(Results):
                 f"{self.new_items['targets']:,} targets had features but no clicks: "
                 f"on those, {metric} is {self.new_items[metric]:.4f}"
             )
-        return notes + self.remarks
+        return notes + self.fairer_tests + self.remarks
 
     def means(self) -> pd.DataFrame:
         """Return a row for each metric, and a column for each model."""
@@ -336,6 +399,27 @@ def verdict(comparison: Comparison) -> str:
     return comparison.sentence(LABELS[MODEL], best, f"the best baseline, {LABELS[best]}")
 
 
+def headline(comparison: Comparison, tested_on: str) -> list[str]:
+    """Say what `verdict` does in three lines, for a reader who doesn't know the metrics."""
+    best = best_baseline(comparison)
+    ours = LABELS[MODEL]
+    rival = LABELS[best]
+    gap, low, high = comparison.difference(best, comparison.headline_metric)
+    subject = f"{ours} loses: it" if high < 0 else ours
+    result = f"{subject} is {comparison.standing(best)} {rival}"
+    if not math.isnan(low):
+        is_clear = low > 0 or high < 0
+        result += f": {100 * gap:+.1f} points, with a 95% interval of "
+        result += f"{100 * low:+.1f} to {100 * high:+.1f}"
+        result += "" if is_clear else ", which chance could explain"
+    return [
+        f"Tested on {tested_on}.",
+        f"On average, {ours}'s top {comparison.headline_depth} held {comparison.mean(MODEL):.1%} "
+        f"of them. The best tuned baseline, {rival}, held {comparison.mean(best):.1%}.",
+        f"{result}.",
+    ]
+
+
 def verdict_json(comparison: Comparison) -> dict[str, Any]:
     """Return the verdict, and the paired difference from each rival, as JSON values."""
 
@@ -354,10 +438,12 @@ def verdict_json(comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def require_free_names(lists: Mapping[str, pd.DataFrame]) -> None:
-    """Refuse finished lists whose name would be mistaken for a model's."""
+def require_comparable(lists: Mapping[str, pd.DataFrame], protocol: Protocol) -> None:
+    """Refuse finished lists that don't suit the test, or that would be mistaken for a model."""
     if not isinstance(lists, Mapping) or not all(isinstance(name, str) for name in lists):
         raise ConfigError('lists must map names to frames, as in {"live": frame}')
+    if lists and protocol.test_clicks > 1:
+        raise ConfigError("finished lists can't follow a user's clicks: leave test_clicks at 1")
     for name in lists:
         if name in LABELS or name in LABELS.values():
             raise ConfigError(
@@ -365,7 +451,7 @@ def require_free_names(lists: Mapping[str, pd.DataFrame]) -> None:
             )
 
 
-def _advice(cut: Cut, protocol: Protocol, counts: dict[str, int]) -> list[str]:
+def _fairer_tests(cut: Cut, protocol: Protocol, counts: dict[str, int]) -> list[str]:
     """Name a fairer test where the log has many baskets or many repeats."""
     advice = []
     baskets = 0.0 if protocol.by == "time" else share_in_last_basket(cut.test)

@@ -14,6 +14,7 @@ from mindrec.evaluation.intervals import Estimate
 from mindrec.evaluation.scoring import (
     checked_depths,
     evaluate,
+    joined_scores,
     own_target_events,
     summarize,
     with_targets,
@@ -133,6 +134,18 @@ class Comparison:
                 scores[name] = rows.groupby("user_id").mean()
         return cls(scores, first.depths, first.headline_depth, first.when)
 
+    @classmethod
+    def joined(cls, comparisons: list["Comparison"]) -> "Comparison":
+        """Join the scores of several clicks of the same users, with a row for each click."""
+        first = comparisons[0]
+        if len(comparisons) == 1:
+            return first
+        scores = {
+            name: joined_scores([each.scores[name] for each in comparisons])
+            for name in first.scores
+        }
+        return cls(scores, first.depths, first.headline_depth, first.when)
+
     @property
     def first(self) -> str:
         """The name of the model being judged."""
@@ -172,16 +185,21 @@ class Comparison:
         estimate = Estimate.of_mean(gaps)
         return estimate.value, *estimate.interval()
 
+    def standing(self, rival: str) -> str:
+        """Return the words between the first model's name and a rival's, as "5.0% ahead of"."""
+        ours = self.mean(self.first)
+        theirs = self.mean(rival)
+        if math.isclose(ours, theirs):
+            return "level with"
+        side = "ahead of" if ours > theirs else "behind"
+        return f"{abs(ours - theirs) / theirs:.1%} {side}" if theirs else side
+
     def sentence(self, subject: str, rival: str, rival_label: str) -> str:
         """Say how the first model, which is called `subject`, stands against one rival."""
         ours = self.mean(self.first)
         theirs = self.mean(rival)
         gap, low, high = self.difference(rival, self.headline_metric)
-        standing = "ahead of" if gap > 0 else "behind"
-        if math.isclose(ours, theirs):
-            standing = "level with"
-        elif theirs:
-            standing = f"{abs(gap) / theirs:.1%} {standing}"
+        standing = self.standing(rival)
         figures = f"{self.headline_metric} {ours:.4f} against {theirs:.4f}"
         if self.when:
             figures += f' for when="{self.when}"'

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mindrec.data.interactions import ASSUMED_DAYS, Interactions
+from mindrec.data.next_clicks import ReplayKind
 from mindrec.data.visits import find_visits, has_kind
 from mindrec.evaluation.assessment import (
     LIVE_BASELINE,
@@ -34,6 +35,7 @@ MIN_DAYS = 3
 class LiveAssessment(Results):
     """The results of a replay. `replay` describes `under_a_day_old`."""
 
+    kind: ReplayKind
     under_a_day_old: float | None
     rival_settings: dict[str, Any]
 
@@ -44,6 +46,7 @@ class LiveAssessment(Results):
         events: pd.DataFrame,
         impressions: pd.DataFrame | None,
         protocol: Protocol,
+        kind: ReplayKind,
         visits: int = VISITS,
     ) -> "LiveAssessment":
         """Replay those of `events` that came after the model's training.
@@ -57,27 +60,53 @@ class LiveAssessment(Results):
             protocol.target_events,
             visits,
             protocol.seed,
+            kind,
         )
         period = period.with_impressions(impressions)
-        log.info("tuning the live baseline, and replaying %d visits", len(period.visits.users))
+        log.info("tuning the live baseline, and replaying %d %ss", len(period.cuts), kind.by)
         interactions = model.engine.interactions
         past = events_until(interactions, period.cut)
         rival = LiveTrending(
-            target_events=protocol.target_events or None, time_unit=interactions.clock.time_unit
+            by=kind.by,
+            as_guest=kind.as_guest,
+            target_events=protocol.target_events or None,
+            time_unit=interactions.clock.time_unit,
         ).fit(past)
         comparison = period.compare({MODEL: model, LIVE_BASELINE: rival}, protocol.depths, None)
         settings = rival.engine.settings[protocol.exclude_seen]._asdict()
-        return cls(comparison, protocol, share_under_a_day_old(period.log, period.visits), settings)
+        fresh = share_under_a_day_old(period.log, period.visits)
+        return cls(comparison, protocol, kind, fresh, settings)
 
     @property
     def verdict(self) -> str:
-        return f"Replayed visit by visit, {super().verdict}"
+        return f"Replayed {self._manner}, {super().verdict}"
+
+    @property
+    def _manner(self) -> str:
+        guests = " for guests" if self.kind.as_guest else ""
+        return f"{self.kind.by} by {self.kind.by}{guests}"
+
+    def tested_on(self) -> str:
+        return f"the newest visits, replayed {self._manner}"
+
+    def call(self) -> str:
+        call = super().call()
+        return call.replace("(users,", "(history=clicks,") if self.kind.as_guest else call
 
     def heading(self) -> str:
         return (
             "replay: {targets:,} targets in {visits:,} visits of {users:,} users, "
             'asked "{when}", 95% intervals'
         ).format(**self.counts, when=self.comparison.when)
+
+    def advice(self) -> list[str]:
+        fresh = self.under_a_day_old
+        return self.notes() if fresh is None or self._is_stale_fast else []
+
+    @property
+    def _is_stale_fast(self) -> bool:
+        """Whether the targets of visits are so fresh that "live" is the question to ask."""
+        return not self.kind.is_by_click and (self.under_a_day_old or 0) >= MANY_FRESH_TARGETS
 
     def notes(self) -> list[str]:
         fresh = self.under_a_day_old
@@ -87,7 +116,7 @@ class LiveAssessment(Results):
                 f"{ASSUMED_DAYS} days: train with --time-unit, so that 30 minutes end a visit"
             ]
         note = f"{fresh:.0%} of the targets were under a day old"
-        if fresh >= MANY_FRESH_TARGETS:
+        if self._is_stale_fast:
             note += ': items go stale fast here, so when="live" is the question to ask'
             if self.comparison.when != LIVE.name:
                 note += ", which this model can answer after its next update"
@@ -95,6 +124,8 @@ class LiveAssessment(Results):
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {
+            "by": self.kind.by,
+            "as_guest": self.kind.as_guest,
             "under_a_day_old": self.under_a_day_old,
             "baseline_settings": self.rival_settings,
         }

@@ -153,6 +153,30 @@ def score_lists(
     return pd.DataFrame(columns, index=pd.Index(users, name="user_id"))
 
 
+def joined_scores(frames: list[pd.DataFrame]) -> pd.DataFrame:
+    """Join a model's results of `evaluate` on its users' last click, the one before, and so on."""
+    scores = pd.concat(frames)
+    last = frames[0].attrs
+    counts = pd.DataFrame([frame.attrs["counts"] for frame in frames]).sum().to_dict()
+    users = scores.index.nunique()
+    returning = last["counts"]["users"] + last["counts"]["users_with_only_repeats"]
+    counts |= {
+        "users": users,
+        "users_without_history": last["counts"]["users_without_history"],
+        "users_with_only_repeats": returning - users,
+    }
+    coverage = pd.DataFrame([frame.attrs["coverage"] for frame in frames]).mean().to_dict()
+    new_items = {}
+    parts = pd.DataFrame([frame.attrs["new_items"] for frame in frames]).dropna()
+    if not parts.empty:
+        # Each of these lists has one target, so the lists and the targets weigh the same.
+        means = np.average(parts, axis=0, weights=parts["targets"]).tolist()
+        new_items = dict(zip(parts, means, strict=True))
+        new_items |= parts[["users", "targets"]].sum().astype(int).to_dict()
+    scores.attrs = last | {"counts": counts, "coverage": coverage, "new_items": new_items}
+    return scores
+
+
 def checked_depths(k: int | Iterable[int]) -> list[int]:
     """Check one or more list lengths, and return them in ascending order."""
     depths = list(k) if isinstance(k, Iterable) else [k]

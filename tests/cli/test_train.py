@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 from mindrec import Config, Recommender, evaluate, run_experiment, split
 from mindrec.evaluation import report
@@ -63,6 +64,33 @@ def test_the_printed_call_returns_the_lists_that_were_scored(small, by, when, mo
     assert scores["ndcg@50"].mean() == pytest.approx(result.summary["metrics"]["mind"]["ndcg@50"])
 
 
+def test_several_last_clicks_are_each_predicted_from_all_before(cli, small, monkeypatch):
+    monkeypatch.setattr(tuning, "MIN_USERS", 10**6)
+    out = cli("train", "--data", "clicks.csv", *QUICK, "--test-clicks", 3)[1]
+    scored = json.loads(cli(*SCORE, "--test-clicks", 3, "--json")[1])
+    assert (scored["evaluation"]["users"], scored["evaluation"]["targets"]) == (120, 360)
+    assert scored["evaluation"]["trained_targets"] == 0
+
+    model = Recommender.load("runs/clicks")
+    events = small.events
+    recalls = []
+    for _ in range(3):
+        events, test = split(events)
+        recalls.append(evaluate(model, test)["recall@50"])
+    by_user = pd.concat(recalls, axis=1).mean(axis=1)
+    assert scored["metrics"]["mind"]["recall@50"] == pytest.approx(by_user.mean())
+    interval = stats.ttest_1samp(by_user, 0).confidence_interval()
+    assert scored["intervals"]["mind"]["recall@50"] == pytest.approx(list(interval))
+
+    tested, held, result = out.split("\n\n")[-2].splitlines()
+    gap = scored["differences"][scored["best_baseline"]]["recall@50"]
+    assert tested == "Tested on each user's last 3 clicks, one at a time: 360 targets of 120 users."
+    assert f"top 50 held {by_user.mean():.1%}" in held
+    assert f"interval of {100 * gap['low']:+.1f} to {100 * gap['high']:+.1f}" in result
+    assert ("chance" in result) == (gap["low"] <= 0 <= gap["high"])
+    assert scored["verdict"] in html.unescape(Path("runs/clicks/report.html").read_text())
+
+
 @pytest.mark.parametrize("options", [["--refit"], ["--split", "none"]])
 def test_a_model_trained_on_everything_says_so_when_scored(cli, train, options):
     assert "too high" not in train(*options)
@@ -71,8 +99,8 @@ def test_a_model_trained_on_everything_says_so_when_scored(cli, train, options):
     assert "120 targets were trained on" in out
 
 
-def test_a_baseline_that_wins_leads_the_results(cli, train):
-    assert "\n\nmindrec loses: it is" in train("--learning-rate", 1e-9)
+def test_a_baseline_that_wins_is_named_as_the_winner(cli, train):
+    assert "\nmindrec loses: it is" in train("--learning-rate", 1e-9)
     assert cli(*SCORE)[1].startswith("mindrec loses: it is")
 
 
@@ -101,7 +129,8 @@ def test_lists_from_a_file_are_scored(train, small, name):
 def test_separation_says_whether_the_labels_were_seen(cli, train, small):
     small.items[["item_id", "title"]].to_csv("titles.csv", index=False)
     small.items[["item_id", "topic"]].to_csv("topics.csv", index=False)
-    assert "by the labels title: the model saw title" in train("--items", "titles.csv")
+    train("--items", "titles.csv")
+    assert "by the labels title: the model saw title" in cli(*SCORE)[1]
     assert "by the labels topic: the model saw none" in cli(*SCORE, "--items", "topics.csv")[1]
 
 
@@ -120,7 +149,7 @@ def test_titles_stay_text_in_the_terminal_and_the_report(cli, small):
     options = "--items", "items.csv", "--repeats", "--lists", "<script>$\\x$.csv"
     out = cli("train", "--data", "clicks.csv", *options, *QUICK)[1]
     page = Path("runs/clicks/report.html").read_text()
-    assert "BuyAgain" in out
+    assert "BuyAgain" in page
     assert "Because of <script>x" in out
     assert "\x1b" not in out
     assert "<script" not in page
@@ -151,6 +180,11 @@ def test_every_setting_has_its_help_and_range(cli):
         ("--at tomorrow", "at must be a number"),
         ("--folds 2 --split user", "split by user"),
         ("--folds 20", "too short"),
+        ("--test-clicks 2 --split time", "split by last"),
+        ("--test-clicks 100", "too short"),
+        ("--test-clicks 2 --lists clicks.csv", "finished lists"),
+        ("--as-guest", "replay by click"),
+        ("--replay-by click --no-replay", "turns off"),
         ("--target-events buy", "event column"),
         ("--lists holes.csv", "an id in each row"),
     ],
@@ -197,6 +231,12 @@ def test_a_replay_scores_what_followed_the_training(cli, next_day, monkeypatch):
     assert out.startswith(whole["verdict"])
     assert "were under a day old" in out
     assert cli(*SCORE, *replay, "--split", "user")[0] == 2
+    monkeypatch.setattr(live, "TUNING_CLICKS", 5)
+    guests = json.loads(
+        cli(*SCORE, "--replay-by", "click", "--as-guest", "--visits", 1, "--json")[1]
+    )
+    assert (guests["when"], guests["evaluation"]["targets"]) == ("now", 1)
+    assert guests["call"].startswith("model.recommend(history=")
 
 
 def test_negative_events_are_no_models_targets_and_the_unit_of_time_is_kept(cli, train, small):
@@ -228,7 +268,7 @@ def test_where_items_go_stale_fast_train_replays(cli, monkeypatch, by):
     if by == "time":
         monkeypatch.setattr(report, "render_report", lambda *_: "the question to ask")
     out = cli("train", "--data", "feed.csv", *QUICK, "--split", by)[1]
-    assert out.split("\n\n")[1].startswith("Replayed visit by visit, mindrec")
+    assert out.split("\n\n")[-3].startswith("Tested on the newest visits, replayed visit by visit")
     assert (
         '100% of the targets were under a day old: items go stale fast here, so when="live"' in out
     )

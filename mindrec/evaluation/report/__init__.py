@@ -21,6 +21,7 @@ def render_report(
     model: Recommender,
     name: str,
     data: dict[str, Any],
+    headline: list[str],
     verdict: str,
     assessments: list[Assessment],
     live: LiveAssessment | None,
@@ -31,7 +32,8 @@ def render_report(
         model: The model to show examples from.
         name: The page's title.
         data: The log's summary, from `summarize_events`.
-        verdict: The sentence that leads the page.
+        headline: The lines that lead the page.
+        verdict: The same in one exact sentence.
         assessments: Each cut's results, oldest first. Empty if nothing was held out.
         live: The replay, if there was one.
     """
@@ -55,6 +57,7 @@ def render_report(
         means = newest.means()
         rival = best_baseline(newest.comparison)
         page |= {
+            "headline": headline,
             "verdict": verdict,
             "cuts": assessments,
             "result": newest,

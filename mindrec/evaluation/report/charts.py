@@ -51,15 +51,18 @@ def learning_curves(curve: pd.DataFrame) -> str:
 def recall_by_group(assessment: Assessment) -> str:
     """Draw recall by the length of the users' histories, and by their targets' popularity."""
     comparison = assessment.comparison
-    train, test, _ = assessment.cut
+    cut = assessment.cut
     metric = comparison.headline_metric
-    users = Vocabulary(comparison.scores[MODEL].index)
     # Finished lists are left out: their names are the user's text, and matplotlib reads markup.
     shown = [name for name in comparison.scores if name in LABELS]
     recalls = pd.DataFrame({name: comparison.scores[name][metric].to_numpy() for name in shown})
-    lengths = pd.Series(users.codes(test.history["user_id"])).value_counts()
-    clicks = test.targets["item_id"].map(train["item_id"].value_counts()).fillna(0)
-    popularity = clicks.groupby(users.codes(test.targets["user_id"])).median()
+    rows, ids = pd.factorize(comparison.scores[MODEL].index)
+    recalls = recalls.groupby(rows).mean()
+    users = Vocabulary(ids)
+    targets = pd.concat([test.targets for test in (cut.test, *cut.earlier)], ignore_index=True)
+    lengths = pd.Series(users.codes(cut.test.history["user_id"])).value_counts()
+    clicks = targets["item_id"].map(cut.train["item_id"].value_counts()).fillna(0)
+    popularity = clicks.groupby(users.codes(targets["user_id"])).median()
 
     figure, panels = _panels(2, 3.4)
     groupings = {"clicks in the history": lengths, "training clicks of the target": popularity}
