@@ -68,7 +68,7 @@ def resolve(config: Config, shape: LogShape) -> Settings:
 
 
 def takes_shortcuts(config: Config, events: int) -> bool:
-    """Return whether `fit` starts from co-occurrence, and trains one network in place of two.
+    """Return whether `fit` starts from co-occurrence, and may train one network in place of two.
 
     Both need item vectors of unit length, so the published presets are trained as published.
     """

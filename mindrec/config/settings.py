@@ -60,8 +60,8 @@ class Config:
         negatives: How many items are sampled as negatives for each batch. 0 takes all items.
         mask_seen: Keep a history's own clicks out of its negatives.
         horizon: How many clicks ahead a training target may lie.
-        warm_start: On a large log, start the item vectors from co-occurrence, and train one network
-            for fewer epochs. Without it `fit` takes twice as long, and is better on some logs.
+        warm_start: On a large log, start the item vectors from co-occurrence, and train for about
+            half as many epochs.
         epochs: The most passes over the events. If only `time_budget` is set, there is no limit.
         batch_size: How many training targets are in one step.
         learning_rate: Adam's peak learning rate.

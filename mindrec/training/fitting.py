@@ -2,8 +2,9 @@
 
 The ranking's weights must be fitted on events that the network has not seen, or they would trust
 it too much. So they are fitted on the newest tenth, with a network that knows only older events.
-On a large log, that network then learns the newest tenth as in an update, and becomes the model's.
-On a small one it is a second network, trained after the model's own and then dropped.
+That is a second network, trained after the model's own and then dropped. A short run on a large log
+can't afford two, so its one network then learns the newest tenth as in an update. That is less
+accurate for the newest items and users.
 """
 
 import logging
@@ -42,6 +43,8 @@ log = logging.getLogger(__name__)
 
 NEWEST_EPOCHS_SHARE = 0.25  # the epochs on the newest events, as a share of those on the older ones
 SECOND_NETWORK_SHARE = 0.5  # a second network's epochs, as a share of the first one's
+WARM_SECOND_NETWORK_SHARE = 0.25  # the same, with a warm start
+MAX_ONE_NETWORK_EPOCHS = 2  # a second network would add half to the time of so short a run
 SECOND_NETWORK_EVENTS = 2_000_000  # the most in all its epochs, unless one epoch has more
 REPLAY_BUDGET_SHARE = 0.1  # of a time budget, for fitting the ranking's weights
 MIN_REPLAY_SHARE = 0.15  # of the ranking's usual examples, however short the budget
@@ -75,7 +78,7 @@ class Fit:
 
         is_timed = self.interactions.clock.kind != "none"
         split = RankingSplit.of(self.interactions, self._target_kinds) if is_timed else None
-        older = split.past if split is not None and self._takes_shortcuts else None
+        older = split.past if split is not None and self._trains_one_network else None
         with training_state(self.device):
             budget = self._budget(fits_ranking=split is not None)
             trained = self._train(
@@ -110,9 +113,7 @@ class Fit:
             data = self._identifying_data(validation)
             checkpoints = Checkpoints(checkpoint, self.settings.as_config(), data, resume=resume)
         job = self._job(replace(interactions, histories=histories), schedule, checkpoints)
-        network = job.new_network().to(self.device)
-        if self._takes_shortcuts:
-            start_from_co_occurrence(network, histories, schedule.seed)
+        network = self._new_network(job)
         step = job.shared_out().start(network)
         stopping = Stopping(schedule.patience, on_epoch)
         progress = Trainer(step, budget, stopping, validation, checkpoints).run()
@@ -122,6 +123,12 @@ class Fit:
         targets_per_epoch = np.maximum(histories.lengths - 1, 0).sum()
         targets = round(progress.step * targets_per_epoch / step.batches.steps)
         return self._trained(network, {**asdict(progress), "targets": targets})
+
+    def _new_network(self, job: TrainingJob) -> Network:
+        network = job.new_network().to(self.device)
+        if self._takes_shortcuts:
+            start_from_co_occurrence(network, job.histories, job.settings.schedule)
+        return network
 
     def _identifying_data(self, validation: Validation | None) -> list[np.ndarray]:
         """Return the arrays that must be unchanged for a checkpoint to be resumed."""
@@ -142,7 +149,7 @@ class Fit:
         schedule = self.settings.schedule
         reserve = self._closing_seconds
         if fits_ranking and math.isfinite(schedule.time_budget):
-            share = NEWEST_EPOCHS_SHARE if self._takes_shortcuts else SECOND_NETWORK_SHARE
+            share = NEWEST_EPOCHS_SHARE if self._trains_one_network else SECOND_NETWORK_SHARE
             reserve += schedule.time_budget * share / (1 + share) + self._ranking_seconds
         return Budget(schedule, self.started, reserve)
 
@@ -157,7 +164,7 @@ class Fit:
                 'tenth of the events: it uses fallback weights, so "later" ranks as "now" does'
             )
             return ranking
-        if self._takes_shortcuts:
+        if self._trains_one_network:
             engine = self._engine(trained, split.past)
         else:
             engine, outcome = self._second_engine(split, trained.record["best_epoch"])
@@ -178,11 +185,15 @@ class Fit:
         """
         schedule = self.settings.schedule
         affordable = SECOND_NETWORK_EVENTS / len(split.past.histories.items)
-        epochs = max(1, int(min(SECOND_NETWORK_SHARE * main_epochs, affordable)))
+        if self._takes_shortcuts:
+            wanted = math.ceil(WARM_SECOND_NETWORK_SHARE * main_epochs)
+        else:
+            wanted = math.floor(SECOND_NETWORK_SHARE * main_epochs)
+        epochs = max(1, min(wanted, int(affordable)))
         left = self._seconds_left - self._ranking_seconds
         schedule = replace(schedule, epochs=epochs, time_budget=max(left * 0.8, 0.01))
         job = self._job(split.past, schedule)
-        network = job.new_network().to(self.device)
+        network = self._new_network(job)
         progress = Trainer(
             job.shared_out().start(network),
             Budget(schedule, time.monotonic()),
@@ -246,6 +257,12 @@ class Fit:
     def _takes_shortcuts(self) -> bool:
         events = len(self.interactions.histories.items)
         return takes_shortcuts(self.settings.as_config(), events)
+
+    @property
+    def _trains_one_network(self) -> bool:
+        schedule = self.settings.schedule
+        is_short = math.isfinite(schedule.time_budget) or schedule.epochs <= MAX_ONE_NETWORK_EPOCHS
+        return self._takes_shortcuts and is_short
 
     @property
     def _seconds_left(self) -> float:

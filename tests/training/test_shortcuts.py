@@ -14,7 +14,7 @@ from mindrec.config import LogShape, defaults, resolve
 from mindrec.data.features import Features
 from mindrec.data.sequences import Sequences
 from mindrec.nn.network import Network
-from mindrec.training import loop, optimizer, ranking_fit, updating, warm_start
+from mindrec.training import fitting, loop, optimizer, ranking_fit, updating, warm_start
 from tests.training.test_fit import assert_same
 
 CONFIG = Config(dim=16, epochs=2, window=12, batch_size=512, encoder_layers=0)
@@ -32,14 +32,50 @@ def test_items_start_beside_those_that_they_are_clicked_with(max_events, monkeyp
     rng = np.random.default_rng(0)
     clicks = 10 * rng.integers(6, size=(600, 1)) + rng.integers(10, size=(600, 8))
     clicks[:, -1] = rng.integers(60, size=600)
-    architecture, _ = resolve(Config(dim=8), LogShape(600, 60, 4800))
+    architecture, schedule = resolve(Config(dim=8, epochs=1), LogShape(600, 60, 4800))
     network = Network(architecture, Features(61), Features(600))
     table = network.items.ids.weight.detach()
     unclicked = table[60].clone()
-    warm_start.start_from_co_occurrence(network, Sequences.from_table(clicks), seed=0)
+    warm_start.start_from_co_occurrence(network, Sequences.from_table(clicks), schedule)
     nearest = (table[:60] @ table[:60].T).topk(10).indices
     assert (nearest // 10 == torch.arange(60)[:, None] // 10).all()
     assert table[60].equal(unclicked)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rare_cosine"),
+    [({"epochs": 1}, 1.0), ({"epochs": 6}, 0.0), ({"time_budget": 60}, 0.0)],
+)
+def test_only_a_short_run_starts_rare_items_from_their_few_pairs(schedule, rare_cosine):
+    """Items 2n and 2n + 1 have the same neighbours. From 200 on, each has a single click."""
+    rng = np.random.default_rng(0)
+    common = 4 * rng.integers(50, size=(20_000, 1)) + rng.integers(4, size=(20_000, 4))
+    rare = np.arange(200, 240)[:, None]
+    companions = 4 * (rare // 2 - 100) + np.arange(3)
+    clicks = np.vstack([common, np.hstack([rare, companions])])
+    settings = resolve(Config(dim=64, **schedule), LogShape(len(clicks), 240, clicks.size))
+    torch.manual_seed(0)
+    network = Network(settings.architecture, Features(240), Features(len(clicks)))
+    warm_start.start_from_co_occurrence(network, Sequences.from_table(clicks), settings.schedule)
+    table = network.eval().items.table()
+    cosines = (table[::2] * table[1::2]).sum(dim=1)
+    assert cosines[:100].mean() > 0.6
+    assert cosines[100:].mean().item() == pytest.approx(rare_cosine, abs=0.2)
+
+
+def test_a_longer_run_trains_on_every_event_from_the_start(grocer, monkeypatch):
+    started_from = []
+    start = fitting.start_from_co_occurrence
+
+    def watched(network, histories, schedule):
+        started_from.append((histories.times.max(), schedule.epochs))
+        start(network, histories, schedule)
+
+    monkeypatch.setattr(fitting, "start_from_co_occurrence", watched)
+    Recommender(replace(CONFIG, epochs=4)).fit(grocer.events)
+    (own_newest, own_epochs), (second_newest, second_epochs) = started_from
+    assert second_newest < grocer.events["timestamp"].quantile(0.95).value < own_newest
+    assert (own_epochs, second_epochs) == (4, 1)
 
 
 def test_without_the_warm_start_a_log_trains_as_a_small_one_does(small, monkeypatch):
