@@ -45,7 +45,12 @@ def run_export(args: argparse.Namespace) -> None:
 def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model_arguments(parser)
     add = parser.add_argument
-    add("--host", default="127.0.0.1", help="default: loopback only")
+    add("--host", default="127.0.0.1", help="default: loopback. Any other needs MINDREC_API_KEY")
+    add(
+        "--no-key",
+        action="store_true",
+        help="listen on such a host without a key, so that anyone who reaches it can use it",
+    )
     add("--port", type=between(0, 65_535), default=8000, help="0 takes any free one")
     add(
         "--workers",
@@ -96,8 +101,11 @@ def run_serve(args: argparse.Namespace) -> None:
     if args.challenger is not None and not (args.record_lists and args.events):
         log.warning("`mindrec outcomes` can compare the arms only with --record-lists and --events")
     api_key = _api_key()
+    if args.no_key and api_key is not None:
+        raise ConfigError("MINDREC_API_KEY is set: unset it, or leave out --no-key")
     build_app = partial(_build_app, args, api_key)
-    serve(build_app, args.host, args.port, workers=args.workers, has_key=api_key is not None)
+    loopback_only = api_key is None and not args.no_key
+    serve(build_app, args.host, args.port, workers=args.workers, loopback_only=loopback_only)
 
 
 def _build_app(args: argparse.Namespace, api_key: str | None) -> Any:

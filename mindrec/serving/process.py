@@ -11,7 +11,8 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -74,16 +75,24 @@ class _Workers(Multiprocess):
 
 
 def serve(
-    build_app: Callable[[], FastAPI], host: str, port: int, *, workers: int, has_key: bool
+    build_app: Callable[[], FastAPI], host: str, port: int, *, workers: int, loopback_only: bool
 ) -> None:
     """Serves until the process is told to stop. Each worker calls `build_app`, which is pickled."""
+    with _naming_the_address(host, port):
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    if loopback_only and not ipaddress.ip_address(address[0]).is_loopback:
+        raise ConfigError(
+            f"without a key, anyone who can reach {host} could read users' clicks and make any "
+            "write that is on: set MINDREC_API_KEY, or pass --no-key if something else guards it"
+        )
     # Threads that wait for one another stall as soon as anything else wants a core, and a server's
     # batches are too small to gain from them.
     torch.set_num_threads(1)
     # With several workers this app is not served, but building it reports a fault once, and before
     # the port is taken.
     app = build_app()
-    listener = _listen(host, port, has_key)
+    with _naming_the_address(host, port):
+        listener = _listen(family, address)
     configure = partial(
         uvicorn.Config,
         http=_Connection,
@@ -142,18 +151,20 @@ def _tune_interpreter() -> None:
     sys.setswitchinterval(GIL_SWITCH_SECONDS)
 
 
-def _listen(host: str, port: int, has_key: bool) -> socket.socket:
+@contextmanager
+def _naming_the_address(host: str, port: int) -> Iterator[None]:
     try:
-        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        yield
     except (OSError, UnicodeError) as error:
         raise ConfigError(
             f"can't listen on {host}:{port} ({error}): choose another --host or --port"
         ) from error
+
+
+def _listen(family: socket.AddressFamily, address: tuple) -> socket.socket:
+    listener = socket.create_server(address, family=family, backlog=2048)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    address, port = listener.getsockname()[:2]
-    if not has_key and not ipaddress.ip_address(address).is_loopback:
-        log.warning("anyone who can reach %s can read users' clicks: set MINDREC_API_KEY", host)
-    url_host = f"[{address}]" if ":" in address else address
+    host, port = listener.getsockname()[:2]
+    url_host = f"[{host}]" if ":" in host else host
     log.info("serving on http://%s:%d (API page: /docs)", url_host, port)
     return listener

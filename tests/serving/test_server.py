@@ -183,3 +183,31 @@ def test_a_taken_port_and_an_empty_key_are_refused(client, folder, cli, monkeypa
     assert "can't listen" in cli("serve", "--model", folder, "--port", client.base_url.port)[2]
     monkeypatch.setenv("MINDREC_API_KEY", "")
     assert "is empty" in cli("serve", "--model", folder)[2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "key", "outcome"),
+    [
+        (["--host", "0.0.0.0"], None, "set MINDREC_API_KEY, or pass --no-key"),
+        (["--host", "0"], None, "set MINDREC_API_KEY, or pass --no-key"),
+        (["--host", "::"], None, "set MINDREC_API_KEY, or pass --no-key"),
+        (["--host", "0.0.0.0", "--no-key"], "sesame", "leave out --no-key"),
+        (["--host", "0.0.0.0", "--no-key"], None, "would bind 0.0.0.0"),
+        (["--host", "0.0.0.0"], "sesame", "would bind 0.0.0.0"),
+        (["--host", "localhost"], None, "would bind"),
+        ([], None, "would bind 127.0.0.1"),
+    ],
+)
+def test_only_loopback_is_served_without_a_key(cli, monkeypatch, tmp_path, flags, key, outcome):
+    def refuse(address, **_):
+        raise OSError(f"would bind {address[0]}")
+
+    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
+    monkeypatch.setattr("mindrec.cli.deploy._build_app", lambda *_: None)
+    monkeypatch.setattr(socket, "create_server", refuse)
+    monkeypatch.delenv("MINDREC_API_KEY", raising=False)
+    if key:
+        monkeypatch.setenv("MINDREC_API_KEY", key)
+    status, _, error = cli("serve", "--model", tmp_path, *flags)
+    assert status == 2
+    assert outcome in error
