@@ -10,7 +10,15 @@ import pandas as pd
 
 from mindrec.data.cells import Cells
 from mindrec.data.erasures import Erasures, warn_of_forgotten
-from mindrec.data.events import as_events, as_impressions, has_zone, kinds_of, moments_of, tokens_of
+from mindrec.data.events import (
+    as_events,
+    as_impressions,
+    has_zone,
+    id_hashes_of,
+    kinds_of,
+    moments_of,
+    tokens_of,
+)
 from mindrec.data.times import Time, listed
 from mindrec.data.visitors import are_tokens
 
@@ -70,6 +78,7 @@ class Events:
         visitors: The tokens of the visitors of rows that have a user too. None if no row has both.
         were_judged: All true for rows that are read back from a log, which has admitted them and
             judged their times already. Otherwise None.
+        id_hashes: The hash of each row's `event_id`, or 0. None for a frame without such ids.
     """
 
     users: Labels
@@ -84,6 +93,7 @@ class Events:
     values: np.ndarray | None = None
     visitors: Labels | None = None
     were_judged: np.ndarray | None = None
+    id_hashes: np.ndarray | None = None
 
     @classmethod
     def of_frame(cls, frame: pd.DataFrame) -> "Events":
@@ -105,12 +115,13 @@ class Events:
             moments_of(frame),
             np.broadcast_to(has_zone(frame), len(frame)),
             visitors=visitors,
+            id_hashes=id_hashes_of(frame),
         )
 
     @classmethod
     def of_impressions(cls, frame: pd.DataFrame) -> "Events":
         """Converts a frame that `as_impressions` has checked."""
-        events = cls.of_frame(frame.drop(columns="event", errors="ignore"))
+        events = cls.of_frame(frame.drop(columns=["event", "event_id"], errors="ignore"))
         clicks = frame["click"].to_numpy(bool) if "click" in frame else None
         return replace(events, clicks=clicks, visitors=None)  # only an event links
 
@@ -128,6 +139,7 @@ class Events:
         *,
         has_zone: Sequence[bool] | None = None,
         arrivals: Sequence[float] | None = None,
+        id_hashes: Iterable[int | None] | None = None,
     ) -> "Events":
         """Builds a table from what a site reported, with a list for each column."""
         count = len(users)
@@ -135,6 +147,7 @@ class Events:
         def objects(column: Sequence[Any] | None) -> np.ndarray:
             return np.empty(count, object) if column is None else np.array(column, object)
 
+        hashes = [0] * count if id_hashes is None else [each or 0 for each in id_hashes]
         return cls(
             Labels.of_list(users),
             Labels.of_list(items),
@@ -146,6 +159,7 @@ class Events:
             list_ids=objects(list_ids),
             values=objects(values),
             visitors=Labels.of_list(each or "" for each in visitors) if any(visitors) else None,
+            id_hashes=np.array(hashes, np.int64),
         )
 
     @classmethod

@@ -366,7 +366,7 @@ class Clock(NamedTuple):
             end = np.quantile(events.times, 0.5, method="lower").item()
         clock: Clock = self.recognising(end)
         window = clock.witness_window(events.times) if past.newest == LONG_AGO else past.window
-        arrived = clock._arrival_ticks(arrivals)
+        arrived = clock.arrival_ticks(arrivals)
         is_believed = events.times <= clock._end_of_pause(past, start, end, events)
         if arrived is not None:
             is_early = events.times > arrived + clock.ticks(TOLERANCE_SECONDS)
@@ -445,7 +445,7 @@ class Clock(NamedTuple):
         is_kept[leaders] = True
         return newest, events.keep(is_kept)
 
-    def _arrival_ticks(self, arrivals: np.ndarray | None) -> np.ndarray | int | None:
+    def arrival_ticks(self, arrivals: np.ndarray | None) -> np.ndarray | int | None:
         """Returns when events arrived, by default now. None if the times are not real ones."""
         wall = self.wall()
         if wall is None or arrivals is None:

@@ -13,12 +13,15 @@ from mindrec.data.sequences import stable_order
 from mindrec.data.visitors import are_tokens
 from mindrec.errors import ConfigError, DataError, quote_values, suggestion, warn
 
+# A column whose values each stand for more events than this holds codes, and not their ids.
+MAX_EVENTS_PER_ID = 10
+
 
 class Dataset(NamedTuple):
     """A log of events, with item and user features where its source has them.
 
     Attributes:
-        events: Columns `user_id`, `item_id`, and optionally `timestamp` and `event`.
+        events: Columns `user_id`, `item_id`, and optionally `timestamp`, `event` and `event_id`.
         items: `item_id` and the items' features, or None.
         users: `user_id` and the users' features, or None.
     """
@@ -99,6 +102,33 @@ def tokens_of(visitors: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     places[is_given], ids = pd.factorize(clean_ids(visitors[is_given]))
     merged, tokens = pd.factorize(np.array(list(map(visitor_token, ids.tolist())), object))
     return np.append(merged, -1).astype(np.int32)[places], tokens
+
+
+def hash_ids(ids: Iterable[object]) -> np.ndarray:
+    """Hashes the ids of events to integers, which models and stores keep. None gives 0."""
+    texts = np.array(["" if each is None else canonical_text(each) for each in ids], object)
+    return np.where(texts == "", 0, pd.util.hash_array(texts, categorize=False).view(np.int64))
+
+
+@as_data_errors("event_id")
+def id_hashes_of(events: pd.DataFrame) -> np.ndarray | None:
+    """Returns the hash of each row's `event_id`, or None if the frame has no such ids."""
+    if "event_id" not in events:
+        return None
+    is_given = ~_is_blank(events["event_id"])
+    hashes = np.zeros(len(events), np.int64)
+    hashes[is_given] = hash_ids(clean_ids(events["event_id"][is_given]).tolist())
+    distinct = len(pd.unique(hashes[is_given]))
+    # One event may have a row for each of its items.
+    occasions = events.loc[is_given, events.columns.intersection(["user_id", "timestamp"])]
+    most = MAX_EVENTS_PER_ID * distinct
+    if len(occasions) > most and len(occasions.drop_duplicates()) > most:
+        warn(
+            f"event_id has only {distinct:,} values in {len(occasions):,} rows, so it is not taken "
+            "for the events' own ids: rename the column"
+        )
+        return None
+    return hashes
 
 
 @as_data_errors("the ids")

@@ -7,7 +7,7 @@ import numpy as np
 from mindrec.data.batch import Events
 from mindrec.data.erasures import Erasures
 from mindrec.data.interactions import TABLES, Interactions
-from mindrec.data.sequences import UNTIMED, Sequences
+from mindrec.data.sequences import STAMPED, UNTIMED, Sequences
 from mindrec.data.times import Time, latest
 
 
@@ -32,7 +32,9 @@ def later_events(log: Interactions, erasures: Erasures) -> tuple[list[int], Even
         for table in (log.histories, log.negatives):
             own = _row(table, user)
             items = map(str, log.items.ids_of(own.items))
-            columns = zip(items, _times_of(log, own), _kinds(log, own), strict=True)
+            hashes = [0] * own.event_count if own.id_hashes is None else own.id_hashes.tolist()
+            origins = (~own.marked(STAMPED), hashes)
+            columns = zip(items, _times_of(log, own), _kinds(log, own), *origins, strict=True)
             rows += [(user_id, *event) for event in columns]
         kept = [row for row in rows if erasure.admits(row[2])]
         shown = _times_of(log, _row(log.impressions, user))
@@ -40,8 +42,10 @@ def later_events(log: Interactions, erasures: Erasures) -> tuple[list[int], Even
         if not has_only_later:
             removed.append(user)
             later += kept
-    users, item_ids, times, kinds = ([row[column] for row in later] for column in range(4))
-    return removed, Events.of_live(users, item_ids, times, [True] * len(later), kinds=kinds)
+    users, item_ids, times, kinds, own_times, hashes = (
+        [row[column] for row in later] for column in range(6)
+    )
+    return removed, Events.of_live(users, item_ids, times, own_times, kinds=kinds, id_hashes=hashes)
 
 
 def _row(table: Sequences | None, user: int) -> Sequences:

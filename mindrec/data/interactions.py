@@ -26,14 +26,22 @@ from mindrec.data.linking import with_links, with_owners
 from mindrec.data.links import NOBODY
 from mindrec.data.merging import (
     at_counted_times,
-    find_repeats,
     in_time_order,
+    sorted_by_time,
     timed_after,
     updated_negatives,
-    with_kinds_filled,
 )
 from mindrec.data.overlay import Patch, Patched, with_rows
-from mindrec.data.sequences import LEARNED, LIFTED, UNTIMED, Sequences, stable_order
+from mindrec.data.repeats import changed_rows, find_repeats, reconciled
+from mindrec.data.sequences import (
+    LEARNED,
+    LIFTED,
+    RECEIVED,
+    STAMPED,
+    UNTIMED,
+    Sequences,
+    stable_order,
+)
 from mindrec.data.times import Time
 from mindrec.data.visitors import are_tokens
 from mindrec.errors import DataError, warn
@@ -68,7 +76,7 @@ class Merged(NamedTuple):
         users: The sorted codes of the users whose events changed.
         given: How many events the batch had.
         new: How many of those the log did not hold yet.
-        checked: Whether events that the log already held could be recognised, which takes times.
+        checked: Whether events that the log already held could be recognised, by times or ids.
         added: A row for each of `users`, with the batch's events that joined their history.
     """
 
@@ -198,11 +206,14 @@ class Interactions:
         clock = Clock.for_times(events.times) if self.clock.kind == "none" else self.clock
         times, _ = clock.read_times(events.times)
         if times is None and clock.kind != "none" and events.own_times is None:
+            has_all_ids = events.id_hashes is not None and events.id_hashes.all()
             warn(
                 f"the model's times are {clock.kind}, and these events have no such times: they "
-                "are put after all others, and will count again if they are sent again"
+                "are put after all others"
+                + ("" if has_all_ids else ", and will count again if they are sent again")
             )
-        return self._able_to_hold(clock, times, events.kinds.values.tolist())
+        has_ids = events.id_hashes is not None and bool(events.id_hashes.any())
+        return self._able_to_hold(clock, times, events.kinds.values.tolist(), has_ids)
 
     def _merge_table(self, events: Events) -> Merged:
         """Adds events whose rows all name their owners."""
@@ -212,7 +223,7 @@ class Interactions:
         times, is_timed = self.clock.read_times(events.times)
         grown, users, rows, items = self.coded(events)
         log: Interactions = grown
-        columns = log._columns(items, times, is_timed, events.kinds)
+        columns = _with_origins(log._columns(items, times, is_timed, events.kinds), events)
         # Times that suit no clock still give the order of a frame's rows.
         is_ordered_by_own = times is None and events.own_times is None
         order, offsets = _by_row(
@@ -222,7 +233,7 @@ class Interactions:
         if events.were_judged is not None:
             return log._merge(users, arrived, log._believed(users, arrived))
         arrivals = None if events.arrivals is None else events.arrivals[order]
-        return log._merge(users, arrived, log._judged(users, arrived, arrivals))
+        return log._merge(users, arrived, log._judged(users, arrived, arrivals), arrivals)
 
     def _without_expired(self, events: Events) -> Events:
         """Drops the old events of unknown visitors, which may have been counted and expired."""
@@ -339,7 +350,7 @@ class Interactions:
     def all_learned(self) -> "Interactions":
         """Marks every event as learned, and takes every item into the catalogue."""
         histories = self.histories.folded()
-        marks = (histories.marked(UNTIMED) * np.uint8(UNTIMED)) | np.uint8(LEARNED)
+        marks = np.asarray(histories.marks) | np.uint8(LEARNED)
         histories = replace(histories, marks=marks)
         return replace(self, histories=histories, catalogue_size=len(self.items))
 
@@ -533,7 +544,8 @@ class Interactions:
             places, names = kinds or Labels(np.full(count, -1), np.zeros(0, object))
             codes = np.append(self.kind_codes(names), np.uint8(0))[places]  # place -1 gives 0
         items = items.astype(np.int32, copy=False)
-        return Sequences(items, np.array([0, count]), all_times, codes, marks)
+        hashes = None if self._no_events.id_hashes is None else np.zeros(count, np.int64)
+        return Sequences(items, np.array([0, count]), all_times, codes, marks, hashes)
 
     def _encode_frame(self, events: pd.DataFrame, users: Vocabulary) -> Sequences:
         kinds = None
@@ -570,7 +582,7 @@ class Interactions:
         return changed
 
     def _able_to_hold(
-        self, clock: Clock, times: np.ndarray | None, kind_names: list[str]
+        self, clock: Clock, times: np.ndarray | None, kind_names: list[str], has_ids: bool
     ) -> "Interactions":
         """Returns the log with a clock, kinds and columns that suit these new events."""
         kinds = tuple(dict.fromkeys([*self.kinds, *kind_names]))
@@ -589,10 +601,11 @@ class Interactions:
             and held_times.dtype.kind != "f"
         )
         adds_kinds = bool(kinds) and self._no_events.kinds is None
-        if not (adds_times or adds_fractions or adds_kinds):
+        adds_ids = has_ids and self._no_events.id_hashes is None
+        if not (adds_times or adds_fractions or adds_kinds or adds_ids):
             return self if kinds == self.kinds else self._changed(kinds=kinds)
 
-        # This copies the whole log, but each of the three cases can happen only once.
+        # This copies the whole log, but each of these cases can happen only once.
         def widened(table: Sequences) -> Sequences:
             if adds_times:
                 long_ago = np.full(table.event_count, LONG_AGO, np.asarray(times).dtype)
@@ -602,40 +615,58 @@ class Interactions:
                 table = replace(table, times=np.asarray(table.times, np.float64))
             if adds_kinds:
                 table = replace(table, kinds=np.zeros(table.event_count, np.uint8))
+            if adds_ids:
+                table = replace(table, id_hashes=np.zeros(table.event_count, np.int64))
             return table
 
         tables = {name: widened(table.folded()) for name, table in self.tables().items()}
         return self._changed(clock=clock, kinds=kinds, **tables)
 
-    def _merge(self, users: np.ndarray, arrived: Sequences, judgement: Judgement) -> Merged:
+    def _merge(
+        self,
+        users: np.ndarray,
+        arrived: Sequences,
+        judgement: Judgement,
+        arrivals: np.ndarray | None = None,
+    ) -> Merged:
         """Adds encoded events, which have a row for each of the sorted `users`."""
-        given = arrived.event_count
         is_timed = ~arrived.marked(UNTIMED)
         nothing = self._no_events.take(np.full(len(users), -1))
         held = dict.fromkeys(_EVENT_TABLES, nothing)
         held |= {name: table.take(users) for name, table in self.tables().items() if name in held}
 
-        partners = find_repeats(arrived, list(held.values()), self._is_negative(arrived))
-        histories = with_kinds_filled(held["histories"], arrived, partners)
-        counted = at_counted_times(arrived, is_timed, judgement, histories)
+        is_negative = self._is_negative(arrived)
+        partners = find_repeats(arrived, list(held.values()), is_negative, self.clock, arrivals)
         is_new = partners < 0
-        is_misdated = is_new & is_timed & counted.marked(UNTIMED)
+        is_kept = is_new.copy()
+        is_changed = np.zeros(len(users), bool)
+        for name in ("histories", "negatives"):
+            before = held[name]
+            held[name], arrived, replaces = reconciled(before, arrived, partners)
+            is_changed |= changed_rows(before, held[name])
+            is_kept |= replaces
+            partners = partners - before.event_count
+        histories = held["histories"]
+
+        counted = at_counted_times(arrived, is_timed, judgement, histories)
+        is_misdated = is_kept & is_timed & counted.marked(UNTIMED)
+        kept = counted.keep(is_kept)
         changes = {}
         if is_misdated.any():
-            changes["misdated"] = in_time_order(held["misdated"], arrived.keep(is_misdated))
-        arrived = counted.keep(is_new)
-        if is_misdated.any():
-            by_time = np.lexsort((np.asarray(arrived.times), arrived.rows()))
-            arrived = arrived.at(by_time, arrived.offsets)
-        is_changed = arrived.lengths > 0
-        if histories.kinds is not None:
-            is_changed[histories.rows()[histories.kinds != held["histories"].kinds]] = True
+            # A log's copy of a stamped event must find the one in the history, and only that.
+            copies = replace(arrived, marks=np.asarray(arrived.marks) & ~np.uint8(STAMPED))
+            changes["misdated"] = in_time_order(held["misdated"], copies.keep(is_misdated))
+            kept = sorted_by_time(kept)
+        is_changed |= kept.lengths > 0
 
-        added = self._positive(arrived)
-        if held["negatives"].event_count or added.event_count < arrived.event_count:
+        positive = self._positive(kept)
+        if held["negatives"].event_count or positive.event_count < kept.event_count:
             codes = self.kind_codes(self.negative_kinds)
-            changes["negatives"] = updated_negatives(histories, held["negatives"], arrived, codes)
-        changes["histories"] = in_time_order(histories, added)
+            changes["negatives"] = updated_negatives(histories, held["negatives"], kept, codes)
+        changes["histories"] = in_time_order(histories, positive)
+        added = positive
+        if (is_kept != is_new).any():
+            added = sorted_by_time(self._positive(counted.keep(is_new)))
 
         tables = {
             name: with_rows(
@@ -647,9 +678,9 @@ class Interactions:
             added = added.take(np.flatnonzero(is_changed))
         log = self._changed(clock=judgement.clock, newest=judgement.newest, **tables)
         vars(log)["_witnesses"] = judgement.witnesses
-        return Merged(
-            log, users[is_changed], given, arrived.event_count, bool(is_timed.all()), added
-        )
+        is_checked = is_timed if arrived.id_hashes is None else is_timed | (arrived.id_hashes != 0)
+        new = int(is_new.sum())
+        return Merged(log, users[is_changed], len(is_new), new, bool(is_checked.all()), added)
 
     # What the clock needs to know.
 
@@ -740,6 +771,19 @@ class Interactions:
             f"({'; '.join(examples)}): check the year, the unit and the time zone. Such events "
             "count as if they had just happened, and don't move the model's clock"
         )
+
+
+def _with_origins(columns: Sequences, events: Events) -> Sequences:
+    """Gives encoded events what tells their repeats: their ids, and how they came."""
+    marks = np.array(columns.marks)
+    if events.arrivals is not None:
+        marks |= RECEIVED
+    if events.own_times is not None:
+        marks[~events.own_times] |= RECEIVED | STAMPED
+    has_ids = columns.id_hashes is not None and events.id_hashes is not None
+    return replace(
+        columns, marks=marks, id_hashes=events.id_hashes if has_ids else columns.id_hashes
+    )
 
 
 def _with_codes(known: Vocabulary, ids: Labels, name: str) -> tuple[Vocabulary, np.ndarray]:

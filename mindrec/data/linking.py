@@ -12,8 +12,9 @@ from mindrec.data.erasures import Erasures
 from mindrec.data.events import tokens_of
 from mindrec.data.ids import Vocabulary
 from mindrec.data.links import NOBODY, UNLINKED, owners_of
-from mindrec.data.merging import find_repeats, in_time_order, updated_negatives
+from mindrec.data.merging import in_time_order, updated_negatives
 from mindrec.data.overlay import Patch, with_rows
+from mindrec.data.repeats import find_repeats
 from mindrec.data.sequences import UNTIMED, Sequences, offsets_of
 from mindrec.data.visitors import are_tokens
 from mindrec.errors import warn
@@ -276,7 +277,7 @@ def _with_moved_events(
         if (owners == UNLINKED).all():
             continue
         table = with_rows(table, len(log.users), Patch(visitors, own.keep(owners == UNLINKED)))
-        patch = _merged_into(table, own, owners)
+        patch = _merged_into(table, own, owners, log.clock)
         tables[name] = with_rows(table, len(log.users), patch)
         emptied = visitors[own.rows()[owners != UNLINKED]]
         changed = np.union1d(changed, np.concatenate([emptied, patch.rows]))
@@ -285,7 +286,7 @@ def _with_moved_events(
     return _with_lifted_negatives(log.with_tables(**tables), changed), changed
 
 
-def _merged_into(table: Sequences, events: Sequences, owners: np.ndarray) -> Patch:
+def _merged_into(table: Sequences, events: Sequences, owners: np.ndarray, clock: Clock) -> Patch:
     """Returns the owners' rows with these events, except those that they hold already."""
     places = np.flatnonzero(owners >= 0)
     users, rows = np.unique(owners[places], return_inverse=True)
@@ -293,7 +294,7 @@ def _merged_into(table: Sequences, events: Sequences, owners: np.ndarray) -> Pat
     lengths = np.bincount(rows, minlength=len(users))
     moved = events.at(places[np.lexsort((times, rows))], offsets_of(lengths))
     held = table.take(users)
-    is_new = find_repeats(moved, [held], np.zeros(len(places), bool)) < 0
+    is_new = find_repeats(moved, [held], np.zeros(len(places), bool), clock) < 0
     return Patch(users, in_time_order(held, moved.keep(is_new)))
 
 

@@ -22,64 +22,9 @@ def in_time_order(held: Sequences, arrived: Sequences) -> Sequences:
     return both.at(np.lexsort((np.asarray(both.times), rows)), held.offsets + arrived.offsets)
 
 
-def find_repeats(arrived: Sequences, held: list[Sequences], negative: np.ndarray) -> np.ndarray:
-    """Pairs each arrived event with a held one of the same user, item, time and kind.
-
-    A held event is paired once at most, so the second of two equal events is new unless two are
-    held. An event without a kind stands for any kind, since the same event may come once with its
-    kind and once without. Events without a time are never paired.
-
-    Args:
-        arrived: The new events.
-        held: Tables of events that the model has.
-        negative: Which arrived events are of a negative kind. Those only pair with their own
-            kind, or a dislike could be lost by being taken for a click.
-
-    Returns:
-        For each arrived event, its partner's position among all entries of `held`, or -1.
-    """
-    partners = np.full(arrived.event_count, -1)
-    is_timed = ~arrived.marked(UNTIMED)
-    if not is_timed.any() or not any(table.event_count for table in held):
-        return partners
-    events = Sequences.stack([*held, arrived])
-    times = np.asarray(events.times)
-    held_count = events.event_count - arrived.event_count
-    earliest = times[held_count:][is_timed].min()
-    places = np.flatnonzero(~events.marked(UNTIMED) & (times >= earliest))
-    is_held = places < held_count
-    if not is_held.any():
-        return partners
-
-    keys = np.concatenate([table.keys() for table in (*held, arrived)])[places]
-    groups = _group_numbers(keys, times[places])
-    kinds = np.zeros(len(places), np.uint8) if events.kinds is None else events.kinds[places]
-    is_negative = np.concatenate([np.zeros(held_count, bool), negative])[places]
-    is_free = np.ones(len(places), bool)
-
-    def pair(labels: np.ndarray, new: np.ndarray, old: np.ndarray) -> None:
-        new = np.flatnonzero(new & is_free)
-        old = np.flatnonzero(old & is_free)
-        matched_new, matched_old = _equal_pairs(labels[new], labels[old])
-        partners[places[new[matched_new]] - held_count] = places[old[matched_old]]
-        is_free[new[matched_new]] = False
-        is_free[old[matched_old]] = False
-
-    pair(groups * 256 + kinds, ~is_held, is_held)
-    if kinds.any() and not kinds.all():
-        pair(groups, ~is_held & ~is_negative, is_held & (kinds == 0))
-        pair(groups, ~is_held & (kinds == 0), is_held)
-    return partners
-
-
-def with_kinds_filled(held: Sequences, arrived: Sequences, partners: np.ndarray) -> Sequences:
-    """Gives held events without a kind the kind of the arrived event that repeats them."""
-    if held.kinds is None or arrived.kinds is None:
-        return held
-    repeats = np.flatnonzero((partners >= 0) & (partners < held.event_count))
-    kinds = held.kinds.copy()
-    kinds[partners[repeats]] = np.maximum(kinds[partners[repeats]], arrived.kinds[repeats])
-    return replace(held, kinds=kinds)
+def sorted_by_time(events: Sequences) -> Sequences:
+    """Sorts each row by time. Events with equal times keep their order."""
+    return events.at(np.lexsort((np.asarray(events.times), events.rows())), events.offsets)
 
 
 def updated_negatives(
@@ -136,25 +81,3 @@ def at_counted_times(
     last_held = np.asarray(held.times)[held.offsets[rows[follows_held] + 1] - 1]
     times[follows_held] = np.maximum(times[follows_held], last_held)
     return replace(arrived, times=times, marks=marks)
-
-
-def _group_numbers(keys: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Numbers the distinct (key, time) pairs, and returns each entry's number."""
-    order = np.lexsort((times, keys))
-    keys = keys[order]
-    times = times[order]
-    groups = np.zeros(len(order), np.int64)
-    groups[order[1:]] = np.cumsum((keys[1:] != keys[:-1]) | (times[1:] != times[:-1]))
-    return groups
-
-
-def _equal_pairs(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs the n-th copy of each value in `left` with its n-th in `right`, as two positions."""
-    left_order = np.argsort(left, kind="stable")
-    right_order = np.argsort(right, kind="stable")
-    left = left[left_order]
-    right = right[right_order]
-    copy_numbers = np.arange(len(left)) - left.searchsorted(left)
-    places = right.searchsorted(left) + copy_numbers
-    found = places < right.searchsorted(left, "right")
-    return left_order[found], right_order[places[found]]

@@ -62,6 +62,7 @@ class Patched(Sequences):
     times = property(lambda self: self.folded().times)
     kinds = property(lambda self: self.folded().kinds)
     marks = property(lambda self: self.folded().marks)
+    id_hashes = property(lambda self: self.folded().id_hashes)
 
     def __new__(cls, *columns: Any, **named: Any) -> Any:
         # `dataclasses.replace` calls the class with whole columns, which make a plain table.

@@ -12,6 +12,8 @@ UNTIMED = 2  # the event had no usable time; its stored time only keeps the hist
 LIFTED = 4  # a negative event that no longer holds, because its user took the item again
 CLICKED = 8  # an impression that was clicked
 REPORTED = 16  # an impression that came with a click column, so no event is taken for its click
+RECEIVED = 32  # a server took this event
+STAMPED = 64  # it came to the server without a time, and a log has not given it one since
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +26,8 @@ class Sequences:
     Attributes:
         times: Exact times. A `Clock` says what they mean.
         kinds: Codes of event kinds, 0 for none.
-        marks: The bits `LEARNED`, `UNTIMED` and `LIFTED`.
+        marks: Bits such as `LEARNED` and `UNTIMED`.
+        id_hashes: Hashes of the events' own ids, 0 for none.
     """
 
     items: np.ndarray
@@ -32,6 +35,7 @@ class Sequences:
     times: np.ndarray | None = None
     kinds: np.ndarray | None = None
     marks: np.ndarray | None = None
+    id_hashes: np.ndarray | None = None
 
     @classmethod
     def from_lengths(
@@ -72,7 +76,7 @@ class Sequences:
 
     @property
     def columns(self) -> tuple[Any, ...]:
-        return self.items, self.times, self.kinds, self.marks
+        return self.items, self.times, self.kinds, self.marks, self.id_hashes
 
     @property
     def event_count(self) -> int:

@@ -54,6 +54,7 @@ USUAL_NAMES = {
         "eventtype", "event", "eventname", "behaviortype", "behavior", "behaviour", "action",
         "actiontype",
     ],
+    "event_id": ["eventid"],
     # Whether an item that was shown was clicked.
     "click": [
         "click", "isclick", "clicked", "isclicked", "hasclicked", "wasclicked", "clk", "isclk",

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from mindrec.data.events import Dataset, as_pairs, with_linked_users
 from mindrec.data.features import is_title_column
-from mindrec.data.ids import as_data_errors
+from mindrec.data.ids import as_data_errors, canonical_text
 from mindrec.errors import DataError, quote_values, warn
 from mindrec.io import cells
 from mindrec.io.columns import (
@@ -80,7 +80,8 @@ def read_interactions(
 
     Returns:
         A frame with `user_id`, `item_id` and, if the log has times, `timestamp`. With
-        visitors it also has `visitor_id`, and a row may lack one of the two ids. Its
+        visitors it also has `visitor_id`, and a row may lack one of the two ids. An `event_id`
+        column is kept as text, so that an event that comes again counts once. The frame's
         `attrs["reading"]` has the `columns` and `encoding` used, the number of `files`, the rows
         `left_out` by reason, and the `options` with which `mindrec update` reads later logs. A file
         with a header and no rows gives an empty frame, with a warning.
@@ -297,9 +298,10 @@ class LogReader:
     def _as_frame(self, parts: list[Part]) -> pd.DataFrame:
         """Join the files' columns, and parse the ids and times."""
         values = {}
-        if any("event" in part for part in parts):
+        optional = [role for role in ("event", "event_id") if any(role in part for part in parts)]
+        for role in optional:
             for part in parts:
-                part.setdefault("event", pa.chunked_array([pa.repeat("", len(part["item"]))]))
+                part.setdefault(role, pa.chunked_array([pa.repeat("", len(part["item"]))]))
         for role in self._id_roles(parts):
             ids = _pop_column(parts, role)
             given = cells.as_ids(ids.drop_null(), role, from_text=self._from_text)
@@ -309,8 +311,8 @@ class LogReader:
             if self.day_first is None:
                 self.day_first = proven_day_first(times)
             values["timestamp"] = parse_times(times, self.day_first)
-        if "event" in parts[0]:
-            values["event"] = _pop_column(parts, "event").to_pandas()
+        for role in optional:
+            values[role] = _pop_column(parts, role).to_pandas()
         if any("click" in part for part in parts):
             if not all("click" in part for part in parts):
                 raise DataError("some files have a click column and some don't: read them apart")
@@ -394,6 +396,9 @@ class LogReader:
             part["title"] = titles
         if event_at is not None and not pa.types.is_nested(table.data.column(event_at).type):
             part["event"] = pc.utf8_lower(table.cells(event_at).cast(pa.string())).fill_null("")
+        for at in table.candidates("event_id", roles.values())[:1]:
+            if not pa.types.is_nested(table.data.column(at).type):
+                part["event_id"] = _event_ids(table.cells(at))
         if not kept.all():
             part = {role: column.filter(kept) for role, column in part.items()}
         if clicked is not None:
@@ -488,6 +493,14 @@ class LogReader:
         for role in part.keys() - {"item", "time", "title"}:
             flat[role] = part[role].take(rows)
         return {role: column.filter(complete) for role, column in flat.items()}
+
+
+def _event_ids(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return ids as text, with "" for none."""
+    if cells.is_text(column) or pa.types.is_integer(column.type):
+        return column.cast(pa.string()).fill_null("")
+    texts = ["" if each is None else canonical_text(each) for each in column.to_pylist()]
+    return pa.chunked_array([texts], pa.string())
 
 
 def _with_gaps(given: pd.Series, column: pa.ChunkedArray) -> pd.Series:

@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 from mindrec.data.batch import NO_EVENTS, Batch, Events
+from mindrec.data.events import hash_ids
 from mindrec.data.ids import Vocabulary, visitor_token
 from mindrec.data.interactions import Interactions
 from mindrec.data.queries import Query
@@ -217,13 +218,24 @@ def checked_batch(body: schemas.EventsRequest, interactions: Interactions) -> Ba
         else:
             user = _checked_id(record.user, interactions.users, "user")
         item = _checked_id(item, interactions.items, "item")
-        return user, item, time, is_own, record.list_id, kind, value, token, has_zone
+        return (
+            user,
+            item,
+            time,
+            is_own,
+            record.list_id,
+            kind,
+            value,
+            token,
+            has_zone,
+            record.event_id,
+        )
 
     def table(rows: list[tuple]) -> Events:
         if not rows:
             return NO_EVENTS
-        *columns, has_zone = zip(*rows, strict=True)
-        return Events.of_live(*columns, has_zone=has_zone)
+        *columns, has_zone, ids = zip(*rows, strict=True)
+        return Events.of_live(*columns, has_zone=has_zone, id_hashes=hash_ids(ids))
 
     events = []
     for place, event in enumerate(body.events):

@@ -189,6 +189,10 @@ class Reported(Body):
     list_id: Annotated[str, Field(min_length=1, max_length=100)] | None = Field(
         None, description="That of the list in which the user saw it."
     )
+    event_id: int | Annotated[Text, Field(min_length=1)] | None = Field(
+        None,
+        description="Its own id, as in the log. With one, it counts once however often it comes.",
+    )
 
     @model_validator(mode="after")
     def _require_user_or_visitor(self) -> Self:

@@ -35,7 +35,7 @@ LINKS = "links.parquet"
 INDEX = "index.faiss"
 # Marks a table whose ids are written as text, and of which the whole numbers stand for integers.
 _HOLDS_NUMBERS = b"holds_numbers"
-_EVENT_COLUMNS = ("items", "times", "kinds", "marks")
+_EVENT_COLUMNS = ("items", "times", "kinds", "marks", "id_hashes")
 _ERASURE_SCHEMA = pa.schema(
     dict.fromkeys(("salt", "fingerprint", "digest", "time"), pa.string())
     | {"erased_at": pa.float64()}

@@ -237,8 +237,8 @@ class Store:
     def append(self, batches: Sequence[Batch]) -> tuple[list[Events], int]:
         """Stores the live events and impressions of some batches, in one transaction.
 
-        A row with its own time is left out if it is already stored as often as its batch has it,
-        or if its user was erased at or after that time.
+        A row with an id is stored once. One with only its own time is left out if it is already
+        stored as often as its batch has it. So is any whose user was erased at or after its time.
 
         Returns:
             The new events of each batch, and the revision from which a reader has them all.

@@ -110,8 +110,9 @@ def _live_table(name: str, *columns: sa.Column) -> sa.Table:
         sa.Column("own_time", sa.Boolean, nullable=False),
         sa.Column("list_id", _Text),
         sa.Column("received", sa.Double, nullable=False),
-        # Recognises a row that is sent again. Only a row with its own time has one.
+        # Recognises a row that is sent again. Only a row with an id or its own time has one.
         sa.Column("repeat_key", sa.Text, unique=True),
+        sa.Column("id_hash", sa.BigInteger, info={SINCE: 4}),  # of its event_id
     )
 
 

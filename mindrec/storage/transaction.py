@@ -147,12 +147,17 @@ def read_events(
     """Returns the events between two revisions that are not set aside, and their repeat keys."""
     names = ("user_id", "item_id", "time", "own_time", "list_id", "kind", "value", "visitor")
     rows = _rows_between(
-        reading, tables.events, (*names, "received", "repeat_key"), after, last, *conditions
+        reading,
+        tables.events,
+        (*names, "id_hash", "received", "repeat_key"),
+        after,
+        last,
+        *conditions,
     ).all()
     if not rows:
         return NO_EVENTS, ()
-    *columns, received, keys = zip(*rows, strict=True)
-    return Events.of_live(*columns, arrivals=received), keys
+    *columns, hashes, received, keys = zip(*rows, strict=True)
+    return Events.of_live(*columns, arrivals=received, id_hashes=hashes), keys
 
 
 def read_impressions(reading: Transaction, after: int, last: int) -> Events:
@@ -195,6 +200,7 @@ def event_rows(events: Events) -> list[dict[str, Any]]:
         "list_id": np.asarray(events.list_ids).tolist(),
         "value": np.asarray(events.values).tolist(),
         "visitor": [None] * len(events),
+        "id_hash": [each or None for each in np.asarray(events.id_hashes).tolist()],
     }
     if events.visitors is not None:
         columns["visitor"] = [token or None for token in events.visitors.tolist()]
@@ -216,7 +222,7 @@ def append_events(writing: Transaction, batches: Sequence[Events]) -> list[Event
 
 def append_impressions(writing: Transaction, batches: Sequence[Events]) -> None:
     """Inserts the new impressions, with a row for each list of items that were seen together."""
-    shared = ("user_id", "time", "own_time", "list_id")
+    shared = ("user_id", "time", "own_time", "list_id", "id_hash")
     rows: list[list[dict[str, Any]]] = [[] for _ in batches]
     zones: list[list[bool]] = [[] for _ in batches]
     for shown, own_rows, own_zones in zip(batches, rows, zones, strict=True):
@@ -241,6 +247,7 @@ def _append(
     Args:
         zones: For each batch, which rows' dates named their time zone.
         identity: The columns by which a row with its own time is known when it is sent again.
+            A row's id replaces its time there.
 
     Returns:
         Which rows of each batch were inserted, and the time at which they were received.
@@ -248,14 +255,14 @@ def _append(
     for rows in batches:
         _set_repeat_keys(rows, identity)
     timed = [row for rows in batches for row in rows if row["own_time"]]
-    keys = [row["repeat_key"] for row in timed]
+    keys = [row["repeat_key"] for rows in batches for row in rows if row["repeat_key"]]
     held = {row.repeat_key for row in writing.where_in(table.c.repeat_key, keys)}
     erased = writing.erasures_of(row["user_id"] for row in timed)
 
     def is_new(row: dict[str, Any], has_zone: bool) -> bool:
-        if not row["own_time"]:
+        if not row["repeat_key"]:
             return True
-        erasure = erased.get(row["user_id"])
+        erasure = erased.get(row["user_id"]) if row["own_time"] else None
         if row["repeat_key"] in held or (erasure and not erasure.admits(row["time"], has_zone)):
             return False
         held.add(row["repeat_key"])
@@ -277,16 +284,27 @@ def insert_live(writing: Transaction, table: sa.Table, rows: list[dict[str, Any]
 
 
 def _set_repeat_keys(rows: list[dict[str, Any]], identity: tuple[str, ...]) -> None:
-    """Hashes each row that has its own time. Equal rows of one batch get different keys."""
+    """Hashes each row that has an id or its own time.
+
+    Equal rows of one batch get different keys, unless they have an id.
+    """
     copies: Counter[str] = Counter()
     for row in rows:
-        row["repeat_key"] = None
-        if row["own_time"]:
-            # A copy that names the visitor brings a link, which one without it lacks.
-            text = json.dumps([row[name] for name in identity]) + (row.get("visitor") or "")
+        # A copy that names the visitor brings a link, which one without it lacks.
+        visitor = row.get("visitor") or ""
+        if row["id_hash"]:
+            timeless = [row[name] for name in identity if name not in ("time", "own_time")]
+            row["repeat_key"] = _digest(json.dumps({row["id_hash"]: timeless}) + visitor)
+        elif row["own_time"]:
+            text = json.dumps([row[name] for name in identity]) + visitor
             copies[text] += 1
-            numbered = f"{text}{copies[text]}".encode()
-            row["repeat_key"] = hashlib.blake2b(numbered, digest_size=12).hexdigest()
+            row["repeat_key"] = _digest(f"{text}{copies[text]}")
+        else:
+            row["repeat_key"] = None
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
 
 def last_received_before(reading: Transaction, limit: float) -> int:

@@ -177,7 +177,7 @@ def test_records_are_merged_alike_together_or_one_by_one(clicks):
         singly = singly.merge(live_table([record])).interactions
     user = np.array([1])
     tables = [each.histories.take(user) for each in (singly, together)]
-    first, second = ([column.tolist() for column in table.columns] for table in tables)
+    first, second = ([np.asarray(each).tolist() for each in table.columns] for table in tables)
     assert first == second
 
 

@@ -27,7 +27,7 @@ def random_log(rng, count, users):
 
 
 def contents(table):
-    return [table.offsets.tolist(), *(column.tolist() for column in table.columns)]
+    return [np.asarray(column).tolist() for column in (table.offsets, *table.columns)]
 
 
 @pytest.mark.parametrize("id_type", [int, str])

@@ -95,6 +95,33 @@ def test_a_repeated_request_with_times_adds_nothing_and_two_purchases_stay_two(s
     assert history(folder, 900) == [7, 7]
 
 
+@pytest.mark.parametrize("served", ["shop", "untimed"], indirect=True)
+def test_a_retry_with_an_id_counts_once_and_so_does_the_files_copy(served, shop, cli, tmp_path):
+    folder, client = served
+    named = [CLICKS[0] | {"event_id": 1}, CLICKS[2] | {"event_id": "2"}]
+    send(client, [*named, CLICKS[1], named[0]])
+    send(client, named)
+    assert scores(client, user=900) == scores(client, history=[7, 7, 8]).expected
+    assert waiting(folder) == 3
+
+    night = pd.DataFrame({"user": 900, "item": [7, 7, 8, 8], "EventID": [1, 2, 3, 4]})
+    if Recommender.load(folder).engine.interactions.has_times:
+        end = pd.Timestamp(shop.engine.interactions.newest)
+        night["timestamp"] = pd.date_range(end, periods=4, freq="1h")
+    night.to_csv(tmp_path / "night.csv", index=False)
+    update = ("update", "--model", folder, "--data", tmp_path / "night.csv", "--epochs", 1)
+    assert "1 new events, and 3 that the model already held" in cli(*update)[1]
+    assert "nothing to learn" in cli(*update)[1]
+    assert history(folder, 900) == [7, 7, 8, 8]
+
+
+def test_retried_impressions_with_an_id_count_once(served):
+    folder, client = served
+    for event_id in ("a", "a", "b"):
+        client.ask("/events", impressions=[{"user": 1, "items": [7, 8], "event_id": event_id}])
+    assert describe_store(folder)["impressions"] == 2
+
+
 def test_merged_events_leave_the_servers_own_memory_even_if_nobody_asks(served, monkeypatch):
     _, client = served
     monkeypatch.setattr(intake, "MAX_UNMERGED_EVENTS", 3)
