@@ -41,6 +41,8 @@ def simulate(
             "version": "1",
             "arm": np.where(challenged, CHALLENGER, MAIN),
             "share": np.where(challenged, share, 1 - share),
+            "challenger": "version 2",
+            "seed": 0,
             "item_ids": [["a", "b"]] * len(owners),
         }
     )

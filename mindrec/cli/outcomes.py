@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=comma_list,
         default=GROUPINGS,
         metavar="A,B",
-        help="what to group by (default: day,version,arm)",
+        help="any of day, version, arm and test (default: day,version,arm)",
     )
     add(
         "--window",
@@ -42,13 +42,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Report click rates, conversions and value of the recorded lists, and judge an A/B test."""
+    """Report click rates, conversions and value of the recorded lists, and judge A/B tests."""
     by = checked_groupings(args.by)
     if args.out:
         if args.out.suffix != ".html":
             raise ConfigError(f"--out must end in .html, not {args.out.name!r}")
         require_writable(args.out.parent)
     outcomes = Outcomes.read(args.model, args.window, args.since, args.store)
+    by = outcomes.groupings(by)
     if args.out:
         from mindrec.evaluation.report import render_outcomes  # keeps matplotlib out of --help
 
@@ -60,11 +61,13 @@ def run(args: argparse.Namespace) -> None:
             rows["day"] = rows["day"].dt.strftime("%Y-%m-%d")
         print(json.dumps({**rows.attrs, "rows": records(rows)}))
         return
-    print_lines([outcomes.verdict, ""])
-    if outcomes.test is not None:
-        print_table(comparison_table(outcomes.test))
+    if not outcomes.tests:
+        print_lines([outcomes.verdict, ""])
+    for test in outcomes.tests:
+        print_lines([test.verdict, *test.notes, ""])
+        print_table(comparison_table(test))
         print_lines([""])
     print_table(outcomes_table(rows, by))
-    print_lines(["each metric is per list, with a 95% interval over users", *outcomes.notes])
+    print_lines(["each metric is per list, with a 95% interval over users", *outcomes.credit_notes])
     if args.out:
         print_lines([f"page: {args.out}"])

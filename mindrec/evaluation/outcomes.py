@@ -21,7 +21,9 @@ from mindrec.storage.versions import contents_of
 
 MAIN = "main"
 CHALLENGER = "challenger"
+NO_TEST = "none"
 GROUPINGS = ("day", "version", "arm")
+ALL_GROUPINGS = (*GROUPINGS, "test")
 WINDOW = "1d"
 
 CLICK_RATE = "click_rate"
@@ -34,6 +36,8 @@ MIN_USERS = 30
 MIN_USERS_WITH_OUTCOME = 10
 # Arms are called unbalanced if a fair split would be so far off in fewer than this share of tests.
 MISMATCH_LEVEL = 0.001
+# While servers are restarted in turn, so many of a test's lists may come from those without it.
+MAX_OUTSIDE_SHARE = 0.01
 
 COMPARISON_COLUMNS = ["metric", MAIN, CHALLENGER, "difference", "low", "high"]
 
@@ -54,12 +58,15 @@ def outcomes(
 
     Every metric is per list. "click_rate" is the share of lists that were credited with any event,
     other than the model's negative events. "conversion:KIND" is the share with an event of that
-    kind. "value" is the sum of the credited events' values. A warning is given if the numbers of
-    users in the arms don't match the challenger's share.
+    kind. "value" is the sum of the credited events' values.
+
+    An A/B test is its challenger, share and seed, and each is judged by itself. A warning is given
+    if its arms' sizes don't match the share, or if some server ran without it.
 
     Args:
         path: The folder of the main model.
-        by: What to group by: any of "day" (in UTC), "version" and "arm".
+        by: What to group by: any of "day" (in UTC), "version", "arm" and "test". Where
+            there were several tests, "arm" brings "test" with it.
         window: How long after a list an event without a `list_id` is credited to it, such as "2h".
         since: Only use the lists of this last period, such as "14d". By default all that are kept.
         store: The URL of the store. By default the folder's own.
@@ -68,10 +75,11 @@ def outcomes(
         A row for each group and `metric`, with the columns in `by`, the group's numbers of `lists`
         and `users`, the metric's `total`, and its `mean` with a 95% interval from `low` to `high`.
         Intervals treat the user as the unit; "value" has none unless ten users have a value.
-        `attrs["verdict"]` says in one sentence whether the challenger's click rate differs from
-        the main arm's. `attrs["comparison"]` has a dict for each `metric`, with the means of
+        `attrs["verdict"]` says in one sentence whether the newest challenger's click rate differs
+        from the main arm's. `attrs["comparison"]` has a dict for each `metric`, with the means of
         `main` and `challenger`, their `difference`, and its interval from `low` to `high`, which
         is None where there is too little data. `attrs["notes"]` lists what was left out.
+        `attrs["tests"]` has those three for each `test`, newest first.
 
     Raises:
         ConfigError: If `by` names something else, or a duration can't be read.
@@ -86,9 +94,9 @@ def checked_groupings(by: str | Iterable[str]) -> list[str]:
     """Check the `by` of `outcomes`, and return its distinct names."""
     names = list(by) if isinstance(by, Iterable) and not isinstance(by, str) else [by]
     if not names:
-        raise ConfigError(f"by needs at least one of {', '.join(GROUPINGS)}")
+        raise ConfigError(f"by needs at least one of {', '.join(ALL_GROUPINGS)}")
     for name in names:
-        require_choice("by", name, GROUPINGS)
+        require_choice("by", name, ALL_GROUPINGS)
     return list(dict.fromkeys(names))
 
 
@@ -98,7 +106,7 @@ class Outcomes:
 
     Attributes:
         lists: A row for each list: `served`, `day`, `version`, `arm`, `share` (that of its arm),
-            `is_anonymous`, and `user`, a code. Each anonymous list counts as a user of its own.
+            `test`, `is_anonymous`, and `user`, a code. Each anonymous list is a user of its own.
         credits: The same rows, with a column for each metric.
         credit_notes: How many events were credited, and by which rule.
     """
@@ -126,8 +134,9 @@ class Outcomes:
         if set_aside:
             warn(f"{set_aside:,} events of a refused night are set aside, so its rates are too low")
         result = cls.of(lists, events, window, negative_kinds)
-        if result.test is not None and result.test.mismatch:
-            warn(result.test.mismatch)
+        for test in result.tests:
+            if test.mismatch:
+                warn(f"in the test of {test.name}, {test.mismatch}")
         return result
 
     @classmethod
@@ -160,12 +169,17 @@ class Outcomes:
         users[is_anonymous] = len(known) + np.arange(is_anonymous.sum())
         days = lists["served"].to_numpy().astype("M8[s]").astype("M8[D]")
         described = lists[["served", "version", "arm", "share"]].assign(
-            day=days, user=users, is_anonymous=is_anonymous
+            day=days, test=_test_names(lists), user=users, is_anonymous=is_anonymous
         )
         return cls(described, pd.DataFrame(credits), _credit_notes(events, rows, window))
 
+    def groupings(self, by: list[str]) -> list[str]:
+        """Return `by`, with "test" if one arm's rows would otherwise pool several tests."""
+        is_pooling = "arm" in by and "test" not in by and len(self.tests) > 1
+        return ["test", *by] if is_pooling else by
+
     def table(self, by: list[str]) -> pd.DataFrame:
-        """Return the rows that `outcomes` documents."""
+        """Return the rows that `outcomes` documents, grouped by just these columns."""
         rows = []
         for key, lists in self.lists.groupby(by):
             totals, counts = _by_user(self.credits, lists)
@@ -184,20 +198,25 @@ class Outcomes:
 
     def frame(self, by: list[str]) -> pd.DataFrame:
         """Return the result of `outcomes`."""
-        frame = self.table(by)
+        frame = self.table(self.groupings(by))
         frame.attrs = {
             "verdict": self.verdict,
             "comparison": [] if self.test is None else self.test.rows,
             "notes": self.notes,
+            "tests": [test.summary() for test in self.tests],
         }
         return frame
 
     @cached_property
+    def tests(self) -> "list[ABTest]":
+        """The A/B tests in which the challenger served a list, newest first."""
+        names = self.lists["test"][self.lists["arm"] == CHALLENGER].iloc[::-1].unique()
+        return [ABTest.of(name, self.lists, self.credits) for name in names]
+
+    @property
     def test(self) -> "ABTest | None":
-        """The newest A/B test, or None if no challenger served a list."""
-        if not (self.lists["arm"] == CHALLENGER).any():
-            return None
-        return ABTest.of(self.lists, self.credits)
+        """The newest of those, if there is one."""
+        return self.tests[0] if self.tests else None
 
     @property
     def verdict(self) -> str:
@@ -223,28 +242,32 @@ class ABTest:
     """The challenger against the main arm, over the users who were split between them at random.
 
     Attributes:
+        name: Its challenger, share and seed.
         share: The share of users that the challenger was meant to get.
         main_users: How many users the main arm had.
         challenger_users: How many the challenger had.
+        outside_share: The share of its period's lists that came from servers without it.
         rows: For each metric, a dict with the keys in `COMPARISON_COLUMNS`.
         notes: Which lists were compared.
     """
 
+    name: str
     share: float
     main_users: int
     challenger_users: int
+    outside_share: float
     rows: list[dict[str, Any]]
     notes: list[str]
 
     @classmethod
-    def of(cls, lists: pd.DataFrame, credits: pd.DataFrame) -> "ABTest":
-        """Compare the arms, from the frames of `Outcomes`."""
-        share, lists = _newest_test(lists)
+    def of(cls, name: str, lists: pd.DataFrame, credits: pd.DataFrame) -> "ABTest":
+        """Compare the arms of one test, from the frames of `Outcomes`."""
+        own = lists.index[lists["test"] == name]
+        outside_share = 1 - len(own) / (own[-1] - own[0] + 1)
+        lists = lists.loc[own]
+        share = float(_challengers_share(lists).iloc[0])
         first, last = pd.to_datetime(lists["served"].iloc[[0, -1]], unit="s")
-        notes = [
-            f"the arms are compared from {first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M} UTC, "
-            f"while the challenger's share was {share:.4g}"
-        ]
+        notes = [f"the test of {name} ran from {first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M} UTC"]
         if lists["is_anonymous"].any():
             count = lists["is_anonymous"].sum()
             notes.append(
@@ -254,23 +277,36 @@ class ABTest:
         challenged = (lists["arm"] == CHALLENGER).groupby(lists["user"]).mean()
         in_both = challenged.index[~challenged.isin([0, 1])]
         if len(in_both):
-            notes.append(
-                f"{len(in_both):,} users were in both arms, and are not compared: if the split "
-                "was changed, use since= (--since) to look at one test"
-            )
+            notes.append(f"{len(in_both):,} users were in both arms, and are not compared")
         totals, counts = _by_user(credits, lists[~lists["user"].isin(in_both)])
         is_challenger = challenged.drop(in_both).to_numpy() == 1
         rows = [
             {"metric": metric, **_compared(column.to_numpy(float), counts, is_challenger)}
             for metric, column in totals.items()
         ]
-        return cls(share, int((~is_challenger).sum()), int(is_challenger.sum()), rows, notes)
+        sizes = int((~is_challenger).sum()), int(is_challenger.sum())
+        return cls(name, share, *sizes, outside_share, rows, notes)
+
+    def summary(self) -> dict[str, Any]:
+        """Return its entry of the `attrs["tests"]` that `outcomes` documents."""
+        return {
+            "test": self.name,
+            "verdict": self.verdict,
+            "comparison": self.rows,
+            "notes": self.notes,
+        }
 
     @cached_property
     def mismatch(self) -> str:
-        """A warning if the arms' sizes can't be explained by the share, or else ""."""
+        """A warning if the challenger did not get its share, or else ""."""
         from scipy import stats  # slow to import
 
+        if self.outside_share > MAX_OUTSIDE_SHARE:
+            return (
+                f"{self.outside_share:.1%} of the period's lists came from a server without that "
+                "challenger, share and seed. They are not compared, but their users saw both "
+                "models, so don't trust the comparison"
+            )
         users = self.main_users + self.challenger_users
         if not users:
             return ""
@@ -278,8 +314,7 @@ class ABTest:
             return ""
         return (
             f"the challenger has {self.challenger_users / users:.1%} of {users:,} users, but its "
-            f"share is {self.share:.1%}: lists of one arm were lost, or the servers differ, so "
-            "don't trust the comparison"
+            f"share is {self.share:.1%}: lists of one arm were lost, so don't trust the comparison"
         )
 
     @property
@@ -304,7 +339,7 @@ class ABTest:
         else:
             sentence = f"Chance could explain the difference: the challenger has {figures}."
         if self.mismatch:
-            sentence += " But the arms' sizes don't match the share, so don't trust that."
+            sentence += " But the challenger did not get its share, so don't trust that."
         return sentence
 
 
@@ -371,19 +406,34 @@ def _by_user(credits: pd.DataFrame, lists: pd.DataFrame) -> tuple[pd.DataFrame, 
     return by_user.sum(), by_user.size().to_numpy()
 
 
-def _newest_test(lists: pd.DataFrame) -> tuple[float, pd.DataFrame]:
-    """Return the challenger's newest share, and the lists of the last period with that share.
+def _test_names(lists: pd.DataFrame) -> pd.Series:
+    """Name each list's A/B test by its challenger, share and seed, or else `NO_TEST`.
 
     Click rates vary from day to day. Pooling periods with different shares would weight the days
     differently in each arm, which alone would make the arms differ.
     """
-    is_challenger = lists["arm"] == CHALLENGER
-    shares = lists["share"].where(is_challenger, 1 - lists["share"])
-    last = lists.index[is_challenger][-1]
-    others = lists.index[~np.isclose(shares, shares[last])]
-    start = others[others < last].to_numpy().max(initial=-1) + 1
-    end = others[others > last].to_numpy().min(initial=len(lists))
-    return float(shares[last]), lists.iloc[start:end]
+
+    def name(challenger: str, share: float, seed: float) -> str:
+        if challenger:
+            return f"{challenger}, share {share:.10g}, seed {seed:.0f}"
+        # Lists from before format 4 have only a share.
+        return f"share {share:.10g}" if share else NO_TEST
+
+    parts = pd.DataFrame(
+        {
+            "challenger": lists["challenger"].astype(object).fillna(""),
+            "share": _challengers_share(lists),
+            "seed": lists["seed"].astype(float).fillna(0),
+        }
+    )
+    numbers = parts.groupby(list(parts), sort=False).ngroup()
+    names = [name(*row) for row in parts.drop_duplicates().itertuples(index=False)]
+    return pd.Series(np.array(names, object)[numbers], lists.index)
+
+
+def _challengers_share(lists: pd.DataFrame) -> pd.Series:
+    """Return the share that the challenger had when each list was served."""
+    return lists["share"].where(lists["arm"] == CHALLENGER, 1 - lists["share"]).round(10)
 
 
 def _compared(totals: np.ndarray, counts: np.ndarray, is_challenger: np.ndarray) -> dict[str, Any]:

@@ -12,9 +12,13 @@ CHALLENGER = "challenger"
 
 
 class Challenger(NamedTuple):
-    """A second model, the share of users that it answers, and the seed that chooses them."""
+    """A second model, the share of users that it answers, and the seed that chooses them.
+
+    `name` stands for the model in the recorded lists, and is the same on every server.
+    """
 
     live: LiveModel
+    name: str
     share: float
     seed: int = 0
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from mindrec.data.ids import visitor_token
 from mindrec.engine import Engine
-from mindrec.serving.arms import Arm
+from mindrec.serving.arms import Arm, Challenger
 from mindrec.serving.metrics import Metrics
 from mindrec.storage.database import StoreError
 from mindrec.storage.records import ServedList
@@ -74,9 +74,12 @@ def _size_of(served: ServedList) -> int:
 class ServedLists:
     """Gives each list its id, version and arm, counts it, and records it if that is on."""
 
-    def __init__(self, metrics: Metrics, recorder: ListRecorder | None) -> None:
+    def __init__(
+        self, metrics: Metrics, recorder: ListRecorder | None, challenger: Challenger | None
+    ) -> None:
         self._metrics = metrics
         self._recorder = recorder
+        self._challenger = challenger
         self._random = random.Random()  # seeded by the system, so no two workers give the same ids
 
     def note(
@@ -116,5 +119,7 @@ class ServedLists:
                     items=list(map(str, ids)),
                     explored=[place for place, item in enumerate(items) if item.get("explored")],
                     visitor=None if user is None else token,
+                    challenger=None if self._challenger is None else self._challenger.name,
+                    seed=None if self._challenger is None else self._challenger.seed,
                 )
                 self._recorder.add(served)

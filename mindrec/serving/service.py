@@ -74,7 +74,7 @@ class Service:
         self._challenger = challenger
         self._defaults = defaults
         self._recorder = ListRecorder(live.store, self.metrics) if record_lists else None
-        self._served = ServedLists(self.metrics, self._recorder)
+        self._served = ServedLists(self.metrics, self._recorder, challenger)
         if events:
             for arm in self.arms.all:
                 arm.live.prefer_live()

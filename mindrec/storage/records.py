@@ -14,6 +14,7 @@ class ServedList(NamedTuple):
 
     `items` are in the list's order, and `explored` has the positions, from 0, that were explored.
     `user` is a visitor's token if the request had no user, and `visitor` is one if it had both.
+    `challenger` and `seed` are those of the server's A/B test, in both arms.
     """
 
     list_id: str
@@ -26,6 +27,8 @@ class ServedList(NamedTuple):
     items: Sequence[str]
     explored: Sequence[int] = ()
     visitor: str | None = None
+    challenger: str | None = None
+    seed: int | None = None
 
 
 @dataclass(frozen=True, eq=False)

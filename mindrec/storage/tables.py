@@ -140,6 +140,9 @@ lists = sa.Table(
     sa.Column("item_ids", _Json, nullable=False),
     sa.Column("explored", _Json, nullable=False),
     _visitor(),
+    # With the share, these identify the A/B test that the server was running, if any.
+    sa.Column("challenger", _Text, info={SINCE: 4}),
+    sa.Column("seed", sa.BigInteger, info={SINCE: 4}),
 )
 
 challengers = sa.Table(

@@ -24,7 +24,7 @@ def lists_of(*rows):
     """From (list id, hour, user, items)."""
     lists = pd.DataFrame(rows, columns=["list_id", "served", "user_id", "item_ids"])
     lists["served"] *= HOUR
-    lists["visitor"] = None
+    lists[["visitor", "challenger", "seed"]] = None
     return lists.assign(item_ids=lists["item_ids"].map(list), version="1", arm="main", share=1.0)
 
 
@@ -147,11 +147,59 @@ def test_only_users_who_were_split_at_the_newest_share_are_compared():
     own = lists.assign(list_id="x" + lists["list_id"], arm="main")
     others = [
         own.assign(served=0.0, share=0.9, user_id="early" + own["user_id"]),
-        own.assign(served=4e9, share=1.0),
+        own.assign(served=4e9, share=1.0, challenger=None, seed=None),
         own.assign(user_id=None),
         lists.assign(list_id="y" + lists["list_id"], user_id="in both arms"),
     ]
     assert Outcomes.of(pd.concat([lists, *others]), events).test.rows == alone.rows
+
+
+def one_after_another(first, second):
+    lists, events = second
+    month = 30 * 24 * HOUR
+    lists = lists.assign(served=lists["served"] + month, list_id="x" + lists["list_id"])
+    events = events.assign(received=events["received"] + month, list_id="x" + events["list_id"])
+    return Outcomes.of(pd.concat([first[0], lists]), pd.concat([first[1], events]))
+
+
+@pytest.mark.parametrize("change", [{"challenger": "version 3"}, {"seed": 1}])
+def test_two_tests_with_one_share_are_judged_apart(change):
+    rng = np.random.default_rng(0)
+    better = simulate(rng, 2000, 0.5, 1)
+    lists, events = simulate(rng, 400, 0.5, -0.7)
+    worse = (lists.assign(**change), events)
+    outcomes = one_after_another(better, worse)
+    assert outcomes.verdict.startswith("The challenger is behind")
+    assert [test.mismatch for test in outcomes.tests] == ["", ""]
+    rows = outcomes.frame(["arm"])
+    for found, alone in zip(rows.attrs["tests"], (worse, better), strict=True):
+        expected = Outcomes.of(*alone).frame(["arm"])
+        assert found["comparison"] == list(map(pytest.approx, expected.attrs["comparison"]))
+        means = rows[rows["test"] == found["test"]]["mean"]
+        assert means.tolist() == pytest.approx(expected["mean"].tolist())
+
+
+def test_lists_that_name_no_challenger_are_a_test_of_their_own():
+    lists, events = simulate(np.random.default_rng(0), 100, 0.1, 0)
+    outcomes = one_after_another(
+        (lists.assign(challenger=None, seed=None), events), (lists, events)
+    )
+    assert [test.name for test in outcomes.tests] == ["version 2, share 0.1, seed 0", "share 0.1"]
+
+
+@pytest.mark.parametrize("other", [{"challenger": None, "share": 1.0, "arm": "main"}, {"seed": 1}])
+def test_a_server_without_the_test_is_noticed_and_a_restart_is_not(other):
+    lists, events = simulate(np.random.default_rng(0), 400, 0.5, 0)
+    lists = lists.sort_values("served", ignore_index=True)
+
+    def mismatch(is_elsewhere):
+        mixed = pd.concat([lists[~is_elsewhere], lists[is_elsewhere].assign(**other)])
+        (test,) = (test for test in Outcomes.of(mixed, events).tests if "seed 0" in test.name)
+        return test.mismatch
+
+    is_second = lists.index % 2 == 1
+    assert "50.0% of the period's lists came from a server without" in mismatch(is_second)
+    assert mismatch(is_second & (lists.index < 20)) == ""
 
 
 def test_the_command_and_its_page(cli, saved, tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mindrec import ConfigError, Recommender
+from mindrec import ConfigError, MindrecWarning, Recommender, outcomes
 from mindrec.serving import served
 from mindrec.serving.arms import position_of
 from mindrec.storage.database import StoreError
@@ -139,6 +139,26 @@ def test_both_arms_hear_all_events_and_obey_the_same_facts(two_arms, folder):
     assert [two_arms.ask("/recommend", user=user)["unknown"] for user in users] == [
         [user] for user in users
     ]
+
+
+def test_each_servers_test_is_recorded_and_reported(open_server, folder, saved, cli, tmp_path):
+    def serve(client):
+        client.ask("/recommend/batch", users=USERS, k=1)
+        recorded(client, folder)
+
+    testing = (folder, "--record-lists", "--share", 0.5, "--challenger")
+    first, second = open_server(*testing, 1), open_server(*testing, saved, "--arm-seed", 7)
+    for client in (first, second, open_server(folder, "--record-lists"), second):
+        serve(client)
+    names = [f"folder ../{saved.name}, share 0.5, seed 7", "version 1, share 0.5, seed 0"]
+    with pytest.warns(MindrecWarning, match="seed 7, 33.3% of the period's lists came from"):
+        rows = outcomes(folder, by="arm")
+    assert [test["test"] for test in rows.attrs["tests"]] == names
+    assert rows.groupby("test")["lists"].sum().to_dict() == {names[0]: 60, names[1]: 30, "none": 30}
+    printed = cli("outcomes", "--model", folder, "--out", tmp_path / "page.html")[1]
+    for name in names:
+        assert f"the test of {name} ran" in printed
+        assert f"The test of {name}" in (tmp_path / "page.html").read_text()
 
 
 def test_an_earlier_version_can_be_the_challenger(open_server, folder):

@@ -72,14 +72,16 @@ def render_report(
 
 def render_outcomes(outcomes: Outcomes, name: str, by: list[str]) -> str:
     """Return the page about served lists as HTML. `by` groups the rows of its table."""
-    arms = outcomes.table(["arm"])
-    test = outcomes.test
+    arms = outcomes.table(outcomes.groupings(["arm"]))
+    if outcomes.test is not None and "test" in arms:
+        arms = arms[arms["test"] == outcomes.test.name]
     page = {
         "name": name,
         "outcomes": outcomes,
         "arms": list(arms[arms["metric"] == CLICK_RATE].itertuples()),
-        "comparison": None if test is None else comparison_table(test),
-        "differences": None if test is None else charts.relative_gains(test),
+        "tests": [
+            (test, comparison_table(test), charts.relative_gains(test)) for test in outcomes.tests
+        ],
         "by_day": charts.outcomes_by_day(outcomes.table(["day", "arm"])),
         "table": outcomes_table(outcomes.table(by), by),
     }
