@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
+from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
 
@@ -15,6 +16,7 @@ from mindrec.serving import answering, schemas
 from mindrec.serving.arms import Challenger
 from mindrec.serving.defaults import Defaults
 from mindrec.serving.gate import (
+    PAGE_ASSETS,
     ROUTES_WITHOUT_KEY,
     Gate,
     error_response,
@@ -111,7 +113,15 @@ def create_app(
         defaults=defaults or Defaults(),
         challenger=challenger,
     )
-    app = FastAPI(title="mindrec", version=__version__, lifespan=service.lifespan, redoc_url=None)
+    # The API page takes the key, so it must run no script from another host.
+    app = FastAPIOffline(
+        title="mindrec",
+        version=__version__,
+        lifespan=service.lifespan,
+        redoc_url=None,
+        static_url=PAGE_ASSETS,
+        redirect_slashes=False,
+    )
     app.router.route_class = _DirectRoute
     app.state.service = service
     for path, route in QUESTIONS.items():

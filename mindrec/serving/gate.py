@@ -19,6 +19,7 @@ from mindrec.serving.scheduling import Unavailable, WorkQueue
 from mindrec.serving.schemas import MAX_BODY_BYTES
 
 ROUTES_WITHOUT_KEY = ("/health", "/docs", "/openapi.json")
+PAGE_ASSETS = "/docs/assets"  # the API page's scripts and styles, which need no key either
 ROUTES_WITHOUT_LIMIT = ("/health", "/metrics")  # an overloaded server must still report on itself
 BODY_SECONDS = 10.0
 MAX_IN_FLIGHT = 256
@@ -67,6 +68,9 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
+        # A redirect would have to guess the scheme and the host that a proxy in front uses.
+        if (path := scope["path"].rstrip("/")) in self.routes:
+            scope["path"] = path
         # Labels come from a fixed list, or any client could make the metrics grow without bound.
         route = scope["path"] if scope["path"] in self.routes else "other"
         status = 500
@@ -106,7 +110,8 @@ class Gate:
         return body
 
     def _is_authorised(self, scope: Scope) -> bool:
-        if not self.api_key or scope["path"] in ROUTES_WITHOUT_KEY:
+        path = scope["path"]
+        if not self.api_key or path in ROUTES_WITHOUT_KEY or path.startswith(f"{PAGE_ASSETS}/"):
             return True
         headers = dict(scope["headers"])
         _, _, bearer_token = headers.get(b"authorization", b"").partition(b" ")

@@ -1,6 +1,5 @@
-"""Runs the server: opens its socket, starts its workers and limits their connections."""
+"""Runs the server: opens its socket, and starts and stops its workers."""
 
-import asyncio
 import gc
 import ipaddress
 import logging
@@ -18,48 +17,18 @@ from functools import partial
 import torch
 import uvicorn
 from fastapi import FastAPI
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
 from uvicorn.supervisors import Multiprocess
 
 from mindrec.errors import ConfigError, MindrecError
+from mindrec.serving.connection import KEEP_ALIVE_SECONDS, Connection
 from mindrec.serving.metrics import SHARED_FOLDER
 
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 20
-HEADER_SECONDS = 10.0
-# Load balancers usually reuse a connection that has been idle for up to 60 seconds. If the server
-# closed it first, the request that was just being sent on it would fail.
-KEEP_ALIVE_SECONDS = 75
 # uvicorn kills a worker that is silent for this long, and a new one is silent while it imports.
 WORKER_SILENCE_SECONDS = 120
 GIL_SWITCH_SECONDS = 0.0002
-
-
-class _Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
-    """An HTTP connection with a deadline for each request's headers, which uvicorn lacks."""
-
-    def connection_made(self, transport: asyncio.Transport) -> None:
-        super().connection_made(transport)
-        self._is_reading_headers = False
-        self._deadline = self.loop.call_later(KEEP_ALIVE_SECONDS, transport.close)
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self._deadline.cancel()
-        super().connection_lost(error)
-
-    def data_received(self, data: bytes) -> None:
-        # uvicorn starts a new cycle once a request's headers are complete.
-        previous = self.cycle
-        super().data_received(data)
-        is_between_requests = previous is None or previous.response_complete
-        if self.cycle is not previous:
-            self._is_reading_headers = False
-            self._deadline.cancel()
-        elif is_between_requests and not self._is_reading_headers:
-            self._is_reading_headers = True
-            self._deadline.cancel()
-            self._deadline = self.loop.call_later(HEADER_SECONDS, self.transport.close)
 
 
 class _Workers(Multiprocess):
@@ -72,6 +41,12 @@ class _Workers(Multiprocess):
     def keep_subprocess_alive(self) -> None:
         if any(worker.exitcode is not None for worker in self.processes):
             super().keep_subprocess_alive()
+
+    def terminate_all(self) -> None:
+        # While any process holds the socket, the port accepts connections that nobody will answer.
+        for listener in self.sockets:
+            listener.close()
+        super().terminate_all()
 
 
 def serve(
@@ -95,7 +70,7 @@ def serve(
         listener = _listen(family, address)
     configure = partial(
         uvicorn.Config,
-        http=_Connection,
+        http=Connection,
         ws="none",
         log_level="warning",
         access_log=False,

@@ -1,7 +1,10 @@
 """Against a real server process on loopback."""
 
+import re
+import shutil
 import signal
 import socket
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +13,32 @@ import httpx
 import pytest
 
 IMPATIENT = """
-from mindrec.serving import gate, process
+from mindrec.serving import connection, gate
 gate.BODY_SECONDS = 1
-process.HEADER_SECONDS = 1
+connection.HEADER_SECONDS = 1
+"""
+# New workers would spend seconds on their imports.
+FORKING = """
+import multiprocessing, uvicorn._subprocess
+uvicorn._subprocess.spawn = multiprocessing.get_context("fork")
+"""
+JAVA_CLIENT = """
+import java.net.URI;
+import java.net.http.*;
+
+class Ask {
+    public static void main(String[] arguments) throws Exception {
+        var client = HttpClient.newHttpClient();
+        var request = HttpRequest.newBuilder(URI.create(arguments[0]))
+            .headers("Content-Type", "application/json", "X-API-Key", "sesame")
+            .POST(HttpRequest.BodyPublishers.ofString(arguments[1]))
+            .build();
+        for (int turn = 0; turn < 2; turn++) {
+            var response = client.send(request, HttpResponse.BodyHandlers.ofString());
+            System.out.println(response.statusCode());
+        }
+    }
+}
 """
 START = (
     b"POST /recommend HTTP/1.1\r\nHost: test\r\n"
@@ -132,14 +158,61 @@ def test_an_idle_connection_outlasts_the_limit_on_headers(client):
         assert connection.recv(1000) == b""
 
 
-def test_sigterm_finishes_the_request_in_flight(server_process, folder):
+@pytest.mark.parametrize("cut", [0, 30, -11, -5], ids=["whole", "in headers", "at body", "in body"])
+def test_an_offer_to_upgrade_is_ignored(client, cut):
+    offer = START + KEY + b"Upgrade: h2c\r\nHTTP2-Settings: AAEAAEAA\r\nConnection: Upgrade"
+    chunked = offer.replace(b"Content-Length: 11", b"Transfer-Encoding: chunked")
+    requests = chunked + b'\r\n\r\nb\r\n{"user": 1}\r\n0\r\n\r\n'
+    requests += offer + b', close\r\n\r\n{"user": 2}'
+    with connect(client) as connection, connection.makefile("rb") as until_closed:
+        connection.sendall(requests[:cut])
+        time.sleep(0.02)
+        connection.sendall(requests[cut:])
+        assert re.findall(rb"HTTP/1.1 (\d+)", until_closed.read()) == [b"200", b"200"]
+
+
+@pytest.mark.parametrize("start", [b"CONNECT test:80 HTTP/1.1", b"not HTTP"])
+def test_what_is_no_plain_request_is_refused(client, start):
+    with connect(client) as connection:
+        connection.sendall(start + b"\r\nHost: test\r\n\r\n")
+        assert connection.recv(1000).startswith(b"HTTP/1.1 400")
+
+
+@pytest.mark.skipif(not shutil.which("javac"), reason="needs a JDK")
+def test_javas_http_client(client, tmp_path):
+    (tmp_path / "Ask.java").write_text(JAVA_CLIENT)
+    url = str(client.base_url.join("/recommend"))
+    command = ["java", "-XX:TieredStopAtLevel=1", tmp_path / "Ask.java", url, '{"user": 1}']
+    assert subprocess.check_output(command, text=True, timeout=120).split() == ["200", "200"]
+
+
+def test_a_trailing_slash_is_never_redirected(client):
+    assert len(ids(client.post("/recommend/", json={"user": 1}))) == 10
+    paths = ("/health/", "/docs/", "/docs/assets", "/docs/oauth2-redirect/", "/nowhere/")
+    assert [client.get(path).status_code for path in paths] == [200, 200, 404, 404, 404]
+
+
+def test_the_api_page_needs_no_key_and_no_other_host(client):
+    with httpx.Client(base_url=client.base_url, trust_env=False) as keyless:
+        page = keyless.get("/docs").text
+        assets = re.findall(r'(?:src|href)="(.*?)"', page)
+        assert "//" not in page
+        assert [keyless.get(path).status_code for path in assets] == [200] * 3
+        assert keyless.get("/metrics/").status_code == 401
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sigterm_closes_the_port_and_finishes_the_request_in_flight(
+    server_process, folder, workers
+):
     def is_closed():
         try:
             connect(client).close()
         except ConnectionError:
             return True
 
-    with server_process(folder) as (client, process), connect(client) as connection:
+    server = server_process(folder, "--workers", workers, setup=FORKING)
+    with server as (client, process), connect(client) as connection:
         connection.sendall(START + KEY + b"Expect: 100-continue\r\n\r\n")
         assert connection.recv(1000).startswith(b"HTTP/1.1 100")
         process.terminate()
