@@ -1,27 +1,65 @@
 """Connections to the two databases that can hold a store: SQLite and PostgreSQL."""
 
 import os
+import re
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ParamSpec, Self, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from mindrec.errors import ConfigError, ModelError, needing_extra
+from mindrec.storage import tables
+from mindrec.storage.read_only import ReadOnlyConnection
 
 CONNECT_SECONDS = 3
 LOCK_SECONDS = 10
 SILENCE_SECONDS = 10  # after which a connection counts as broken
 # Identifies the PostgreSQL lock under which the tables are created. Any number would do.
 _SETUP_LOCK = 0x6D696E64726563
+# SQLite's write-ahead log is emptied into the file once it is larger than this.
+LOG_BYTES = 4_000_000
+# In a URL's `options`, which PgBouncer would refuse or drop. A backslash escapes a space there.
+_SEARCH_PATH = re.compile(r"(?<!\S)(?:-c\s*|--)search[_-]path=((?:\\.|\S)*)", re.IGNORECASE)
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class StoreError(ModelError):
     """The store can't be reached, read or written just now."""
+
+
+class Overtaken(StoreError):
+    """Another process changed a read-only store while it was read."""
+
+
+def rereading(read: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Makes a function that reads a store start again when it is `Overtaken`."""
+
+    @wraps(read)
+    def repeated(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        deadline = time.monotonic() + LOCK_SECONDS
+        while True:
+            try:
+                return read(*arguments, **options)
+            except Overtaken:
+                if time.monotonic() > deadline:
+                    raise
+
+    return repeated
+
+
+def require_unchanged(connection: sa.Connection, *, has_failed: bool = False) -> None:
+    """Raises `Overtaken` unless what a connection has read so far can be trusted."""
+    raw = None if connection.invalidated else connection.connection.dbapi_connection
+    if isinstance(raw, ReadOnlyConnection) and raw.is_overtaken(has_failed=has_failed):
+        raise Overtaken("another process kept changing the read-only store: try again") from None
 
 
 class Address:
@@ -62,6 +100,7 @@ class Database:
         self.place = place
         self._inode: int | None = None
         self._engine = _sqlite(place) if isinstance(place, Path) else _postgresql(place)
+        self._settings = None if isinstance(place, Path) else _local_settings(place)
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[sa.Connection]:
@@ -69,21 +108,22 @@ class Database:
         try:
             self._notice_a_replaced_file()
             with self._engine.connect() as connection:
-                if isinstance(self.place, Path):
-                    connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
-                else:
-                    level = "READ COMMITTED" if write else "REPEATABLE READ"
-                    connection.execution_options(isolation_level=level)
-                yield connection
+                try:
+                    self._begin(connection, write=write)
+                    yield connection
+                except Exception:  # rows that a writer has torn can cause any error
+                    require_unchanged(connection, has_failed=True)
+                    raise
+                require_unchanged(connection)
                 connection.commit()
         except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
             raise self._failure(error) from None
 
-    def create_tables(self, connection: sa.Connection, tables: sa.MetaData) -> None:
+    def create_tables(self, connection: sa.Connection) -> None:
         """Creates the missing tables, in turn with any other process that is starting."""
         if isinstance(self.place, Address):
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_SETUP_LOCK)))
-        tables.create_all(connection)
+        tables.metadata.create_all(connection)
 
     def upsert(self, table: sa.Table, only_if_later: str | None = None) -> sa.Executable:
         """Returns an insert that replaces a row with the same key.
@@ -120,6 +160,33 @@ class Database:
         """Closes the idle connections."""
         self._engine.dispose()
 
+    def _begin(self, connection: sa.Connection, *, write: bool) -> None:
+        if self._settings is not None:
+            level = "READ COMMITTED" if write else "REPEATABLE READ"
+            connection.execution_options(isolation_level=level)
+            connection.execute(self._settings)
+            return
+        if write:
+            self._checkpoint_if_due(connection)
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+
+    def _checkpoint_if_due(self, connection: sa.Connection) -> None:
+        """Copies a long write-ahead log into the file, while it holds off all writers.
+
+        SQLite's automatic checkpoints run beside other connections' writes, and up to 3.51.2 that
+        can corrupt the file.
+        """
+        try:
+            if Path(f"{self.place}-wal").stat().st_size <= LOG_BYTES:
+                return
+        except FileNotFoundError:
+            return
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        with self._engine.connect() as other:  # a connection can't checkpoint in a transaction
+            other.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").all()
+        # Only a write that begins after the checkpoint starts the log afresh.
+        connection.rollback()
+
     def _notice_a_replaced_file(self) -> None:
         """Reconnects after a restore or a deletion, since writes to the old file would be lost."""
         if isinstance(self.place, Path):
@@ -144,29 +211,15 @@ def _sqlite(path: Path) -> sa.Engine:
     """Uses a write-ahead log, with which readers and the writer never wait for each other."""
     path = path.absolute()
 
-    def connect(options: str) -> sqlite3.Connection:
-        uri = f"{path.as_uri()}?{options}"
-        return sqlite3.connect(
-            uri, LOCK_SECONDS, isolation_level=None, check_same_thread=False, uri=True
-        )
-
     def for_writing() -> sqlite3.Connection:
-        connection = connect("mode=rwc")
+        connection = sqlite3.connect(
+            path, LOCK_SECONDS, isolation_level=None, check_same_thread=False
+        )
         _use_write_ahead_log(connection)
         connection.executescript(
             "PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
-            "PRAGMA journal_size_limit = 16000000"
+            f"PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {LOG_BYTES}"
         )
-        return connection
-
-    def read_only() -> sqlite3.Connection:
-        """Opens the file without creating the log or its index, as SQLite normally would."""
-        if not Path(f"{path}-wal").exists():
-            return connect("immutable=1")
-        if Path(f"{path}-shm").exists():
-            return connect("mode=ro")
-        connection = connect("mode=ro&vfs=unix-none")
-        connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # keeps the index in memory
         return connection
 
     if all(os.access(each, os.W_OK) for each in (path.parent, path) if each.exists()):
@@ -178,6 +231,7 @@ def _sqlite(path: Path) -> sa.Engine:
         engine.dialect.use_insertmanyvalues_wo_returning = True
         return engine
     # A new connection each time, because the folder's owner may write in between.
+    read_only = partial(ReadOnlyConnection, path, LOCK_SECONDS)
     return sa.create_engine(
         "sqlite://", creator=read_only, poolclass=sa.NullPool, hide_parameters=True
     )
@@ -197,20 +251,45 @@ def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
 
 
 def _postgresql(address: Address) -> sa.Engine:
+    """Keeps no state in a session, since a pooler may run each transaction in another one."""
     defaults = {
         "connect_timeout": str(CONNECT_SECONDS),
         "tcp_user_timeout": str(1000 * SILENCE_SECONDS),
         "keepalives_idle": str(SILENCE_SECONDS),
     }
-    url = address.url.set(drivername="postgresql+psycopg", query=defaults | dict(address.url.query))
+    query = defaults | dict(address.url.query)
+    if options := _SEARCH_PATH.sub("", _options_of(address)).strip():
+        query["options"] = options
+    else:
+        query.pop("options", None)
+    url = address.url.set(drivername="postgresql+psycopg", query=query)
     with needing_extra("postgres"):
-        engine = sa.create_engine(url, pool_pre_ping=True, hide_parameters=True)
+        engine = sa.create_engine(
+            url, pool_pre_ping=True, hide_parameters=True, connect_args={"prepare_threshold": None}
+        )
 
-    @sa.event.listens_for(engine, "connect")
-    def limit_waiting(connection: Any, _: Any) -> None:
-        # A writer whose machine freezes must not hold up the others for ever.
-        connection.execute(f"SET lock_timeout = '{LOCK_SECONDS}s'")
-        connection.execute("SET idle_in_transaction_session_timeout = '120s'")
-        connection.commit()
+    @sa.event.listens_for(engine, "do_connect")
+    def connect(dialect: Any, _: Any, arguments: list[Any], options: dict[str, Any]) -> Any:
+        connection = dialect.connect(*arguments, **options | {"client_encoding": "UTF8"})
+        encoding = connection.info.parameter_status("server_encoding")
+        if encoding in ("UTF8", "SQL_ASCII"):  # the second stores any bytes as they come
+            return connection
+        connection.close()
+        connection = dialect.connect(*arguments, **options | {"client_encoding": encoding})
+        tables.NARROW_CODECS[dialect] = connection.info.encoding
+        return connection
 
     return engine
+
+
+def _options_of(address: Address) -> str:
+    return " ".join(address.url.normalized_query.get("options", ()))
+
+
+def _local_settings(address: Address) -> sa.Select:
+    """Returns the statement that sets up a PostgreSQL transaction."""
+    # A writer whose machine freezes must not hold up the others for ever.
+    settings = {"lock_timeout": f"{LOCK_SECONDS}s", "idle_in_transaction_session_timeout": "120s"}
+    for escaped in _SEARCH_PATH.findall(_options_of(address)):
+        settings["search_path"] = re.sub(r"\\(.)", r"\1", escaped)
+    return sa.select(*(sa.func.set_config(name, value, True) for name, value in settings.items()))

@@ -22,7 +22,7 @@ from mindrec.data.times import Time
 from mindrec.errors import DataError
 from mindrec.notes import Cursor, Position
 from mindrec.storage import tables
-from mindrec.storage.database import Address, Database, StoreError
+from mindrec.storage.database import Address, Database, StoreError, require_unchanged, rereading
 from mindrec.storage.erasing import erase_rows
 from mindrec.storage.folder import FORMAT_VERSION, STORE, STORE_RECORD
 from mindrec.storage.records import Changes, HeldVersion, ServedList
@@ -88,6 +88,7 @@ class Store:
         """Closes the connections. Any later call opens them again."""
         self._database.close()
 
+    @rereading
     def identity(self) -> str | None:
         """Returns the random id that the store got when it was created, or None before that."""
         with self._reading() as reading:
@@ -100,6 +101,7 @@ class Store:
 
     # Following the store.
 
+    @rereading
     def changes_since(
         self, position: Position, *, events: bool = True, until: int | None = None
     ) -> Changes:
@@ -139,6 +141,7 @@ class Store:
                 missed=known_events < reading.state["pruned"],
             )
 
+    @rereading
     def head(self) -> Cursor:
         """Returns the cursor of a reader that has seen everything."""
         with self._reading() as reading:
@@ -146,6 +149,7 @@ class Store:
 
     # Item attributes.
 
+    @rereading
     def attribute_types(self) -> dict[str, pa.DataType]:
         """Returns the type with which each attribute was last written."""
         with self._reading() as reading:
@@ -184,6 +188,7 @@ class Store:
 
     # Erasures.
 
+    @rereading
     def erasures(self) -> Erasures:
         """Returns all erasures."""
         with self._reading() as reading:
@@ -216,6 +221,7 @@ class Store:
             writing.state["erasure_keys"] = list(dict.fromkeys(keys))
         return erasures, set(ends)
 
+    @rereading
     def logins_since(self, cursor: Cursor, erasures: Erasures) -> Events:
         """Returns the events after a cursor that link a visitor to an erased user."""
         with self._reading() as reading:
@@ -306,6 +312,7 @@ class Store:
             update = update.values(revision=events.revision + shift, set_aside=False)
             return execute(update).rowcount, deleted
 
+    @rereading
     def set_aside_events(self) -> pd.DataFrame:
         """Returns the `user_id`, `item_id`, `timestamp` and `event` of those that are set aside."""
         events = tables.events.c
@@ -321,6 +328,7 @@ class Store:
             unwanted = tables.events.delete().where(tables.events.c.set_aside)
             return writing.connection.execute(unwanted).rowcount
 
+    @rereading
     def settled_revision(self, learned: Cursor) -> int:
         """Returns the revision up to which events are held by this cursor, or are simply old."""
         with self._reading() as reading:
@@ -356,6 +364,7 @@ class Store:
                 writing.connection.execute(table.delete().where(table.c.revision <= last))
             writing.state["attribute_types"] = {}
 
+    @rereading
     def counts(self, learned: Cursor) -> dict[str, int]:
         """Counts what is stored. The events that are `waiting` are those after the cursor."""
         events = tables.events.c
@@ -395,6 +404,7 @@ class Store:
             is_old = tables.lists.c.served < time.time() - LIST_DAYS * DAY
             writing.connection.execute(tables.lists.delete().where(is_old))
 
+    @rereading
     def lists_and_events(self, since: float = 0) -> tuple[pd.DataFrame, pd.DataFrame]:
         """Returns the lists served and the events received from a Unix time on, in order.
 
@@ -423,6 +433,7 @@ class Store:
             upsert = self._database.upsert(tables.challengers)
             writing.connection.execute(upsert, [row | {"used": time.time()}])
 
+    @rereading
     def challengers(self) -> list[HeldVersion]:
         """Returns every version that has been a challenger."""
         with self._reading() as reading:
@@ -435,6 +446,7 @@ class Store:
 
     # Copying.
 
+    @rereading
     def copy_to(self, target: "Store") -> None:
         """Copies everything, as of one moment, to a store that holds nothing else."""
         with self._reading() as reading:
@@ -471,6 +483,7 @@ class Store:
                     query = source.select(table.c).execution_options(yield_per=ROWS_PER_STATEMENT)
                     for rows in source.connection.execute(query).mappings().partitions():
                         writing.connection.execute(table.insert(), list(map(dict, rows)))
+            require_unchanged(source.connection)
             writing.state |= {
                 name: value for name, value in source.state.items() if name not in ("id", "format")
             }
@@ -479,7 +492,10 @@ class Store:
 
     @contextmanager
     def _reading(self) -> Iterator[Transaction | None]:
-        """Opens a consistent view, or gives None if the store has not been created."""
+        """Opens a consistent view, or gives None if the store has not been created.
+
+        A method that calls this needs `rereading`.
+        """
         if self._is_absent():
             yield None
             return
@@ -540,7 +556,7 @@ class Store:
         if self.identity():
             return
         with self._database.transaction(write=True) as connection:
-            self._database.create_tables(connection, tables.metadata)
+            self._database.create_tables(connection)
             if connection.execute(tables.state.select()).first() is None:
                 row = {
                     "id": secrets.token_hex(8),

@@ -2,27 +2,44 @@
 
 import json
 import re
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
 
 _ESCAPES = {"\0": "\x010", "\x01": "\x011"}
-_ESCAPED = re.compile("\x01[01]")
+_ESCAPED = re.compile("\x01(?:([01])|u([0-9a-f]{6}))")
+_NOT_ASCII = re.compile("[^\0-\x7f]")
+
+# Python's codec for each engine whose database has an encoding that lacks some characters.
+NARROW_CODECS: WeakKeyDictionary[sa.Dialect, str] = WeakKeyDictionary()
 
 
 class _Text(sa.TypeDecorator[str]):
-    """Any text. PostgreSQL can't hold the character NUL, so that is escaped."""
+    """Any text. What PostgreSQL can't hold is escaped: NUL, and what its encoding lacks."""
 
     impl = sa.Text
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
-        return value and value.replace("\x01", _ESCAPES["\x01"]).replace("\0", _ESCAPES["\0"])
+        if not value:
+            return value
+        value = value.replace("\x01", _ESCAPES["\x01"]).replace("\0", _ESCAPES["\0"])
+        if value.isascii() or dialect not in NARROW_CODECS:
+            return value
+        return _NOT_ASCII.sub(partial(_as_storable, NARROW_CODECS[dialect]), value)
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> str | None:
         if value and "\x01" in value:
-            return _ESCAPED.sub(lambda match: chr(int(match[0][1])), value)
+            return _ESCAPED.sub(lambda match: chr(int(match[1] or match[2], 16)), value)
         return value
+
+
+def _as_storable(codec: str, match: re.Match[str]) -> str:
+    character = match[0]
+    is_held = character.encode(codec, "ignore").decode(codec) == character
+    return character if is_held else f"\x01u{ord(character):06x}"
 
 
 class _Json(sa.TypeDecorator[Any]):
@@ -59,7 +76,7 @@ state = sa.Table(
     sa.Column("attribute_types", _Json, nullable=False),
     # For each refused night, the revisions of its first event and of its being set aside.
     sa.Column("refusals", _Json, nullable=False),
-    sa.Column("moved_to", sa.Text),
+    sa.Column("moved_to", _Text),
 )
 
 writers = sa.Table(

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,11 @@ def find_programs():
     return found and Path(found).resolve().parent
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
 class Postgres:
     """A server in a folder of its own. It won't run as root, so root runs it as `nobody`."""
 
@@ -30,8 +36,7 @@ class Postgres:
         self.programs = programs
         self.folder = folder
         self.user = "nobody" if os.geteuid() == 0 else None
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.port = listener.getsockname()[1]
+        self.port = free_port()
         (folder / "password").write_text(PASSWORD)
         if self.user:
             for path in (folder, folder / "password"):
@@ -67,6 +72,16 @@ class Postgres:
         with psycopg.connect(url, autocommit=True) as connection:
             connection.execute(f"CREATE SCHEMA {name}")
         return f"{url}?options=-csearch_path%3D{name}"
+
+    def new_database(self, encoding):
+        """Returns the URL of an empty database."""
+        import psycopg
+
+        url = self.new_store().partition("?")[0]
+        name = f"test_{secrets.token_hex(4)}"
+        with psycopg.connect(url, autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE template0")
+        return url.removesuffix("postgres") + name
 
     def _run(self, program, *arguments):
         done = subprocess.run(
@@ -104,6 +119,44 @@ def postgres():
 def postgres_url(postgres):
     """The URL of a place for a new store, with its password."""
     return postgres.new_store()
+
+
+@pytest.fixture
+def pooled(postgres):
+    """Runs PgBouncer in transaction mode, and gives a function that points a URL at it.
+
+    All its clients take turns in one session.
+    """
+    program = shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")
+    if not program:
+        pytest.skip("needs pgbouncer, as from `apt-get install pgbouncer`")
+    port = free_port()
+    (postgres.folder / "users").write_text(f'"shop" "{PASSWORD}"\n')
+    lines = [
+        "[databases]",
+        f"* = host=127.0.0.1 port={postgres.port}",
+        "[pgbouncer]",
+        "listen_addr = 127.0.0.1",
+        f"listen_port = {port}",
+        "unix_socket_dir =",
+        "auth_type = scram-sha-256",
+        "auth_file = users",
+        "pool_mode = transaction",
+        "default_pool_size = 1",
+    ]
+    (postgres.folder / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
+
+    def is_listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    command = [program, "--quiet", "pgbouncer.ini"]
+    with subprocess.Popen(command, cwd=postgres.folder, user=postgres.user) as process:
+        try:
+            assert any(is_listening() or time.sleep(0.02) for _ in range(1000))
+            yield lambda url: url.replace(f":{postgres.port}/", f":{port}/")
+        finally:
+            process.kill()
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -1,6 +1,7 @@
 """The store's contract, which SQLite and PostgreSQL both keep."""
 
 import datetime
+import inspect
 import multiprocessing
 import os
 import pickle
@@ -16,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import sqlalchemy as sa
 
 from mindrec import ConfigError, DataError
 from mindrec.data.attributes import Attributes
@@ -367,6 +369,94 @@ def test_a_read_only_copy_opens(tmp_path, copied):
         reader.join(60)
         assert reader.exitcode == 0
         assert ours.recv() == ["1"]
+
+
+@pytest.mark.parametrize("is_open", [False, True], ids=["a command", "a server"])
+@pytest.mark.parametrize("backs_up", [False, True], ids=["a load", "a backup"])
+def test_a_read_only_folder_gives_one_moments_rows_while_its_owner_writes(
+    tmp_path, monkeypatch, is_open, backs_up
+):
+    def write_before_the_events_are_read(_connection, _cursor, statement, *_):
+        if statement.startswith("SELECT") and "FROM mindrec_events" in statement and not written:
+            written.append(True)
+            erase(owner, ["ann"])
+            append(owner, clicks("bob", 3))
+            if not is_open:
+                owner.close()
+
+    written = []
+    (tmp_path / "backup").mkdir()
+    with Store(tmp_path) as owner, Store(tmp_path / "backup") as backup:
+        append(owner, clicks("ann", 1) + clicks("bob", 2))
+        if not is_open:
+            owner.close()
+        monkeypatch.setattr(os, "access", lambda *_: False)
+        reader = Store(tmp_path)
+        sa.event.listen(
+            reader._database._engine, "before_cursor_execute", write_before_the_events_are_read
+        )
+        if backs_up:
+            reader.copy_to(backup)
+        changes = (backup if backs_up else reader).changes_since(START)
+    assert written
+    assert (items_in(changes), len(changes.batch.erasures)) in [(["1", "2"], 0), (["2", "3"], 1)]
+
+
+def test_every_method_that_reads_starts_again_when_it_is_overtaken():
+    readers = [
+        method
+        for name, method in vars(Store).items()
+        if not name.startswith("_") and inspect.isfunction(method)
+        if "self._reading()" in inspect.getsource(method)
+    ]
+    assert readers
+    assert [method.__name__ for method in readers if not hasattr(method, "__wrapped__")] == []
+
+
+def test_the_log_stays_short_and_is_never_emptied_beside_a_write(tmp_path, monkeypatch):
+    def try_to_write(_connection, _cursor, statement, *_):
+        if "wal_checkpoint" in statement:
+            other = sqlite3.connect(tmp_path / STORE, timeout=0)
+            with closing(other), pytest.raises(sqlite3.OperationalError, match="locked"):
+                other.execute("BEGIN IMMEDIATE")
+            checkpoints.append(statement)
+
+    checkpoints = []
+    monkeypatch.setattr(database, "LOG_BYTES", 100_000)
+    with Store(tmp_path) as store:
+        sa.event.listen(store._database._engine, "before_cursor_execute", try_to_write)
+        for item in range(30):
+            append(store, clicks("ann", item))
+        assert 2 < len(checkpoints) < 15
+        assert (tmp_path / f"{STORE}-wal").stat().st_size < 150_000
+        with store._writing() as writing:
+            assert writing.connection.exec_driver_sql("PRAGMA wal_autocheckpoint").scalar() == 0
+
+
+def test_two_schemas_share_one_session_of_a_pooler_and_leave_nothing_in_it(postgres, pooled):
+    import psycopg
+
+    urls = [postgres.new_store() for _ in range(2)]
+    with Store(Address(pooled(urls[0]))) as first, Store(Address(pooled(urls[1]))) as second:
+        for item in range(8):  # psycopg prepares a statement once it has run five times
+            append(first, clicks("ann", item))
+            append(second, clicks("bob", "x"))
+    for url, expected in zip(urls, ("01234567", "x" * 8), strict=True):
+        with Store(Address(url)) as direct:
+            assert items_in(direct.changes_since(START)) == list(expected)
+    with psycopg.connect(pooled(urls[0]).partition("?")[0]) as other:
+        assert other.execute("SHOW lock_timeout").fetchone() == ("0",)
+
+
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1", "EUC_JP"])
+def test_a_database_of_any_encoding_holds_any_text(postgres, encoding):
+    odd = "é¥日本🙂\x01u000041"
+    with Store(Address(postgres.new_database(encoding))) as store:
+        append(store, clicks(odd, odd) + clicks("bob", "é"))
+        assert items_in(store.changes_since(START)) == [odd, "é"]
+        assert erase(store, [odd])[1] == {odd}
+        with store._reading() as reading:  # as earlier releases wrote it
+            assert reading.connection.scalar(sa.text("SELECT item_id FROM mindrec_events")) == "é"
 
 
 def test_a_damaged_file_is_named(tmp_path):
