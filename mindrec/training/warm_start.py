@@ -18,7 +18,7 @@ CONTEXT_POWER = 0.75  # as in word2vec, which keeps rare items from having the l
 PMI_SCALE = 5.0
 LENGTH = 0.3  # short, so that the first gradients can still turn the vectors
 PRIOR_CLICKS = 50  # an item with this many clicks gets half of its vector from co-occurrence
-PRIOR_EPOCHS = 5  # a shorter run has a weaker prior, since it has less time to overfit
+PRIOR_EPOCHS = (2, 5)  # the prior is phased in between these: a short run has no time to overfit
 NOISE_SHARE = 0.5  # scales the random vectors to about `LENGTH`
 MAX_EVENTS = 2_000_000  # of a larger log, a sample of users is counted
 
@@ -53,9 +53,9 @@ def start_from_co_occurrence(network: Network, histories: Sequences, schedule: S
 
 
 def _prior_clicks(schedule: Schedule) -> float:
-    """Return how many clicks an item's random start counts for: none in a run of one epoch."""
-    epochs = min(schedule.epochs or PRIOR_EPOCHS, PRIOR_EPOCHS)
-    return PRIOR_CLICKS * (epochs - 1) / (PRIOR_EPOCHS - 1)
+    """Return how many clicks an item's random start counts for."""
+    epochs = schedule.epochs or np.inf
+    return float(np.interp(epochs, PRIOR_EPOCHS, (0, PRIOR_CLICKS)))
 
 
 def _sample(histories: Sequences, seed: int) -> Sequences:

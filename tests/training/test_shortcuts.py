@@ -44,7 +44,7 @@ def test_items_start_beside_those_that_they_are_clicked_with(max_events, monkeyp
 
 @pytest.mark.parametrize(
     ("schedule", "rare_cosine"),
-    [({"epochs": 1}, 1.0), ({"epochs": 6}, 0.0), ({"time_budget": 60}, 0.0)],
+    [({"epochs": 2}, 1.0), ({"epochs": 6}, 0.0), ({"time_budget": 60}, 0.0)],
 )
 def test_only_a_short_run_starts_rare_items_from_their_few_pairs(schedule, rare_cosine):
     """Items 2n and 2n + 1 have the same neighbours. From 200 on, each has a single click."""
