@@ -41,7 +41,7 @@ from mindrec.evaluation.live_assessment import LiveAssessment, goes_stale_fast
 from mindrec.evaluation.scoring import checked_depths, encode_holdout
 from mindrec.limits import require_number
 from mindrec.models.recommender import Recommender
-from mindrec.storage.facts import drop_erased
+from mindrec.storage.facts import drop_erased, require_storable
 from mindrec.storage.folder import (
     CHECKPOINTS,
     MANIFEST,
@@ -174,6 +174,8 @@ def run_experiment(
     if impressions is not None:
         impressions = as_impressions(impressions)
     if folder is not None:
+        if data.items is not None and keep_facts:
+            require_storable(folder, data.items, store)
         data = drop_erased(folder, data, store)
         if impressions is not None and len(impressions):
             impressions = drop_erased(folder, Dataset(impressions), store).events

@@ -11,6 +11,7 @@ from mindrec.cli.arguments import (
     add_folder_and_store_arguments,
     add_keep_versions_argument,
     add_model_arguments,
+    comma_list,
     load_model,
 )
 from mindrec.cli.data import (
@@ -23,6 +24,7 @@ from mindrec.cli.data import (
 from mindrec.cli.printing import print_lines
 from mindrec.cli.requests import IDS, ids_in
 from mindrec.data.batch import Batch
+from mindrec.data.column_types import CONTENTS
 from mindrec.data.events import Dataset
 from mindrec.data.ids import visitor_token
 from mindrec.data.impressions import pruned
@@ -203,9 +205,15 @@ def add_set_items_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--items",
-        required=True,
         metavar="PATH",
         help="an id column and any others, such as stock or available",
+    )
+    add(
+        "--types",
+        type=comma_list,
+        default=[],
+        metavar="COLUMN=TYPE,...",
+        help=f"change columns' types, converting their stored cells: {', '.join(CONTENTS)}",
     )
     add("--items-id-col", metavar="COLUMN", help="that file's id column")
     add("--day-first", action="store_true", default=None, help="read 1/2/2024 as 1 February")
@@ -225,12 +233,24 @@ def add_set_items_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_set_items(args: argparse.Namespace) -> None:
     """Store items' attributes for --where, --boost and --attributes, without training."""
-    frame = read_attributes(
-        args.items, id=args.items_id_col, day_first=args.day_first, encoding=args.encoding
-    )
-    facts.set_items(args.model, [frame], args.store)
+    if args.items is None and not args.types:
+        raise ConfigError("one of the arguments --items, --types is required")
+    if not all("=" in pair for pair in args.types):
+        raise ConfigError("--types takes columns with their types, such as price=number")
+    types = dict(pair.rsplit("=", 1) for pair in args.types)
+    frames = []
+    if args.items is not None:
+        options = {"id": args.items_id_col, "day_first": args.day_first, "encoding": args.encoding}
+        frames.append(read_attributes(args.items, **options))
+    facts.set_items(args.model, frames, args.store, types)
+    print_lines(f"{name} now has the type {wanted}" for name, wanted in types.items())
+    print_lines(_describe_items(frame, args.model) for frame in frames)
+
+
+def _describe_items(frame: pd.DataFrame, folder: Path) -> str:
+    """Say what a file has set."""
     line = f"set {', '.join(frame.columns.drop('item_id'))} for {len(frame):,} items"
-    unknown = unknown_items(args.model, frame["item_id"])
+    unknown = unknown_items(folder, frame["item_id"])
     if unknown:
         line += f"; {unknown:,} of them are kept for when the model knows them"
-    print_lines([line])
+    return line

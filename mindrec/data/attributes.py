@@ -12,6 +12,7 @@ from mindrec.data.sequences import Sequences
 from mindrec.errors import ConfigError, suggestion
 
 AVAILABLE = "available"
+PUBLISHED = "published"
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,7 @@ class Attributes:
             return name
         if not self.columns:
             raise ConfigError(
-                f"the items have no attribute {wanted!r}, nor any other: set_items stores them"
+                f"the items have no attribute {wanted!r}, nor any other: set some first"
             )
         raise ConfigError(
             f"the items have no attribute {wanted!r}: {suggestion(wanted, self.columns)}"

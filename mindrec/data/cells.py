@@ -1,7 +1,8 @@
 """Changes to item attributes, as cells: how they are checked, applied and compared."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -9,14 +10,26 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mindrec.data.attributes import AVAILABLE, Attributes
-from mindrec.data.features import as_arrow, cell_text, check_features
+from mindrec.data.attributes import AVAILABLE, PUBLISHED, Attributes
+from mindrec.data.column_types import (
+    BOOLEAN,
+    CONTENTS,
+    NUMBER,
+    TEXT,
+    TIME,
+    is_blank,
+    joined,
+    prevailing_type,
+    read_as,
+    type_of,
+    unread,
+)
+from mindrec.data.features import as_arrow, cell_text, check_features, is_title_column
 from mindrec.data.ids import Vocabulary, parse_ids
-from mindrec.errors import DataError, quote_values, warn
+from mindrec.errors import ConfigError, DataError, warn
+from mindrec.limits import require_choice
 
-_TRUE = ("true", "yes", "y", "1")
-_FALSE = ("false", "no", "n", "0")
-_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?$"
+_NAMED_CELLS = 3
 
 Types = Mapping[str, pa.DataType]
 
@@ -32,6 +45,7 @@ class Cells(NamedTuple):
             later. None stands for now.
         if_different: Whether only a value that differs from the stored one is worth writing, as
             for the whole catalogue that each training is given.
+        sets_type: Whether the attribute's other cells are converted to the type of `values`.
     """
 
     name: str
@@ -39,6 +53,7 @@ class Cells(NamedTuple):
     values: pa.Array
     written: float | None = None
     if_different: bool = False
+    sets_type: bool = False
 
     def keep(self, is_kept: np.ndarray) -> "Cells":
         return self._replace(items=self.items.filter(is_kept), values=self.values.filter(is_kept))
@@ -55,14 +70,21 @@ def all_cells(attributes: Attributes, written: float | None = None) -> list[Cell
     ]
 
 
-def checked_cells(frames: Iterable[pd.DataFrame], types: Types) -> list[Cells]:
-    """Checks frames as `set_items` takes them against the types of the existing attributes."""
+def checked_cells(
+    frames: Iterable[pd.DataFrame], types: Types, new_types: Mapping[str, str] | None = None
+) -> list[Cells]:
+    """Checks frames as `set_items` takes them against the types of the existing attributes.
+
+    Args:
+        new_types: The `types` of `set_items`.
+    """
+    checked = [check_features(frame, "item_id", "the items") for frame in frames]
+    changes = _type_changes({} if new_types is None else new_types, types, checked)
+    declared = {cells.name for cells in changes}
     types = dict(types)
-    changes: list[Cells] = []
-    for frame in frames:
-        new = _cells_of(check_features(frame, "item_id", "the items"), types, strict=True)
-        types |= {each.name: each.values.type for each in new if not _is_blank(each.values)}
-        changes += new
+    for frame in checked:
+        types |= {each.name: each.values.type for each in changes if each.values.type != pa.null()}
+        changes += _cells_of(frame, types, declared)
     return changes
 
 
@@ -70,18 +92,71 @@ def feature_cells(frame: pd.DataFrame, types: Types) -> list[Cells]:
     """Returns the columns of checked item features, except vectors, which no rule can use."""
     unused = []
     for name in frame.columns.drop("item_id"):
-        values = as_arrow(frame[name])
-        if _is_vector(values):
+        if _is_vector(as_arrow(frame[name])):
             unused.append(name)
-        elif name.lower() == AVAILABLE:
-            try:
-                _as_truth(_plain(values, frame[name]))
-            except DataError as error:
+        elif name.lower() == AVAILABLE and AVAILABLE not in types:
+            cells = Cells(AVAILABLE, _ids_of(frame), _plain(frame[name]))
+            strays = unread(cells.values, read_as(cells.values, BOOLEAN))
+            if strays.any():
                 # Among features the column may mean something else, such as a count.
-                warn(f"{error}, so this column of item_features withdraws no item")
+                warn(
+                    f"{name} holds {_named(cells.keep(strays))}, and not true or false, so this "
+                    "column of item_features withdraws no item"
+                )
                 unused.append(name)
-    changes = _cells_of(frame.drop(columns=unused), types, strict=False)
+    changes = _cells_of(frame.drop(columns=unused), types, warns=False)
     return [cells._replace(if_different=True) for cells in changes]
+
+
+def conformed(changes: Sequence[Cells], types: Types) -> list[Cells]:
+    """Converts checked cells to the types that their attributes have by now, or refuses them.
+
+    The cells of an attribute whose type the changes set are left for `retyped`.
+    """
+    types = dict(types)
+    declared = new_types_of(changes)
+    result = []
+    for cells in changes:
+        if cells.name not in declared:
+            cells = _in_column(cells, types.get(cells.name, pa.null()))
+        if not is_blank(cells.values):
+            types[cells.name] = cells.values.type
+        result.append(cells)
+    return result
+
+
+def new_types_of(changes: Iterable[Cells]) -> dict[str, str]:
+    """Returns the type that some changes set last, for each attribute whose type they set."""
+    return {each.name: type_of(each.values.type) or TEXT for each in changes if each.sets_type}
+
+
+def retyped(cells: Cells, wanted: str) -> Cells:
+    """Converts cells to the type that their attribute is being given, or refuses them."""
+    values = read_as(cells.values, wanted)
+    strays = unread(cells.values, values)
+    if strays.any():
+        raise DataError(
+            f"{cells.name} can't hold {CONTENTS[wanted]} while it has "
+            f"{_named(cells.keep(strays))}: set such cells to another value, or to none, along "
+            "with the type. No item was changed"
+        )
+    return cells._replace(values=values)
+
+
+def require_retypable(attributes: Attributes, changes: Sequence[Cells]) -> None:
+    """Refuses a change of type that a cell which stays would not survive."""
+    new_types = new_types_of(changes)
+    for cells in last_set(with_retyped_columns(changes, attributes)):
+        if cells.name in new_types:
+            retyped(cells, new_types[cells.name])
+
+
+def with_retyped_columns(changes: Sequence[Cells], attributes: Attributes) -> list[Cells]:
+    """Puts the present cells of each attribute whose type is set before the changes."""
+    names = [name for name in new_types_of(changes) if name in attributes.columns]
+    columns = {name: attributes.columns[name] for name in names}
+    present = all_cells(Attributes(attributes.items, columns)) if columns else []
+    return [*present, *changes]
 
 
 def attributes_of(item_features: pd.DataFrame | None) -> Attributes:
@@ -94,21 +169,17 @@ def attributes_of(item_features: pd.DataFrame | None) -> Attributes:
 def with_cells(attributes: Attributes, changes: Iterable[Cells]) -> Attributes:
     """Applies cells in order. It never refuses one, because each was checked when it arrived."""
     items = attributes.items
-    columns = dict(attributes.columns)
+    placed: dict[str, list[tuple[np.ndarray, Cells]]] = {}
     ids = None
     for cells in changes:
         if cells.items is not ids:  # the columns of one frame share their ids
             ids = cells.items
             items, rows = _with_items(items, ids)
-        old = _padded(columns.get(cells.name, pa.nulls(0)), len(items))
-        source = np.arange(len(items))
-        source[rows] = len(items) + np.arange(len(rows))
-        replaced = old.take(rows)
-        replaces_all = len(replaced) - replaced.null_count == len(old) - old.null_count
-        if replaces_all and not _is_blank(cells.values):
-            old = pa.nulls(len(items))  # so that the column can change its type
-        columns[cells.name] = _joined(old, cells.values).take(source)
-    return Attributes(items, {name: _padded(each, len(items)) for name, each in columns.items()})
+        placed.setdefault(cells.name, []).append((rows, cells))
+    columns = {name: _padded(each, len(items)) for name, each in attributes.columns.items()}
+    for name, own in placed.items():
+        columns[name] = _changed(columns.get(name, pa.nulls(len(items))), own)
+    return Attributes(items, columns)
 
 
 def last_set(changes: Sequence[Cells]) -> list[Cells]:
@@ -120,13 +191,13 @@ def last_set(changes: Sequence[Cells]) -> list[Cells]:
         replacing = later.get(cells.name, ids[:0])
         is_last = ~np.asarray(pc.is_in(ids, replacing))
         later[cells.name] = pa.concat_arrays([replacing, ids.filter(is_last)])
-        if is_last.any():
+        if is_last.any() or cells.sets_type:
             kept.append(cells if is_last.all() else cells.keep(is_last))
     return kept[::-1]
 
 
 def to_write(changes: Sequence[Cells], stored: Attributes) -> list[Cells]:
-    """Returns those of the cells that a store must get, under its spelling of their names."""
+    """Returns those of the cells that a store must get, in its spelling and in its types."""
     names = {cells.name for cells in changes}
     wanted = []
     for cells in last_set(changes):
@@ -136,9 +207,9 @@ def to_write(changes: Sequence[Cells], stored: Attributes) -> list[Cells]:
             if cells.if_different:
                 rows = stored.items.codes(cells.items.to_numpy(zero_copy_only=False))
                 cells = cells.keep(~_equal(cells.values, stored.values(name, rows)))
-        if len(cells.items):
+        if len(cells.items) or cells.sets_type:
             wanted.append(cells)
-    return wanted
+    return with_retyped_columns(conformed(wanted, stored.types), stored)
 
 
 def parse_type(name: str) -> pa.DataType:
@@ -147,29 +218,138 @@ def parse_type(name: str) -> pa.DataType:
     return pa.timestamp(unit, zone) if zone else pa.type_for_alias(name)
 
 
-def _cells_of(frame: pd.DataFrame, types: Types, *, strict: bool) -> list[Cells]:
-    """Converts a checked frame. With `strict`, a column of numbers refuses text."""
+def _type_changes(
+    new_types: Mapping[str, str], types: Types, frames: list[pd.DataFrame]
+) -> list[Cells]:
+    """Checks the `types` of `set_items`, and returns a change without cells for each."""
+    if not isinstance(new_types, Mapping):
+        raise ConfigError(f'types must be such as {{"price": "number"}}, not {new_types!r:.60}')
+    given = {name: pa.null() for frame in frames for name in frame.columns.drop("item_id")}
+    stored = _empty_columns(types)
+    changes = []
+    for column, wanted in new_types.items():
+        name = stored.stored_name(column) or _empty_columns({**types, **given}).name(column)
+        name = AVAILABLE if name.lower() == AVAILABLE else name
+        require_choice(f"type of {name}", wanted, [BOOLEAN] if name == AVAILABLE else CONTENTS)
+        values = read_as(pa.nulls(0), wanted)
+        changes.append(Cells(name, pa.array([], pa.int64()), values, sets_type=True))
+    return changes
+
+
+def _empty_columns(types: Types) -> Attributes:
+    return Attributes(columns={name: pa.nulls(0, kind) for name, kind in types.items()})
+
+
+def _ids_of(frame: pd.DataFrame) -> pa.Array:
+    is_integer = frame["item_id"].dtype.kind == "i"
+    return pa.array(frame["item_id"].to_numpy(), pa.int64() if is_integer else pa.string())
+
+
+def _cells_of(
+    frame: pd.DataFrame, types: Types, declared: Container[str] = (), *, warns: bool = True
+) -> list[Cells]:
+    """Converts a checked frame.
+
+    Args:
+        declared: The attributes that are being given their types.
+        warns: Whether to warn of a new column that has words among its numbers or times.
+    """
     if frame.empty:
         return []
-    known = Attributes(columns={name: pa.nulls(0, kind) for name, kind in types.items()})
-    is_integer = frame["item_id"].dtype.kind == "i"
-    ids = pa.array(frame["item_id"].to_numpy(), pa.int64() if is_integer else pa.string())
+    known = _empty_columns(types)
+    ids = _ids_of(frame)
     changes = []
     for given in frame.columns.drop("item_id"):
         stored = known.stored_name(given)
         name = given if stored is None or stored in frame else stored
-        values = _plain(as_arrow(frame[given]), frame[given])
-        if name.lower() == AVAILABLE:
-            name = AVAILABLE
-            values = _as_truth(values)
-        if strict and pa.types.is_string(values.type):
-            values = _checked_text(values, types.get(name, pa.null()), name, frame["item_id"])
-        changes.append(Cells(name, ids, values))
+        name = AVAILABLE if name.lower() == AVAILABLE else name
+        cells = Cells(name, ids, _plain(frame[given]))
+        kind = pa.bool_() if name == AVAILABLE else types.get(name, pa.null())
+        if name in declared:
+            changes.append(retyped(cells, type_of(kind) or TEXT))
+        elif type_of(kind):
+            changes.append(_in_column(cells, kind))
+        else:
+            changes.append(_in_new_column(cells, warns))
     return changes
 
 
-def _is_blank(values: pa.Array) -> bool:
-    return values.null_count == len(values)
+def _in_column(cells: Cells, kind: pa.DataType) -> Cells:
+    """Converts cells to the type of a column of this Arrow type, or refuses them."""
+    wanted = type_of(kind)
+    if wanted is None:
+        return cells
+    values = read_as(cells.values, wanted)
+    strays = unread(cells.values, values)
+    if wanted == BOOLEAN and cells.name != AVAILABLE and type_of(cells.values.type) == TEXT:
+        # Elsewhere a word such as "no" may be a value of its own, as a country's code is.
+        is_word = pc.match_substring_regex(cells.values, r"(?i)^\s*[yn]").fill_null(False)
+        strays |= np.asarray(is_word)
+    if strays.any():
+        remedy = "" if cells.name == AVAILABLE else ", or set items with types to change the column"
+        raise DataError(
+            f"{cells.name} holds {CONTENTS[wanted]}, and can't take {_named(cells.keep(strays))}: "
+            f"correct the cell, or leave it empty{remedy}. No item was changed"
+        )
+    if pa.types.is_integer(kind) and pa.types.is_floating(values.type):
+        with suppress(pa.ArrowInvalid):  # pandas makes floats of whole numbers with a gap
+            values = values.cast(pa.int64())
+    return cells._replace(values=values)
+
+
+def _in_new_column(cells: Cells, warns: bool) -> Cells:
+    """Gives the first cells of an attribute their type. JSON has none for times but text."""
+    if is_blank(cells.values):
+        return cells._replace(values=pa.nulls(len(cells.values)))
+    if type_of(cells.values.type) != TEXT or is_title_column(cells.name):
+        return cells
+    is_published = cells.name.lower() == PUBLISHED
+    # 20240301 is a date where one is expected.
+    among = (TIME, NUMBER) if is_published else (NUMBER, TIME)
+    prevailing = prevailing_type(cells.values, among) or TEXT
+    values = read_as(cells.values, prevailing)
+    if is_published:
+        return _in_column(cells, values.type)
+    strays = unread(cells.values, values)
+    # A new column may rightly mix them, as sizes such as 38, 40 and XL do.
+    if strays.any() and warns:
+        warn(
+            f"{cells.name} holds {'numbers' if prevailing == NUMBER else 'times'} except "
+            f"{_named(cells.keep(strays))}, which no comparison with < or > will match"
+        )
+    return cells._replace(values=values) if prevailing == TIME and not strays.any() else cells
+
+
+def _named(cells: Cells) -> str:
+    """Names the first few cells for a message."""
+    values = cells.values[:_NAMED_CELLS]
+    shown = values.cast(pa.string()).to_pylist()
+    if type_of(values.type) == TEXT:
+        shown = [f"{text!r:.60}" for text in shown]
+    pairs = zip(shown, cells.items[:_NAMED_CELLS].to_pylist(), strict=True)
+    named = ", ".join(f"{value} for item {item!r:.60}" for value, item in pairs)
+    others = len(cells.items) - len(values)
+    return f"{named} and {others:,} more" if others else named
+
+
+def _changed(column: pa.Array, placed: list[tuple[np.ndarray, Cells]]) -> pa.Array:
+    """Returns a column with cells put into their rows, in order."""
+    parts = [column]
+    source = np.arange(len(column))
+    end = len(column)
+    for rows, cells in placed:
+        source[rows] = end + np.arange(len(rows))
+        end += len(rows)
+        parts.append(cells.values)
+    for wanted in new_types_of(cells for _, cells in placed).values():
+        parts = [read_as(part, wanted) for part in parts]
+    if len({type_of(part.type) for part in parts} - {None}) > 1:
+        # A store passes a new type on by replacing every cell, so only those that stay count.
+        stays = np.zeros(end, bool)
+        stays[source] = True
+        masks = np.split(stays, np.cumsum([len(part) for part in parts[:-1]]))
+        parts = [pc.if_else(mask, part, None) for mask, part in zip(masks, parts, strict=True)]
+    return joined(parts).take(source)
 
 
 def _as_array(items: Vocabulary) -> pa.Array:
@@ -178,6 +358,8 @@ def _as_array(items: Vocabulary) -> pa.Array:
 
 def _with_items(items: Vocabulary, ids: pa.Array) -> tuple[Vocabulary, np.ndarray]:
     """Adds the ids that are new, and returns the row of each."""
+    if not len(ids):
+        return items, np.zeros(0, np.int64)
     if ids.type == pa.string() and (items.is_integer or not len(items)):
         ids = parse_ids(ids)
         # `Vocabulary.extended` would do this with a warning, which only a model's own ids deserve.
@@ -194,17 +376,6 @@ def _padded(column: pa.Array, length: int) -> pa.Array:
     return pa.concat_arrays([column, pa.nulls(length - len(column), column.type)])
 
 
-def _joined(old: pa.Array, new: pa.Array) -> pa.Array:
-    """Joins two arrays in a type that holds both, which is text if no other does."""
-    if _is_blank(new) and not pa.types.is_null(old.type):
-        new = pa.nulls(len(new), old.type)
-    try:
-        tables = [pa.table({"value": part}) for part in (old, new)]
-        return pa.concat_tables(tables, promote_options="permissive")["value"].combine_chunks()
-    except pa.ArrowException:
-        return pa.concat_arrays([old.cast(pa.string()), new.cast(pa.string())])
-
-
 def _equal(first: pa.Array, second: pa.Array) -> np.ndarray:
     both_empty = np.asarray(first.is_null()) & np.asarray(second.is_null())
     try:
@@ -217,8 +388,12 @@ def _is_vector(values: pa.Array) -> bool:
     return hasattr(values.type, "value_field") and pa.types.is_floating(values.type.value_type)
 
 
-def _plain(values: pa.Array, column: pd.Series) -> pa.Array:
-    """Converts values to a type that both filters and Parquet can use."""
+def _plain(column: pd.Series) -> pa.Array:
+    """Converts a column to an Arrow type that both filters and Parquet can use."""
+    # Arrow would take a false among decimals for 0, and a number among dates for a date.
+    if column.dtype == object and pd.api.types.infer_dtype(column) in ("mixed", "mixed-integer"):
+        return pa.array([cell_text(cell) for cell in column], pa.string())
+    values = as_arrow(column)
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     kind = values.type
@@ -236,43 +411,3 @@ def _plain(values: pa.Array, column: pd.Series) -> pa.Array:
     if any(test(kind) for test in simple) or pa.types.is_null(kind):
         return values
     return pa.array([cell_text(cell) for cell in column], pa.string())
-
-
-def _checked_text(new: pa.Array, stored: pa.DataType, name: str, ids: pd.Series) -> pa.Array:
-    """Checks text cells against the type of their column, and converts them if that is numeric."""
-    is_numeric = pa.types.is_integer(stored) or pa.types.is_floating(stored)
-    if not is_numeric and not pa.types.is_null(stored):
-        return new
-    text = pc.utf8_trim_whitespace(new)
-    text = pc.if_else(pc.equal(text, ""), None, text)
-    is_word = pc.invert(pc.match_substring_regex(text, _NUMBER)).fill_null(False)
-    words = np.flatnonzero(is_word.to_numpy(zero_copy_only=False))
-    if not len(words):
-        if not is_numeric:
-            return new
-        whole = parse_ids(text)
-        return whole if pa.types.is_integer(whole.type) else text.cast(pa.float64())
-    first = int(words[0])
-    cell = f"{new[first].as_py()!r:.60} for item {ids.iloc[first : first + 1].item()!r:.60}"
-    if len(words) > 1:
-        cell += f" and {len(words) - 1:,} more"
-    if is_numeric:
-        raise DataError(
-            f"{name} holds numbers, and can't take {cell}: write a number, or leave the cell "
-            "empty. No item was changed"
-        )
-    # A new column may rightly mix them, as sizes such as 38, 40 and XL do.
-    if 2 * len(words) < len(text) - text.null_count:
-        warn(f"{name} holds numbers except {cell}, which no comparison such as {name}>0 will match")
-    return new
-
-
-def _as_truth(values: pa.Array) -> pa.Array:
-    """Reads the column `available` as booleans. An empty cell stays empty."""
-    if pa.types.is_boolean(values.type):
-        return values
-    text = pc.utf8_lower(pc.utf8_trim_whitespace(values.cast(pa.string())))
-    odd = set(text.drop_null().unique().to_pylist()) - {"", *_TRUE, *_FALSE}
-    if odd:
-        raise DataError(f"{AVAILABLE} must be true or false, not {quote_values(sorted(odd), 3)}")
-    return pc.if_else(pc.equal(text, ""), None, pc.is_in(text, pa.array(_TRUE)))

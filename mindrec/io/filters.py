@@ -79,15 +79,13 @@ class Condition(NamedTuple):
         """Like `holds`, for an attribute of the items, whose cells may have several values.
 
         "Kitchen > Pans|Sale" equals the whole text, each of its parts, and each level of a path.
-        In a comparison with a number, a cell such as "call us" among numbers counts as empty.
+        In a comparison, a cell such as "call us" among numbers or dates counts as empty.
         """
         column = pa.chunked_array([values])
         if not is_text(column):
             return self.holds(column, None)
         if self.operator in _ORDERINGS:
-            numbers = pc.if_else(pc.match_substring_regex(column, _NUMBER), column, None)
-            is_numeric = re.match(_NUMBER, self.value) and numbers.null_count < len(numbers)
-            return self.holds(numbers if is_numeric else column, None)
+            return self._orders_text(column)
         equals = self._replace(operator="=")
         if plain(self.column) == "availability":
             # Product feeds write both "in stock" and "in_stock".
@@ -101,11 +99,39 @@ class Condition(NamedTuple):
                 equal[pc.list_parent_indices(lists).to_numpy()[found]] = True
         return ~equal if self.operator == "!=" else equal
 
+    def _orders_text(self, column: pa.ChunkedArray) -> np.ndarray:
+        """Compare an attribute of text by those of its cells that are numbers, or else dates."""
+        is_numeric = re.match(_NUMBER, self.value)
+        if not is_numeric:
+            self._time(None)
+        is_usable = pc.match_substring_regex(column, _NUMBER if is_numeric else r"\d")
+        try:
+            return self.holds(
+                pc.if_else(is_usable, column, None) if pc.any(is_usable).as_py() else column, None
+            )
+        except DataError:
+            # The reader's own message would advise its options, which a question does not have.
+            wanted = "a plain number" if is_numeric else "a date such as 2024-03-01"
+            raise DataError(
+                f"can't apply {self}: {self.column} holds text, and {non_numbers(column)} is not "
+                f"{wanted}"
+            ) from None
+
+    def _time(self, day_first: bool | None) -> pd.Timestamp:
+        """Return the value as a time, given that it is no number."""
+        try:
+            return parse_times(pa.chunked_array([[self.value.strip("'\"")]]), day_first)[0]
+        except DataError:
+            raise DataError(
+                f"can't apply {self}: {self.value!r:.60} is neither a number nor a date such as "
+                "2024-03-01"
+            ) from None
+
     def _compare(self, column: pa.ChunkedArray, day_first: bool | None) -> np.ndarray:
         value = pa.chunked_array([[self.value.strip("'\"")]])
         if (bound := as_numbers(value)) is None:
+            limit = self._time(day_first)
             cells = parse_times(column, day_first)
-            limit = parse_times(value, day_first)[0]
             if cells.dtype.kind == "M":
                 return _ORDERINGS[self.operator](cells, limit).to_numpy()
         elif not pa.types.is_temporal(column.type):

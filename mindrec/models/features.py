@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from mindrec.data.attributes import AVAILABLE, Attributes
+from mindrec.data.attributes import AVAILABLE, PUBLISHED, Attributes
 from mindrec.data.cells import Cells, checked_cells, feature_cells, with_cells
 from mindrec.data.features import Features, check_features, is_title_column
 from mindrec.data.ids import Vocabulary
 from mindrec.data.interactions import Interactions
 from mindrec.engine import Engine
 from mindrec.errors import DataError, warn
-from mindrec.ranking.catalogue import PUBLISHED
 
 
 class SideInformation(NamedTuple):

@@ -14,7 +14,7 @@ from mindrec import expiry
 from mindrec.config import Config, resolve
 from mindrec.data.attributes import Attributes
 from mindrec.data.batch import Batch
-from mindrec.data.cells import checked_cells
+from mindrec.data.cells import checked_cells, require_retypable
 from mindrec.data.erasures import Erasures
 from mindrec.data.events import as_events, chosen_kinds
 from mindrec.data.features import Features
@@ -747,7 +747,9 @@ class Recommender(Model[Engine]):
             erasures = Erasures.of_users([*users, *tokens], log.clock.erasure_time(log.newest))
             return self._apply(Batch(erasures=covering(erasures, log)))
 
-    def set_items(self, frame: pd.DataFrame) -> Self:
+    def set_items(
+        self, frame: pd.DataFrame | None = None, *, types: Mapping[str, str] | None = None
+    ) -> Self:
         """Store items' attributes, for `where`, `boost` and `attributes`.
 
         Args:
@@ -755,16 +757,26 @@ class Recommender(Model[Engine]):
                 `available` False withdraws an item from every list. An item that the model does
                 not know yet can be in "live" lists at once, and in the others once an `update`
                 brings its events or features.
+            types: New types for columns, such as `{"price": "number"}`: "number", "boolean",
+                "time" or "text". Their stored cells are converted, and `frame` must replace any
+                that can't be. Without this, a column keeps its type.
 
         Returns:
             This model.
 
         Raises:
-            DataError: The frame is malformed.
+            ConfigError: `types` names an unknown column or type.
+            DataError: The frame is malformed, or a cell doesn't suit its column's type. Nothing is
+                changed then.
             ModelError: The model is not fitted.
         """
+        if frame is None and not types:
+            raise DataError("set_items needs a frame, types or both")
         with self._writing:
-            cells = checked_cells([frame], self.engine.rules.attributes.types)
+            attributes = self.engine.rules.attributes
+            cells = checked_cells([] if frame is None else [frame], attributes.types, types)
+            if types:
+                require_retypable(attributes, cells)
             return self._apply(Batch(cells=cells))
 
     def note(self, **notes: Any) -> Self:

@@ -12,6 +12,8 @@ from cachetools import LRUCache
 from torch import Tensor
 from torch.nn import functional
 
+from mindrec.data.attributes import PUBLISHED
+from mindrec.data.column_types import without_strays
 from mindrec.data.features import Features
 from mindrec.data.ids import Vocabulary
 from mindrec.data.interactions import Interactions
@@ -23,7 +25,6 @@ from mindrec.ranking.rules import Rules
 from mindrec.ranking.tables import RowTable
 from mindrec.retrieval.index import Eligible, ExactIndex, Index
 
-PUBLISHED = "published"
 # In some shops' exports that column says whether an item is published, and not when.
 FLAGS = {"", "true", "false", "yes", "no", "1", "0", "-1", "1.0", "0.0", "-1.0"}
 CACHED_MASKS = 64
@@ -132,7 +133,7 @@ class LiveCatalogue:
         ):
             return None
         try:
-            return self._clock.read_attribute(values, names[0])
+            return self._clock.read_attribute(without_strays(values), names[0])
         except DataError as error:
             warn(f"the ranking counts each item's age from its first event, because {error}")
             return None

@@ -14,6 +14,7 @@ from cachetools import LRUCache
 
 from mindrec.data.attributes import AVAILABLE, Attributes
 from mindrec.data.clock import Clock
+from mindrec.data.column_types import NUMBER, prevailing_type, read_as, without_strays
 from mindrec.data.ids import Vocabulary
 from mindrec.data.sequences import Sequences
 from mindrec.errors import ConfigError
@@ -184,8 +185,9 @@ class Rules:
     def _log_values(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """Return the logarithm of each item's value, and its band, from 0 for a worthless one."""
         column = self.values(name, np.arange(self.catalogue_size))
-        if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+        if prevailing_type(column, [NUMBER]) != NUMBER:
             raise ConfigError(f"value needs an attribute of numbers, and {name!r} is not one")
+        column = read_as(column, NUMBER)
         values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         has_value = np.isfinite(values) & (values > 0)
         if not has_value.any():
@@ -200,10 +202,12 @@ class Rules:
 
     def _times(self, name: str, clock: Clock) -> np.ndarray:
         """Return an attribute as times on this clock, with NaN for an empty cell."""
-        items = np.arange(self.catalogue_size)
-        return self._cached(
-            ("times", name, clock), lambda: clock.read_attribute(self.values(name, items), name)
-        )
+
+        def build() -> np.ndarray:
+            values = self.values(name, np.arange(self.catalogue_size))
+            return clock.read_attribute(without_strays(values), name)
+
+        return self._cached(("times", name, clock), build)
 
     def _holds(self, rule: Rule) -> np.ndarray:
         """Return which items of the catalogue meet a condition."""

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
+from mindrec.data.column_types import CONTENTS
 from mindrec.models.options import ItemIds, Text
 from mindrec.models.recommender import Recommender
 from mindrec.models.request import OPTIONS, options_of
@@ -250,7 +251,19 @@ class Item(Body):
 class SetItemsRequest(Body):
     model_config = _example(items=[{"item_id": 50, "stock": 0}])
 
-    items: list[Item] = Field(min_length=1, max_length=MAX_HISTORY)
+    items: list[Item] = Field(default_factory=list, max_length=MAX_HISTORY)
+    types: dict[Text, Text] = Field(
+        default_factory=dict,
+        max_length=MAX_COLUMNS,
+        description=f"New types for attributes: {', '.join(CONTENTS)}. Their stored cells are "
+        "converted, and items must replace any that can't be.",
+    )
+
+    @model_validator(mode="after")
+    def _require_something(self) -> Self:
+        if not self.items and not self.types:
+            raise ValueError("pass items, types or both")
+        return self
 
 
 class Error(BaseModel):
@@ -400,6 +413,7 @@ class Health(BaseModel):
     library_version: str = Field(description="The version of mindrec")
     reload_failed: bool = Field(description="A new model, or the store's facts, can't be loaded")
     store_failed: bool = Field(description="The store could not be read at the last attempt")
+    write_failed: bool = Field(description="The store could not be written at the last attempt")
     behind: bool = Field(
         description="The store has not been read for ten seconds, or has pruned events that this "
         "copy of the model lacks"

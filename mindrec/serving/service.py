@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 FOLLOW_SECONDS = 0.5  # between two looks at the store, and at the folder
 RECORD_SECONDS = 1.0
+RETRY_SECONDS = 5.0  # between two trial writes to a store that has failed one
 UPKEEP_SECONDS = 600.0
 MAX_ORDINARY = 128
 MAX_HEAVY = 8
@@ -237,7 +238,8 @@ class Service:
         """Stores attributes, and applies them before this worker's next request."""
 
         def write() -> None:
-            facts.set_items(self.live.folder, intake.item_frames(body), self.live.store)
+            frames = intake.item_frames(body)
+            facts.set_items(self.live.folder, frames, self.live.store, body.types)
             self.follow_store()
 
         await self._item_writes.run(write)
@@ -249,13 +251,15 @@ class Service:
         models = [arm.live for arm in self.arms.all]
         store_failed = any(live.store_error is not None for live in models)
         is_behind = any(live.is_behind for live in models)
+        write_failed = self.live.store.write_failed
         return {
-            "status": "degraded" if store_failed or is_behind else "ok",
+            "status": "degraded" if store_failed or write_failed or is_behind else "ok",
             "model": self.live.manifest_hash,
             "library_version": __version__,
             "version": self.live.engine.notes.version,
             "reload_failed": store_failed or any(live.reload_error for live in models),
             "store_failed": store_failed,
+            "write_failed": write_failed,
             "behind": is_behind,
         }
 
@@ -286,6 +290,7 @@ class Service:
             (FOLLOW_SECONDS, self._merge_facts),
             (FOLLOW_SECONDS, lambda: asyncio.to_thread(self.follow_folders)),
             (RECORD_SECONDS, lambda: asyncio.to_thread(self._share_coverage)),
+            (RETRY_SECONDS, lambda: asyncio.to_thread(self.live.store.retry_writing)),
             (UPKEEP_SECONDS, lambda: asyncio.to_thread(self._keep_up_store)),
         ]
         if (recorder := self._recorder) is not None:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from mindrec.data.cells import all_cells, checked_cells
+from mindrec.data.cells import all_cells, checked_cells, feature_cells, with_retyped_columns
 from mindrec.data.erasures import Erasures
 from mindrec.data.events import Dataset, as_events
 from mindrec.data.features import check_features
@@ -139,7 +140,7 @@ def _move(folder: Path, source: Store | None, target: Store) -> None:
         path.unlink(missing_ok=True)
     # This can take minutes, so it comes last: servers may already write to the new store.
     if has_model(folder):
-        target.set_cells(all_cells(read_contents(folder, Contents.attributes)))
+        target.fill_cells(all_cells(read_contents(folder, Contents.attributes)))
 
 
 def _with_password(url: str | Address) -> Address:
@@ -194,16 +195,36 @@ def apply_changes(engine: Engine, changes: Changes, **instead: Any) -> Engine:
 # Changing facts without loading a model.
 
 
-def set_items(path: ModelPath, frames: Iterable[pd.DataFrame], store: Store | Url = None) -> None:
+def set_items(
+    path: ModelPath,
+    frames: Iterable[pd.DataFrame],
+    store: Store | Url = None,
+    types: Mapping[str, str] | None = None,
+) -> None:
     """Writes attributes to a folder's store, as `Recommender.set_items` would set them.
 
     It neither loads the model nor waits for an update. If a frame is refused, none is written.
     """
     if not isinstance(store, Store):
         with open_store(path, store, write=True) as opened:
-            return set_items(path, frames, opened)
-    types = read_contents(model_folder(path), Contents.attribute_types)
-    return store.set_cells(checked_cells(frames, types | store.attribute_types()))
+            return set_items(path, frames, opened, types)
+    folder = model_folder(path)
+    known = read_contents(folder, Contents.attribute_types) | store.attribute_types()
+    changes = checked_cells(frames, known, types)
+    if types:
+        changes = with_retyped_columns(changes, read_contents(folder, Contents.attributes))
+    return store.set_cells(changes)
+
+
+def require_storable(path: ModelPath, item_features: pd.DataFrame, store: Url = None) -> None:
+    """Refuses features that a folder's attributes can't take, before a model is fitted for it."""
+    folder = model_folder(path)
+    if not has_model(folder):
+        return
+    with open_store(folder, store) as opened:
+        known = read_contents(folder, Contents.attribute_types) | opened.attribute_types()
+    with warnings.catch_warnings(action="ignore"):  # `fit` gives the same warnings
+        feature_cells(check_features(item_features, "item_id"), known)
 
 
 def drop_erased(path: ModelPath, data: Dataset, store: Url = None) -> Dataset:

@@ -272,7 +272,7 @@ class _Save:
         if self.store.identity():
             self.store.clear(head)
         if self.is_external:
-            self.store.set_cells(cells.all_cells(attributes))
+            self.store.fill_cells(cells.all_cells(attributes))
         return saved
 
     def erase(self, erasures: Erasures, log: Interactions | None = None) -> set[str]:

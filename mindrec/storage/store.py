@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import RLock
 from typing import Any, Self
@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import sqlalchemy as sa
 
 from mindrec.data.batch import NO_EVENTS, Batch, Events
-from mindrec.data.cells import Cells, parse_type
+from mindrec.data.cells import Cells, conformed, new_types_of
 from mindrec.data.clock import DAY
 from mindrec.data.erasures import Erasures
 from mindrec.data.times import Time
@@ -32,14 +32,17 @@ from mindrec.storage.transaction import (
     append_events,
     append_impressions,
     as_erasures,
+    attribute_types,
     event_rows,
     insert_live,
     last_received_before,
+    note_types,
     parts,
     read_cells,
     read_erasures,
     read_events,
     read_impressions,
+    retype_cells,
 )
 
 # The least time for which live events and impressions are kept, and the time for served lists.
@@ -65,11 +68,15 @@ class Store:
 
     Args:
         place: A model folder, for the SQLite file in it, or the address of a PostgreSQL database.
+
+    Attributes:
+        write_failed: Whether the database failed this object's last attempt to write.
     """
 
     def __init__(self, place: Path | Address) -> None:
         self.place = place
         self._database = Database(place / STORE if isinstance(place, Path) else place)
+        self.write_failed = False
         self._has_tables = False
         self._write_lock = RLock()
         self._writer = ""
@@ -98,6 +105,12 @@ class Store:
         """Creates the tables, unless they are there."""
         with self._writing():
             pass
+
+    def retry_writing(self) -> None:
+        """Finds out whether writes work again, if the last one failed."""
+        if self.write_failed:
+            with suppress(StoreError), self._writing() as writing:
+                writing.take_revisions()  # a transaction that changes nothing needs no disk
 
     # Following the store.
 
@@ -153,23 +166,46 @@ class Store:
     def attribute_types(self) -> dict[str, pa.DataType]:
         """Returns the type with which each attribute was last written."""
         with self._reading() as reading:
-            names = reading.state["attribute_types"] if reading else {}
-        return {name: parse_type(kind) for name, kind in names.items()}
+            return attribute_types(reading) if reading else {}
 
     def set_cells(self, changes: Sequence[Cells]) -> None:
-        """Writes attributes. Up to `CELLS_PER_COMMIT` cells are written together or not at all."""
-        for cells in changes:
-            longest = pc.max(pc.binary_length(cells.items.cast(pa.string()))).as_py() or 0
-            if max(longest, len(cells.name.encode())) > MAX_KEY_BYTES:
-                raise DataError(
-                    f"an item's id and an attribute's name can have {MAX_KEY_BYTES:,} bytes at most"
-                )
-        for number, commit in enumerate(_in_commits(changes)):
-            if number and isinstance(self.place, Path):
-                time.sleep(_SQLITE_RETRY_SECONDS)
+        """Writes attributes, or refuses all if a cell doesn't suit the type that its attribute has.
+
+        Up to `CELLS_PER_COMMIT` cells are written together or not at all. So is any number of
+        cells along with a change of type.
+        """
+        _require_short_keys(changes)
+        new_types = new_types_of(changes)
+        with self._writing() as writing:
+            # Another writer may have set a type since these cells were checked.
+            changes = conformed(changes, attribute_types(writing))
+            note_types(writing, changes)
+            commits = iter([list(changes)]) if new_types else _in_commits(changes)
+            for cells in next(commits, []):
+                self._write_cells(writing, cells)
+            for name, wanted in new_types.items():
+                retype_cells(writing, name, wanted)
+        for commit in commits:
+            self._let_others_write()
             with self._writing() as writing:
+                for cells in conformed(commit, attribute_types(writing)):
+                    self._write_cells(writing, cells)
+
+    def fill_cells(self, changes: Sequence[Cells]) -> None:
+        """Writes the cells of a folder's snapshot, whose types yield to any that the store has."""
+        _require_short_keys(changes)
+        for number, commit in enumerate(_in_commits(changes)):
+            if number:
+                self._let_others_write()
+            with self._writing() as writing:
+                known = attribute_types(writing)
+                note_types(writing, (cells for cells in commit if cells.name not in known))
                 for cells in commit:
                     self._write_cells(writing, cells)
+
+    def _let_others_write(self) -> None:
+        if isinstance(self.place, Path):
+            time.sleep(_SQLITE_RETRY_SECONDS)
 
     def _write_cells(self, writing: Transaction, cells: Cells) -> None:
         kind = str(cells.values.type)
@@ -182,9 +218,8 @@ class Store:
             for item, text in zip(items, texts, strict=True)
         ]
         guard = None if cells.written is None else "written"
-        writing.connection.execute(self._database.upsert(tables.cells, guard), rows)
-        if cells.values.null_count < len(cells.values):
-            writing.state["attribute_types"] = writing.state["attribute_types"] | {cells.name: kind}
+        if rows:
+            writing.connection.execute(self._database.upsert(tables.cells, guard), rows)
 
     # Erasures.
 
@@ -510,7 +545,7 @@ class Store:
     @contextmanager
     def _writing(self, *, own_revisions: bool = True) -> Iterator[Transaction]:
         """Opens a transaction that has the store to itself, and creates the store if need be."""
-        with self._write_lock:
+        with self._write_lock, self._noting_failure():
             if self._is_absent() or not self._has_tables:
                 self._create_tables()
             with self._database.transaction(write=True) as connection:
@@ -526,6 +561,15 @@ class Store:
                 }
                 if changed:
                     connection.execute(tables.state.update(), changed)
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError:
+            self.write_failed = True
+            raise
+        self.write_failed = False
 
     def _sign(self, writing: Transaction) -> None:
         """Records this object as the writer of the new revisions."""
@@ -578,6 +622,15 @@ class Store:
         if state["moved_to"]:
             raise StoreError(f"{self} has moved to {state['moved_to']}: restart with that store")
         return Transaction(connection, state)
+
+
+def _require_short_keys(changes: Sequence[Cells]) -> None:
+    for cells in changes:
+        longest = pc.max(pc.binary_length(cells.items.cast(pa.string()))).as_py() or 0
+        if max(longest, len(cells.name.encode())) > MAX_KEY_BYTES:
+            raise DataError(
+                f"an item's id and an attribute's name can have {MAX_KEY_BYTES:,} bytes at most"
+            )
 
 
 def _in_commits(changes: Sequence[Cells]) -> Iterator[list[Cells]]:

@@ -22,7 +22,8 @@ import pyarrow as pa
 import sqlalchemy as sa
 
 from mindrec.data.batch import NO_EVENTS, Events
-from mindrec.data.cells import Cells, parse_type
+from mindrec.data.cells import Cells, parse_type, retyped
+from mindrec.data.column_types import is_blank, read_as
 from mindrec.data.erasures import Erasure, Erasures, Key
 from mindrec.notes import Cursor
 from mindrec.storage import tables
@@ -109,11 +110,11 @@ class Transaction:
         return self.connection.execute(query).scalar_one()
 
 
-def read_cells(reading: Transaction, after: int) -> list[Cells]:
+def read_cells(reading: Transaction, after: int, *conditions: Any) -> list[Cells]:
     """Returns the cells written after a revision, grouped by attribute and type."""
     cells = tables.cells.c
     query = sa.select(cells.attribute, cells.type, cells.item_id, cells.value)
-    query = query.where(cells.revision > after).order_by(cells.revision)
+    query = query.where(cells.revision > after, *conditions).order_by(cells.revision)
     groups: dict[tuple[str, str], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for name, kind, item, value in reading.connection.execute(query):
         items, values = groups[name, kind]
@@ -124,6 +125,34 @@ def read_cells(reading: Transaction, after: int) -> list[Cells]:
         typed = pa.array(values) if kind == "null" else pa.array(values, pa.string())
         changes.append(Cells(name, pa.array(items, pa.string()), typed.cast(parse_type(kind))))
     return changes
+
+
+def attribute_types(reading: Transaction) -> dict[str, pa.DataType]:
+    """Returns the Arrow type with which each attribute was last written."""
+    return {name: parse_type(kind) for name, kind in reading.state["attribute_types"].items()}
+
+
+def note_types(writing: Transaction, changes: Iterable[Cells]) -> None:
+    """Records the Arrow types of cells that are being written."""
+    kinds = {each.name: str(each.values.type) for each in changes if not is_blank(each.values)}
+    writing.state["attribute_types"] = writing.state["attribute_types"] | kinds
+
+
+def retype_cells(writing: Transaction, name: str, wanted: str) -> None:
+    """Converts every cell of an attribute, or refuses. Each keeps the time at which it was set."""
+    cells = tables.cells.c
+    update = tables.cells.update().where(
+        cells.attribute == name, cells.item_id == sa.bindparam("item")
+    )
+    kind = read_as(pa.nulls(0), wanted).type
+    for stored in read_cells(writing, 0, cells.attribute == name):
+        values = retyped(stored, wanted).values
+        kind = values.type
+        shared = {"type": str(kind), "revision": writing.take_revisions()}
+        pairs = zip(stored.items.to_pylist(), values.cast(pa.string()).to_pylist(), strict=True)
+        rows = [{"item": item, "value": text, **shared} for item, text in pairs]
+        writing.connection.execute(update, rows)
+    writing.state["attribute_types"] = writing.state["attribute_types"] | {name: str(kind)}
 
 
 def read_erasures(reading: Transaction, after: int) -> Erasures:

@@ -206,7 +206,7 @@ def test_an_unknown_attribute_gets_the_nearest_name(stocked, options):
     ("columns", "cause"),
     [
         ({"item_id": [1, 1]}, "several rows"),
-        ({"item_id": [1], "available": ["maybe"]}, "true or false, not 'maybe'"),
+        ({"item_id": [1], "available": ["maybe"]}, "true or false.*'maybe' for item 1"),
     ],
 )
 def test_a_bad_frame_of_items_is_refused_and_changes_nothing(
