@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mindrec.data.column_types import TEXT, type_of
 from mindrec.data.ids import as_data_errors
 from mindrec.errors import ConfigError, DataError
 from mindrec.io.catalogues import PATH_SEPARATOR
@@ -24,9 +25,11 @@ from mindrec.io.cells import (
     to_mask,
 )
 from mindrec.io.columns import plain
+from mindrec.io.equality import Keys, equal_cells, inferred_keys, typed_keys
 from mindrec.io.times import parse_times
 
 _CONDITION = re.compile(r"([^<>=!]+)(>=|<=|==|!=|=|>|<)([^<>=].*)")
+_QUOTED = re.compile(r"""(['"])(.*)\1""")
 _NUMBER = r"^\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*$"
 _ORDERINGS = {">": np.greater, ">=": np.greater_equal, "<": np.less, "<=": np.less_equal}
 
@@ -68,13 +71,14 @@ class Condition(NamedTuple):
             if result.any():
                 result[result] = self._compare(column.drop_null(), day_first)
             return result
-        quoted = re.fullmatch(r"""(['"])(.*)\1""", self.value)
-        values = pa.array(
-            [quoted[2]] if quoted else [value.strip() for value in self.value.split(",")]
-        )
-        equal = to_mask(pc.is_in(_comparable(column), _comparable(values)))
+        encoded = column.dictionary_encode().combine_chunks()
+        readings = typed_keys(encoded.dictionary, self._values)
+        if type_of(column.type) == TEXT and not _QUOTED.fullmatch(self.value):
+            readings += inferred_keys(encoded.dictionary, self._values, day_first)
+        equal = to_mask(pa.array(equal_cells(readings)).take(encoded.indices))
         return ~equal if self.operator == "!=" else equal
 
+    @as_data_errors("a condition's attribute")
     def holds_for_items(self, values: pa.Array) -> np.ndarray:
         """Like `holds`, for an attribute of the items, whose cells may have several values.
 
@@ -82,22 +86,27 @@ class Condition(NamedTuple):
         In a comparison, a cell such as "call us" among numbers or dates counts as empty.
         """
         column = pa.chunked_array([values])
-        if not is_text(column):
-            return self.holds(column, None)
         if self.operator in _ORDERINGS:
-            return self._orders_text(column)
-        equals = self._replace(operator="=")
-        if plain(self.column) == "availability":
-            # Product feeds write both "in stock" and "in_stock".
-            equals = equals._replace(value=self.value.replace("_", " "))
-            column = pc.replace_substring(column, "_", " ")
-        equal = equals.holds(column, None).copy()
-        for separator in (r"\|", rf"\||{PATH_SEPARATOR}"):
-            if matching(column, separator):
-                lists = pc.split_pattern_regex(column, separator)
-                found = equals.holds(pc.list_flatten(lists), None)
-                equal[pc.list_parent_indices(lists).to_numpy()[found]] = True
+            return self._orders_text(column) if is_text(column) else self.holds(column, None)
+        encoded = tidy(column).dictionary_encode().combine_chunks()
+        parts, owners = _parts(encoded.dictionary)
+        is_equal = np.zeros(len(encoded.dictionary), bool)
+        is_equal[owners[equal_cells(self._item_keys(parts))]] = True
+        equal = to_mask(pa.array(is_equal).take(encoded.indices))
         return ~equal if self.operator == "!=" else equal
+
+    @property
+    def _values(self) -> pa.Array:
+        """The values that = and != list. One in quotes may hold commas."""
+        quoted = _QUOTED.fullmatch(self.value)
+        return pa.array([quoted[2]] if quoted else list(map(str.strip, self.value.split(","))))
+
+    def _item_keys(self, parts: pa.Array) -> list[Keys]:
+        values = self._values
+        if plain(self.column) == "availability" and is_text(parts):
+            # Product feeds write both "in stock" and "in_stock".
+            parts, values = (pc.replace_substring(each, "_", " ") for each in (parts, values))
+        return typed_keys(parts, values)
 
     def _orders_text(self, column: pa.ChunkedArray) -> np.ndarray:
         """Compare an attribute of text by those of its cells that are numbers, or else dates."""
@@ -144,10 +153,16 @@ class Condition(NamedTuple):
         )
 
 
-def _comparable(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Convert cells to text in which case doesn't matter, and 5 equals 5.0."""
-    text = pc.utf8_lower(column.cast(pa.string()))
-    return pc.replace_substring_regex(text, r"^(-?\d+)\.0+$", r"\1")
+def _parts(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """Return the cells with their tags and the levels of their paths, and each one's cell."""
+    parts = [cells]
+    owners = [np.arange(len(cells))]
+    for separator in (r"\|", rf"\||{PATH_SEPARATOR}"):
+        if is_text(cells) and matching(cells, separator):
+            lists = pc.split_pattern_regex(cells, separator)
+            parts.append(tidy(lists.flatten()))
+            owners.append(pc.list_parent_indices(lists).to_numpy())
+    return pa.concat_arrays(parts), np.concatenate(owners)
 
 
 def k_core(events: pd.DataFrame, minimums: dict[str, int], left_out: Counter[str]) -> np.ndarray:

@@ -1,0 +1,61 @@
+"""What = and != take to be equal, in a log and among attributes."""
+
+import datetime
+
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from mindrec.io.filters import Condition
+
+BIG = 2**62
+DAYS = [datetime.date(2024, 3, 1), datetime.date(2024, 3, 2)]
+IN_PARIS = pd.to_datetime(["2024-03-01 13:00", "2024-03-01 12:00"]).tz_localize("Europe/Paris")
+
+
+@pytest.mark.parametrize(
+    ("cells", "value"),
+    [
+        ([9.9, 9.09], "9.90"),
+        (pa.array([9.9, 9.09], pa.float32()), "9.90,abc"),
+        ([1000, 100], "1e3,100.5,1e999"),
+        ([BIG + 1, BIG], f"{BIG + 1},0.5"),
+        (pa.array([2**64 - 1, 2**64 - 2], pa.uint64()), str(2**64 - 1)),
+        ([False, True], "0"),
+        ([True, False], "Yes"),
+        ([0, 1], "false"),
+        (["FALSE", "TRUE"], "0"),
+        (DAYS, "2024-03-01T00:00"),
+        (IN_PARIS, "2024-03-01 12:00"),
+        (["007", "7"], "007"),
+        (["no", "0", "de"], "NO"),
+    ],
+)
+def test_only_the_first_cell_equals_the_value(cells, value):
+    cells = pa.array(cells)
+    cells = pa.concat_arrays([cells, pa.nulls(1, cells.type)])
+    expected = [True] + [False] * (len(cells) - 1)
+    assert Condition("x", "=", value).holds_for_items(cells).tolist() == expected
+    assert (~Condition("x", "!=", value).holds_for_items(cells)).tolist() == expected
+    assert Condition("x", "=", value).holds(pa.chunked_array([cells]), None).tolist() == expected
+
+
+def test_an_attribute_of_text_is_compared_as_text():
+    versions = pa.array(["1.10", "1.1"])
+    assert Condition.parse("x=1.1").holds_for_items(versions).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "where"),
+    [
+        ("9.9", "9.09", "x=9.90"),
+        ("9,90", "1.234,5", "x=9.9"),
+        ("true", "false", "x!=0"),
+        ("1.10", "1.1", 'x="1.10"'),
+        ("12345678901234567890", "12345678901234567891", "x=12345678901234567890"),
+        ("13/03/2024", "14/03/2024", "x=2024-03-13"),
+    ],
+)
+def test_a_text_files_cells_are_compared_as_what_they_spell(read, first, second, where):
+    log = f"user;item;ts;x\n1;a;1;{first}\n1;b;2;{second}\n"
+    assert read(log, where=where)["item_id"].tolist() == ["a"]
