@@ -1,17 +1,21 @@
 """Which cells equal the values of a condition, compared by their column's type."""
 
 from decimal import Decimal
+from difflib import get_close_matches
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mindrec.data.column_types import BOOLEAN, NUMBER, TIME, is_blank, read_as, type_of
+from mindrec.data.column_types import BOOLEAN, NUMBER, TEXT, TIME, is_blank, read_as, type_of
 from mindrec.io.cells import NO_VALUE, blanked, plain_decimals, to_mask
 from mindrec.io.times import looks_like_time, parse_times
 
 _MAX_BOOLEAN_SPELLINGS = 32
+_MAX_COMPARED_CELLS = 100
+_MAX_COMPARED_LETTERS = 60
+_MAX_PIECES = 6
 _INSTANT = pa.timestamp("us")
 
 
@@ -26,6 +30,44 @@ def equal_cells(readings: list[Keys]) -> np.ndarray:
     """Return which cells equal some value in any of the readings."""
     masks = [pc.is_in(cells, values, skip_nulls=True) for cells, values in readings]
     return np.logical_or.reduce(list(map(to_mask, masks)))
+
+
+def equal_values(readings: list[Keys]) -> np.ndarray:
+    """Return which values equal some cell in any of the readings."""
+    return equal_cells([Keys(values, cells) for cells, values in readings])
+
+
+def nearest_cell(cells: pa.Array, value: str) -> str | None:
+    """Return the cell that is most like a value, as text, or None if none is like it."""
+    cells = cells.drop_null()
+    kind = type_of(cells.type)
+    if not len(cells) or kind == BOOLEAN:
+        return None
+    if kind == TEXT:
+        return _nearest_text(cells, value.lower())
+    pair = [cells, read_as(pa.array([value]), kind or TEXT)]
+    if is_blank(pair[1]):
+        return None
+    if kind == TIME:
+        pair = [_as_instants(each).cast(pa.int64()) for each in pair]
+    points, (wanted,) = (each.cast(pa.float64(), safe=False).to_numpy() for each in pair)
+    return cells[int(np.abs(points - wanted).argmin())].cast(pa.string()).as_py()
+
+
+def _nearest_text(cells: pa.Array, value: str) -> str | None:
+    value = value[:_MAX_COMPARED_LETTERS]
+    lower = pc.utf8_lower(cells)
+    if len(cells) > _MAX_COMPARED_CELLS:
+        # difflib is slow, so it gets only the cells that share the most pieces with the value.
+        starts = range(0, len(value), max(2, len(value) // _MAX_PIECES))
+        shared = sum(to_mask(pc.match_substring(lower, value[at : at + 3])) for at in starts)
+        length_gaps = np.abs(pc.utf8_length(lower).to_numpy() - len(value))
+        best = np.argpartition(length_gaps / 100 - shared, _MAX_COMPARED_CELLS)
+        cells = cells.take(best[:_MAX_COMPARED_CELLS])
+        lower = pc.utf8_lower(cells)
+    beginnings = pc.utf8_slice_codeunits(lower, 0, _MAX_COMPARED_LETTERS).to_pylist()
+    close = get_close_matches(value, beginnings, n=1)
+    return cells[beginnings.index(close[0])].as_py() if close else None
 
 
 def typed_keys(cells: pa.Array, values: pa.Array) -> list[Keys]:

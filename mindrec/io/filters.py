@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mindrec.data.column_types import TEXT, type_of
+from mindrec.data.column_types import TEXT, read_as, type_of
 from mindrec.data.ids import as_data_errors
 from mindrec.errors import ConfigError, DataError
 from mindrec.io.catalogues import PATH_SEPARATOR
@@ -25,13 +25,33 @@ from mindrec.io.cells import (
     to_mask,
 )
 from mindrec.io.columns import plain
-from mindrec.io.equality import Keys, equal_cells, inferred_keys, typed_keys
+from mindrec.io.equality import (
+    Keys,
+    equal_cells,
+    equal_values,
+    inferred_keys,
+    nearest_cell,
+    typed_keys,
+)
 from mindrec.io.times import parse_times
 
 _CONDITION = re.compile(r"([^<>=!]+)(>=|<=|==|!=|=|>|<)([^<>=].*)")
 _QUOTED = re.compile(r"""(['"])(.*)\1""")
 _NUMBER = r"^\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*$"
 _ORDERINGS = {">": np.greater, ">=": np.greater_equal, "<": np.less, "<=": np.less_equal}
+MAX_UNMATCHED = 3  # values that are named for one condition
+
+
+class Unmatched(NamedTuple):
+    """A value in a rule that no item has, with the nearest one that some item has, if any is."""
+
+    rule: str
+    value: str
+    nearest: str | None
+
+    def __str__(self) -> str:
+        advice = "" if self.nearest is None else f": the nearest is {self.nearest!r:.60}"
+        return f"no item has the value {self.value!r:.60} of the rule {self.rule:.80}{advice}"
 
 
 class Condition(NamedTuple):
@@ -94,6 +114,23 @@ class Condition(NamedTuple):
         is_equal[owners[equal_cells(self._item_keys(parts))]] = True
         equal = to_mask(pa.array(is_equal).take(encoded.indices))
         return ~equal if self.operator == "!=" else equal
+
+    @property
+    def lists_values(self) -> bool:
+        """Whether the operator is = or !=."""
+        return self.operator not in _ORDERINGS
+
+    @as_data_errors("a condition's attribute")
+    def unmatched(self, values: pa.Array) -> list[Unmatched]:
+        """Return the first few of the listed values that no cell of an attribute has."""
+        parts, _ = _parts(tidy(values).unique().drop_null())
+        is_missing = ~equal_values(self._item_keys(parts))
+        kind = type_of(parts.type) or TEXT
+        if self.operator == "!=" and kind != TEXT:
+            # stock!=0 is right while nothing is sold out. Only a value of another type is a slip.
+            is_missing &= to_mask(read_as(self._values, kind).is_null())
+        missing = self._values.filter(is_missing).unique()[:MAX_UNMATCHED].to_pylist()
+        return [Unmatched(str(self), value, nearest_cell(parts, value)) for value in missing]
 
     @property
     def _values(self) -> pa.Array:

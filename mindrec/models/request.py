@@ -17,7 +17,8 @@ from mindrec.data.events import is_frame
 from mindrec.data.ids import as_id_list
 from mindrec.data.queries import Query
 from mindrec.engine import Engine
-from mindrec.errors import ConfigError
+from mindrec.errors import ConfigError, warn
+from mindrec.io.filters import Unmatched
 from mindrec.kinds import Choice, Number, Switch
 from mindrec.limits import MAX_HISTORY, MAX_K
 from mindrec.models import lookup as look_up
@@ -168,6 +169,8 @@ class Request:
 
     # The time that "now" and durations count from. None stands for the model's newest event.
     now: float | None = None
+    # The server names a rule's unmatched values in its response, and not in its log.
+    warns_of_rules: bool = True
 
     def encode(self, ranker: Ranker) -> EncodedRequest:
         """Check the request, and translate it into the codes of this ranker's view for it."""
@@ -186,6 +189,9 @@ class Request:
         if self.diversity or self.diversify_by != "interest":
             ranker.require_grouping(self.diversify_by)
         eligible = self._eligible(ranker, lookup)
+        if self.warns_of_rules:
+            for unmatched in unmatched_values(ranker, self.where, self.boost):
+                warn(str(unmatched))
         listable = ranker.interactions.catalogue_size if eligible is None else eligible.count
         has_duration = isinstance(self.exclude_seen, str)
         seen_since = None
@@ -300,6 +306,15 @@ class Request:
         if self.user_features is not None and isinstance(ranker, Engine):
             query = look_up.with_profiles(query, self.user_features, ranker.trained.user_features)
         return query
+
+
+def unmatched_values(
+    ranker: Ranker, where: Texts | None, boost: Mapping[str, float] | None
+) -> list[Unmatched]:
+    """Return the values in a request's conditions that no item has."""
+    if where is None and not boost:
+        return []
+    return ranker.rules.unmatched((*as_texts(where, "where"), *(boost or ())))
 
 
 def default_for_visitors(ranker: Ranker) -> str:

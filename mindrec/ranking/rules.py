@@ -9,16 +9,18 @@ from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from cachetools import LRUCache
 
 from mindrec.data.attributes import AVAILABLE, Attributes
 from mindrec.data.clock import Clock
 from mindrec.data.column_types import NUMBER, prevailing_type, read_as, without_strays
+from mindrec.data.features import as_arrow
 from mindrec.data.ids import Vocabulary
 from mindrec.data.sequences import Sequences
 from mindrec.errors import ConfigError
-from mindrec.io.filters import Condition
+from mindrec.io.filters import Condition, Unmatched
 from mindrec.limits import MAX_RULES
 from mindrec.ranking.whens import NOW
 from mindrec.retrieval.index import Eligible
@@ -106,6 +108,7 @@ class Rules:
         self.items = items
         self.catalogue_size = catalogue_size
         self._cache: LRUCache[Hashable, Any] = LRUCache(CACHED_RULES)
+        self._unmatched: LRUCache[Hashable, Any] = LRUCache(CACHED_RULES)
         self._lock = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -182,6 +185,23 @@ class Rules:
 
         return self._cached(("boost", factors, value), build)
 
+    def unmatched(self, conditions: tuple[str, ...]) -> list[Unmatched]:
+        """Return the values in these conditions that no item has, be it withdrawn or new."""
+
+        def build() -> list[Unmatched]:
+            parsed = [Condition.parse(text) for text in dict.fromkeys(conditions)]
+            listing = [each for each in parsed if each.lists_values]
+            return [found for each in listing for found in each.unmatched(self._every(each.column))]
+
+        return self._cached(conditions, build, self._unmatched)
+
+    def _every(self, name: str) -> pa.Array:
+        """Return a column's cells for all items of which anything is known."""
+        if name.lower() != "item_id":
+            return self.attributes.columns[self.attributes.name(name)]
+        described = pd.Series(self.attributes.items.ids, name="item_id")
+        return _id_cells(self.items.extended(described) if len(described) else self.items)
+
     def _log_values(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """Return the logarithm of each item's value, and its band, from 0 for a worthless one."""
         column = self.values(name, np.arange(self.catalogue_size))
@@ -215,20 +235,28 @@ class Rules:
             return _ORDERINGS[rule.operator](self._times(rule.column, rule.clock), rule.time)
         condition = Condition.parse(rule)
         if condition.column.lower() == "item_id":
-            values = pa.array(self.items.ids[: self.catalogue_size])
+            values = _id_cells(self.items)[: self.catalogue_size]
         else:
             values = self.attributes.values(self.attributes.name(condition.column), self.rows)
         return condition.holds_for_items(values)
 
-    def _cached(self, key: Hashable, build: Callable[[], Any]) -> Any:
+    def _cached(
+        self, key: Hashable, build: Callable[[], Any], cache: LRUCache[Hashable, Any] | None = None
+    ) -> Any:
         """Return the cached value for `key`, or build it while other threads go on."""
+        cache = self._cache if cache is None else cache
         with self._lock:
-            value = self._cache.get(key)
+            value = cache.get(key)
         if value is None:
             value = build()
             with self._lock:
-                self._cache[key] = value
+                cache[key] = value
         return value
+
+
+def _id_cells(items: Vocabulary) -> pa.Array:
+    """Return the ids as whole numbers, or as text if any is text."""
+    return as_arrow(pd.Series(items.ids))
 
 
 @dataclass(frozen=True, eq=False)

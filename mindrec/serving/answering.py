@@ -198,7 +198,7 @@ def _request(snapshot: Snapshot, body: schemas.Body, **overrides: Any) -> Reques
         user = options["users"][0] if options["users"] else user
         options["user_features"] = pd.DataFrame([options["user_features"] | {"user_id": user}])
     options["when"] = snapshot.when
-    return Request(**options, now=snapshot.now)
+    return Request(**options, now=snapshot.now, warns_of_rules=False)
 
 
 def _items_by_user(engine: Engine, request: EncodedRequest) -> list[list[Content]]:

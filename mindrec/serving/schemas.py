@@ -270,6 +270,20 @@ class Error(BaseModel):
     detail: str
 
 
+class UnmatchedValue(BaseModel):
+    rule: str
+    value: str
+    nearest: str | None = Field(description="The most similar value that an item has, if any")
+
+
+class Ruled(BaseModel):
+    """The answer to a question that takes conditions."""
+
+    unmatched: list[UnmatchedValue] = Field(
+        [], description="Values in where and boost that no item has; absent if there are none"
+    )
+
+
 class Answer(BaseModel):
     unknown: list[Id] = Field(
         [], description="Ids that the model does not know; absent if there are none"
@@ -301,7 +315,7 @@ class Recommended(Scored):
     explored: bool = Field(False, description="Present if exploration was asked for")
 
 
-class Recommendations(Answer, Served):
+class Recommendations(Answer, Ruled, Served):
     items: list[Recommended]
 
 
@@ -311,7 +325,7 @@ class UserList(Served):
     items: list[Recommended]
 
 
-class UserLists(Answer):
+class UserLists(Answer, Ruled):
     lists: list[UserList]
 
 
@@ -326,7 +340,7 @@ class Explained(Recommended):
     reason: str = Field("", description="Present if reasons were asked for")
 
 
-class Explanations(Answer, Served):
+class Explanations(Answer, Ruled, Served):
     items: list[Explained]
 
 
@@ -337,11 +351,11 @@ class LabelledShelf(BaseModel):
     items: list[Recommended]
 
 
-class Shelves(Answer, Served):
+class Shelves(Answer, Ruled, Served):
     shelves: list[LabelledShelf]
 
 
-class Similar(Served):
+class Similar(Ruled, Served):
     items: list[Scored]
 
 
@@ -358,7 +372,7 @@ class Terms(BaseModel):
     value: float | None = Field(None, description="Present if it was asked for")
 
 
-class ScoredItems(Answer):
+class ScoredItems(Answer, Ruled):
     items: list[Terms]
 
 

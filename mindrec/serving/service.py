@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from prometheus_client.core import GaugeMetricFamily
 
 from mindrec.errors import ConfigError, DataError, MindrecError, quote_values
-from mindrec.models.request import default_for_visitors
+from mindrec.models.request import default_for_visitors, unmatched_values
 from mindrec.serving import answering, intake, schemas
 from mindrec.serving.answering import Content
 from mindrec.serving.arms import Arm, Arms, Challenger
@@ -180,6 +180,9 @@ class Service:
             )
         if unknown and on_unknown == "warn":
             response["unknown"] = list(map(str, unknown) if body.string_ids else unknown)
+        rules = vars(body).get("where"), vars(body).get("boost")
+        if unmatched := unmatched_values(answers[0][1].engine, *rules):
+            response["unmatched"] = [each._asdict() for each in unmatched]
         if body.string_ids:
             _spell_ids(response)
         return response
@@ -203,6 +206,8 @@ class Service:
                 answering.recommend(self._snapshot(arm, body), body)
         except MindrecError as error:
             raise ConfigError(f"the defaults don't suit the model: {error}") from error
+        for unmatched in unmatched_values(self.live.engine, body.where, body.boost):
+            log.warning("in the defaults, %s", unmatched)
 
     # Writes.
 

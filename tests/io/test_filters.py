@@ -59,3 +59,26 @@ def test_an_attribute_of_text_is_compared_as_text():
 def test_a_text_files_cells_are_compared_as_what_they_spell(read, first, second, where):
     log = f"user;item;ts;x\n1;a;1;{first}\n1;b;2;{second}\n"
     assert read(log, where=where)["item_id"].tolist() == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "rule", "expected"),
+    [
+        (["Acme", "Bolt"], "x=bolt,acne,zzz", [("acne", "Acme"), ("zzz", None)]),
+        (["Acme", "Bolt"], "x!=Blot", [("Blot", "Bolt")]),
+        (["Kitchen > Pans|Sale"], "x=pans,sale,pnas", [("pnas", "Pans")]),
+        (
+            [f"Brand {number}" for number in range(5000)],
+            "x=brnd 4321",
+            [("brnd 4321", "Brand 4321")],
+        ),
+        ([9.9, 20.0], "x=9.95,20,free", [("9.95", "9.9"), ("free", None)]),
+        ([3, 4], "x!=0,none", [("none", None)]),
+        ([False], "x=true", [("true", None)]),
+        (DAYS, "x=2024-03-05", [("2024-03-05", "2024-03-02")]),
+        ([None], "x=a", [("a", None)]),
+    ],
+)
+def test_the_values_that_no_cell_has_come_with_the_nearest(cells, rule, expected):
+    found = Condition.parse(rule).unmatched(pa.array(cells))
+    assert [(each.value, each.nearest) for each in found] == expected

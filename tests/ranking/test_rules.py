@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mindrec import ConfigError, DataError, Recommender
+from mindrec import ConfigError, DataError, MindrecWarning, Recommender
 
 ITEMS = np.arange(1, 141)
 STOCK = pd.DataFrame(
@@ -215,3 +215,18 @@ def test_a_bad_frame_of_items_is_refused_and_changes_nothing(
     with pytest.raises(DataError, match=cause):
         own_grocer.set_items(pd.DataFrame(columns))
     assert own_grocer.engine is grocer_model.engine
+
+
+@pytest.mark.parametrize("question", ["later", "explain", "shelves", "similar"])
+def test_a_rule_on_a_value_that_no_item_has_is_named_and_still_applies(grocer_model, question):
+    ask = QUESTIONS[question]
+    with pytest.warns(MindrecWarning, match="'diary' of the rule aisle=diary: .* is 'dairy'"):
+        assert ask(grocer_model, where="aisle=diary").empty
+    with pytest.warns(MindrecWarning, match="'fsh' of the rule aisle=fsh: .* is 'fish'"):
+        assert len(ask(grocer_model, boost={"aisle=fsh": 2}))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_value_of_a_withdrawn_or_new_item_is_no_typo(own_grocer):
+    rare = pd.DataFrame({"item_id": [1, "x9"], "brand": ["a", "b"], "available": [False, True]})
+    assert passing(own_grocer.set_items(rare), ["brand=a,b", "item_id=1,x9"]) == []

@@ -390,3 +390,19 @@ def test_the_metrics(open_server, folder):
     assert 'mindrec_requests_total{route="/similar",status="200"} 1' in metrics
     assert 'mindrec_request_seconds_bucket{le="0.001",route="/similar"}' in metrics
     assert client.metric("mindrec_model_age_seconds") // 86_400 == 1
+
+
+@pytest.mark.filterwarnings("error::mindrec.MindrecWarning")
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/recommend", {"user": 1}),
+        ("/recommend", {"history": [1], "on_unknown": "raise"}),
+        ("/recommend/batch", {"users": [1, 2]}),
+        ("/similar", {"item": 1}),
+    ],
+)
+def test_a_value_that_no_item_has_is_named_and_refuses_nothing(client, route, body):
+    assert "unmatched" not in client.ask(route, **body, where="topic=jazz")
+    named = client.ask(route, **body, where="topic=jaz")["unmatched"]
+    assert named == [{"rule": "topic=jaz", "value": "jaz", "nearest": "jazz"}]
