@@ -246,7 +246,9 @@ class Period:
         progress = tqdm(states, total=len(lists), unit=self.kind.by, disable=None, leave=False)
         for row, state in enumerate(progress):
             ranker = self.cuts[row].told(state, self.events)
-            request = self._about(question, row).encode(ranker)
+            # An item may have been published since the last event.
+            at_visit = replace(question, now=self.visits.starts[row].item())
+            request = self._about(at_visit, row).encode(ranker)
             (items,) = ranker.lists(request.query, request.options).items
             catalogue = ranker.view(request.options.when).interactions.items
             ids = catalogue.ids_of(items[items >= 0][: lists.shape[1]])

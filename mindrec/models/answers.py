@@ -218,7 +218,7 @@ def _without_withdrawn(engine: Engine, items: np.ndarray, options: Options) -> n
     is_available = options.eligible.mask[items]
     if not is_available.all():
         withdrawn = engine.interactions.items.ids[items[~is_available]].tolist()
-        warn(f"no audience for items that are withdrawn: {quote_values(withdrawn)}")
+        warn(f"no audience for items that are unpublished or withdrawn: {quote_values(withdrawn)}")
     return items[is_available]
 
 

@@ -610,8 +610,8 @@ class Recommender(Model[Engine]):
     ) -> pd.DataFrame:
         """List the `k` users who are most likely to click each of `items`.
 
-        It goes through all users, so ask about many items in one call. A withdrawn item gets a
-        warning and no users.
+        It goes through all users, so ask about many items in one call. An item that is withdrawn
+        or not published yet gets a warning and no users.
 
         Args:
             items: The ids of the items to find users for.

@@ -188,7 +188,8 @@ class Request:
         ranker = ranker.view(self.when)
         if self.diversity or self.diversify_by != "interest":
             ranker.require_grouping(self.diversify_by)
-        eligible = self._eligible(ranker, lookup)
+        embargo = ranker.rules.embargo(ranker.interactions.clock, self._now(ranker))
+        eligible = self._eligible(ranker, lookup, embargo)
         if self.warns_of_rules:
             for unmatched in unmatched_values(ranker, self.where, self.boost):
                 warn(str(unmatched))
@@ -267,11 +268,13 @@ class Request:
             )
         raise ConfigError(WHENS[self.when].if_unfitted.format(name=self.when))
 
-    def _eligible(self, ranker: Ranker, lookup: IdLookup) -> Eligible | None:
+    def _eligible(
+        self, ranker: Ranker, lookup: IdLookup, embargo: tuple[Rule, ...]
+    ) -> Eligible | None:
         """Return the items that may be listed for all users alike, or None if all may be."""
         interactions = ranker.interactions
         where = tuple(self._rule(text, ranker) for text in as_texts(self.where, "where"))
-        eligible = ranker.rules.eligible(where)
+        eligible = ranker.rules.eligible(where + embargo)
         mask = None
         if self.candidates is not None and not is_frame(self.candidates):
             codes = lookup.codes(interactions.item_codes, self.candidates, "candidates")

@@ -12,8 +12,6 @@ from cachetools import LRUCache
 from torch import Tensor
 from torch.nn import functional
 
-from mindrec.data.attributes import PUBLISHED
-from mindrec.data.column_types import without_strays
 from mindrec.data.features import Features
 from mindrec.data.ids import Vocabulary
 from mindrec.data.interactions import Interactions
@@ -25,8 +23,6 @@ from mindrec.ranking.rules import Rules
 from mindrec.ranking.tables import RowTable
 from mindrec.retrieval.index import Eligible, ExactIndex, Index
 
-# In some shops' exports that column says whether an item is published, and not when.
-FLAGS = {"", "true", "false", "yes", "no", "1", "0", "-1", "1.0", "0.0", "-1.0"}
 CACHED_MASKS = 64
 PAIRS_PER_BLOCK = 16_384
 # From here on, a CPU is faster with one product for each user than with one for each pair.
@@ -122,18 +118,8 @@ class LiveCatalogue:
     @cached_property
     def published(self) -> np.ndarray | None:
         """Each item's attribute `published` on the log's clock, or NaN. None if none has one."""
-        names = [name for name in self.rules.attributes.columns if name.lower() == PUBLISHED]
-        if not names:
-            return None
-        values = self.rules.values(names[0], np.arange(len(self.items)))
-        distinct = values.unique().drop_null()
-        if (
-            len(distinct) <= len(FLAGS)
-            and {str(cell).lower() for cell in distinct.to_pylist()} <= FLAGS
-        ):
-            return None
         try:
-            return self._clock.read_attribute(without_strays(values), names[0])
+            return self.rules.published(self._clock)
         except DataError as error:
             warn(f"the ranking counts each item's age from its first event, because {error}")
             return None

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from threading import Lock
@@ -13,13 +14,13 @@ import pandas as pd
 import pyarrow as pa
 from cachetools import LRUCache
 
-from mindrec.data.attributes import AVAILABLE, Attributes
+from mindrec.data.attributes import AVAILABLE, PUBLISHED, Attributes
 from mindrec.data.clock import Clock
 from mindrec.data.column_types import NUMBER, prevailing_type, read_as, without_strays
 from mindrec.data.features import as_arrow
 from mindrec.data.ids import Vocabulary
 from mindrec.data.sequences import Sequences
-from mindrec.errors import ConfigError
+from mindrec.errors import ConfigError, DataError
 from mindrec.io.filters import Condition, Unmatched
 from mindrec.limits import MAX_RULES
 from mindrec.ranking.whens import NOW
@@ -30,6 +31,10 @@ CACHED_RULES = 32
 VALUE_BANDS = 12
 # An item without a value scores this much less than the cheapest one, which puts it last.
 WORTHLESS = 30.0
+# In some shops' exports `published` says whether an item is published, and not when.
+FLAGS = {"", "true", "false", "yes", "no", "1", "0", "-1", "1.0", "0.0", "-1.0"}
+_CALENDAR = Clock("dates")
+_ROUNDING = 1e-13  # the relative error of a time that was converted through floats
 _ORDERINGS = {">": np.greater, ">=": np.greater_equal, "<": np.less, "<=": np.less_equal}
 _RELATIVE_TIME = re.compile(r"now\s*(?:([+-])\s*(.*))?", re.IGNORECASE)
 
@@ -43,7 +48,14 @@ class TimeBound(NamedTuple):
     clock: Clock
 
 
-Rule = str | TimeBound
+class Embargo(NamedTuple):
+    """Holds back the items that are published at `time` or later, on this clock."""
+
+    time: float
+    clock: Clock
+
+
+Rule = str | TimeBound | Embargo
 
 
 def rule_at(text: str, clock: Clock, now: float) -> Rule:
@@ -109,6 +121,7 @@ class Rules:
         self.catalogue_size = catalogue_size
         self._cache: LRUCache[Hashable, Any] = LRUCache(CACHED_RULES)
         self._unmatched: LRUCache[Hashable, Any] = LRUCache(CACHED_RULES)
+        self._publications: dict[Clock, tuple[Clock, np.ndarray]] = {}
         self._lock = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -164,6 +177,53 @@ class Rules:
             return Eligible(np.logical_and.reduce(masks))
 
         return self._cached(("where", where), build)
+
+    def published(self, clock: Clock) -> np.ndarray | None:
+        """Return each item's `published` on a clock, or NaN. None if that is absent or a flag.
+
+        Raises:
+            DataError: Its cells can't be placed on the clock.
+        """
+        name = self.attributes.stored_name(PUBLISHED)
+        if name is None:
+            return None
+        distinct = self.attributes.columns[name].unique().drop_null()
+        if len(distinct) <= len(FLAGS):
+            spellings = {str(cell).lower() for cell in distinct.to_pylist()}
+            if spellings <= FLAGS:
+                return None
+        return self._times(name, clock)
+
+    def embargo(self, clock: Clock, now: float) -> tuple[Rule, ...]:
+        """Return the rule that holds back what is not published by `now`, or none if all is.
+
+        The rule names the next publication, so that its mask stays cached until then.
+        """
+        if clock not in self._publications:
+            self._publications[clock] = self._publication_times(clock)
+        own_clock, times = self._publications[clock]
+        if not len(times):
+            return ()
+        if own_clock != clock:
+            now = _real_time(own_clock)
+        elif clock.present(now) is not None:
+            # Items appear on time on a current log, however long ago its last event was.
+            now = max(now, _real_time(clock))
+        now += abs(now) * _ROUNDING
+        if times[-1] <= now:
+            return ()
+        return (Embargo(float(times[times.searchsorted(now, side="right")]), own_clock),)
+
+    def _publication_times(self, clock: Clock) -> tuple[Clock, np.ndarray]:
+        """Return the clock that `published` is written on, and its distinct times in order."""
+        # Dates count by the real time in a log that has none, such as one of basket numbers.
+        clocks = [_CALENDAR, clock] if clock.day is None else [clock, _CALENDAR]
+        for each in clocks:
+            with suppress(DataError):  # `LiveCatalogue.published` warns of what is no time
+                times = self.published(each)
+                if times is not None:
+                    return each, np.unique(times[~np.isnan(times)])
+        return clock, np.zeros(0)
 
     def boost(self, factors: tuple[tuple[Rule, float], ...], value: str | None = None) -> Boost:
         """Return the bonuses for pairs of a condition and a factor, and for an item's `value`."""
@@ -227,10 +287,12 @@ class Rules:
             values = self.values(name, np.arange(self.catalogue_size))
             return clock.read_attribute(without_strays(values), name)
 
-        return self._cached(("times", name, clock), build)
+        return self._cached(("times", name.casefold(), clock), build)
 
     def _holds(self, rule: Rule) -> np.ndarray:
         """Return which items of the catalogue meet a condition."""
+        if isinstance(rule, Embargo):
+            return ~(self._times(PUBLISHED, rule.clock) >= rule.time)
         if isinstance(rule, TimeBound):
             return _ORDERINGS[rule.operator](self._times(rule.column, rule.clock), rule.time)
         condition = Condition.parse(rule)
@@ -252,6 +314,11 @@ class Rules:
             with self._lock:
                 cache[key] = value
         return value
+
+
+def _real_time(clock: Clock) -> float:
+    """Return the real time in ticks, with the fraction that `published` may have too."""
+    return (_CALENDAR.wall() or 0) * clock.ticks(1) / _CALENDAR.ticks(1)
 
 
 def _id_cells(items: Vocabulary) -> pa.Array:

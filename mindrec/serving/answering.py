@@ -16,6 +16,7 @@ from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
 from mindrec.engine import Engine
 from mindrec.models import answers
+from mindrec.models.lookup import IdLookup
 from mindrec.models.request import OPTIONS, EncodedRequest, Request
 from mindrec.questions.terms import terms_of
 from mindrec.serving import schemas
@@ -130,12 +131,13 @@ def score(snapshot: Snapshot, body: schemas.ScoreRequest) -> Content:
 
 def audience(snapshot: Snapshot, body: schemas.AudienceRequest) -> Content:
     """Lists the users most likely to click an item. It goes through all users, so it is slow."""
-    (code,) = snapshot.engine.interactions.item_codes([body.item])
-    available = snapshot.engine.rules.eligible()
-    # The library would only warn of this, in the server's log.
-    if code >= 0 and available is not None and not available.mask[code]:
-        return {"users": [], "withdrawn": True}
     request = _request(snapshot, body, on_unknown="raise")
+    (code,) = snapshot.engine.interactions.item_codes([body.item])
+    plain_request = Request(when=request.when, now=request.now)
+    on_offer = plain_request.options(snapshot.engine, IdLookup("raise")).eligible
+    # The library would only warn of this, in the server's log.
+    if code >= 0 and on_offer is not None and not on_offer.mask[code]:
+        return {"users": [], "withdrawn": True}
     rows = answers.audience(snapshot.engine, [body.item], request)
     return {"users": records(rows.drop(columns="item_id"))}
 

@@ -384,7 +384,7 @@ class Member(BaseModel):
 
 class Audience(BaseModel):
     users: list[Member]
-    withdrawn: bool = Field(False, description="Present if the item is, and so has no audience")
+    withdrawn: bool = Field(False, description="Present if the item is, or is not published yet")
 
 
 class ItemVector(BaseModel):

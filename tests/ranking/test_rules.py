@@ -1,12 +1,17 @@
 """Attributes, and the rules that read them, in every kind of list."""
 
 import copy
+import time
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from mindrec import ConfigError, DataError, MindrecWarning, Recommender
+from mindrec.data.cells import attributes_of
+from mindrec.data.clock import Clock
+from mindrec.data.ids import Vocabulary
+from mindrec.ranking.rules import Rules
 
 ITEMS = np.arange(1, 141)
 STOCK = pd.DataFrame(
@@ -230,3 +235,44 @@ def test_a_rule_on_a_value_that_no_item_has_is_named_and_still_applies(grocer_mo
 def test_the_value_of_a_withdrawn_or_new_item_is_no_typo(own_grocer):
     rare = pd.DataFrame({"item_id": [1, "x9"], "brand": ["a", "b"], "available": [False, True]})
     assert passing(own_grocer.set_items(rare), ["brand=a,b", "item_id=1,x9"]) == []
+
+
+@pytest.fixture(scope="module")
+def announced(grocer_model):
+    """Of every three items, one has just been published, one will be in an hour, and one is old."""
+    now = pd.Timestamp(grocer_model.engine.interactions.newest)
+    published = np.resize([now, now + pd.Timedelta(hours=1), pd.NaT], len(ITEMS))
+    return copy.copy(grocer_model).set_items(
+        pd.DataFrame({"item_id": ITEMS, "Published": list(published)})
+    )
+
+
+@every_question
+def test_an_item_is_in_no_list_before_it_is_published(announced, ask):
+    assert set(ask(announced, k=999)["item_id"] % 3) == {0, 1}
+
+
+def test_an_announced_item_appears_once_the_clock_reaches_it(announced):
+    soon = pd.Timestamp(announced.engine.interactions.newest) + pd.Timedelta(hours=1)
+    model = copy.copy(announced).set_items(pd.DataFrame({"item_id": [900], "published": soon}))
+
+    def live():
+        options = {"when": "live", "candidates": [2, 900], "explore": 0.5}
+        return set(model.recommend(history=[], **options)["item_id"])
+
+    assert live() == set()
+    with pytest.warns(MindrecWarning, match="unpublished or withdrawn: 2"):
+        assert model.audience([2]).empty
+    model.remember(pd.DataFrame({"user_id": [1, 2, 3], "item_id": 7, "timestamp": soon}))
+    assert live() == {2, 900}
+
+
+@pytest.mark.parametrize("clock", [Clock("numbers", time_unit="s", is_unix=True), Clock()])
+def test_the_real_time_publishes_on_a_current_log_and_on_one_without_times(clock, monkeypatch):
+    now = int(time.time())
+    frame = pd.DataFrame({"item_id": [1, 2], "published": [now - 60, now + 60.25]})
+    rules = Rules(attributes_of(frame), Vocabulary([1, 2]), 2)
+    last_night = now - 40_000
+    assert rules.eligible(rules.embargo(clock, last_night)).mask.tolist() == [True, False]
+    monkeypatch.setattr(time, "time_ns", lambda: int((now + 60.5) * 10**9))
+    assert rules.embargo(clock, last_night) == ()
