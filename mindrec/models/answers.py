@@ -71,7 +71,8 @@ def _reasons(engine: Engine, asked: EncodedRequest, lists: Lists, named: pd.Data
     """Return each listed item's reason in words, which ends with the click that did most for it."""
     # A live score is often all trend, and then no click deserves to be called its reason.
     least_effect = MIN_LIVE_EFFECT if engine.is_live else 0
-    strongest = named[named["effect"] > least_effect].drop_duplicates(["row", "rank"])
+    on_offer = engine.rules.on_offer(named["item"].to_numpy(), asked.options.embargo)
+    strongest = named[on_offer & (named["effect"] > least_effect)].drop_duplicates(["row", "rank"])
     places = zip(strongest["row"], strongest["rank"], strict=True)
     click_titles = dict(zip(places, engine.rules.titles(strongest["item"].to_numpy()), strict=True))
     rows, columns = np.nonzero(lists.items >= 0)

@@ -451,8 +451,9 @@ class Recommender(Model[Engine]):
         Returns:
             `recommend`'s columns, with `rank` counted within the shelf. Then `shelf` (from 1, the
             strongest first), `label`, `label_item_id` and `category`. The label joins the title of
-            `label_item_id`, which is the topic's most central click, and the category that marks
-            the topic out, if there is one.
+            `label_item_id`, which is the topic's most central click that is still on offer, and
+            the category that marks the topic out, if there is one. Without such a click, the label
+            is "Picked for you".
 
         Raises:
             ConfigError: An option has a value that it can't take.

@@ -216,6 +216,7 @@ class Request:
             offset=int(self.offset),
             exploration=self._exploration(ranker),
             for_accounts=self.users is not None,
+            embargo=embargo,
         )
 
     def shown(self, ranker: Ranker) -> tuple[str, ...]:

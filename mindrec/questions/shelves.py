@@ -40,7 +40,7 @@ class Shelf(NamedTuple):
 
     row: int  # the user's, in the query
     interest: int
-    centre: int  # the item of the topic's most central click
+    centre: int  # the item of the topic's most central click that is on offer, or -1
     category: str | None
     items: np.ndarray
     scores: np.ndarray
@@ -81,7 +81,7 @@ def _topic_shelves(engine: Engine, query: Query, options: Options) -> list[Shelf
     """Return the shelves of users who all have clicks."""
     readable = engine.for_network(query)
     routed = RoutedClicks.of(engine, readable)
-    topics = _topics(engine, readable.histories, routed)
+    topics = _topics(engine, readable.histories, routed, options)
     searcher = _topic_searcher(engine, topics, routed)
     pairs = _candidates(engine, searcher, query, options)
     scores = engine.scores(engine.scorer(query, options.when), pairs, options).total
@@ -148,7 +148,9 @@ def _candidates(
     return allowed_pairs(pairs, query, excluded, options)
 
 
-def _topics(engine: Engine, histories: Sequences, routed: RoutedClicks) -> list[_Topics]:
+def _topics(
+    engine: Engine, histories: Sequences, routed: RoutedClicks, options: Options
+) -> list[_Topics]:
     """Return each user's topics: their active interests, with those that are alike joined."""
     clicks = histories.items[routed.places]
     vectors = engine.table[torch.from_numpy(clicks)]
@@ -168,9 +170,25 @@ def _topics(engine: Engine, histories: Sequences, routed: RoutedClicks) -> list[
         is_click = routed.places[row] >= 0
         centrality = (membership * (own_directions @ click_vectors.T))[:, is_click]
         items = clicks[row, is_click]
-        centres = items[centrality.argmax(axis=1)]
+        on_offer = engine.rules.on_offer(items, options.embargo)
+        centres = _centres(items, centrality, membership[:, is_click], on_offer)
         found.append(_Topics(list(joined), membership[:, is_click], items, own_directions, centres))
     return found
+
+
+def _centres(
+    items: np.ndarray, centrality: np.ndarray, membership: np.ndarray, on_offer: np.ndarray
+) -> np.ndarray:
+    """Return each topic's most central item that is on offer, or -1 if it has none.
+
+    `centrality` and `membership` are `[topics, clicks]`.
+    """
+    best = centrality.argmax(axis=1)
+    # A stand-in must be one of the topic's own clicks, or it would label another topic's shelf.
+    may_stand_in = on_offer & (membership > 0) & (membership == membership.max(axis=0))
+    stand_ins = np.where(may_stand_in, centrality, -np.inf).argmax(axis=1)
+    others = np.where(may_stand_in.any(axis=1), items[stand_ins], -1)
+    return np.where(on_offer[best], items[best], others)
 
 
 def _join_alike(
@@ -231,6 +249,8 @@ def _distinctive_category(engine: Engine, topics: _Topics, shelf: int) -> str | 
 
     It is shown beside the central click's title, so that click must have it too.
     """
+    if topics.centres[shelf] < 0:
+        return None
     inside = topics.membership[shelf] / topics.membership[shelf].sum()
     outside = topics.membership.sum(axis=0) - topics.membership[shelf]
     best_name = None

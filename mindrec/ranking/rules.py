@@ -178,6 +178,11 @@ class Rules:
 
         return self._cached(("where", where), build)
 
+    def on_offer(self, items: np.ndarray, embargo: tuple[Rule, ...]) -> np.ndarray:
+        """Return which items are available and published, so that a page may name them."""
+        eligible = self.eligible(embargo)
+        return np.ones(items.shape, bool) if eligible is None else eligible.mask[items]
+
     def published(self, clock: Clock) -> np.ndarray | None:
         """Return each item's `published` on a clock, or NaN. None if that is absent or a flag.
 
@@ -341,7 +346,8 @@ class Options:
 
     Requests with equal options can be answered together. `seen_since` is set in place of
     `exclude_seen` where only the items that a user has seen since that time are left out.
-    `for_accounts` is set for a request that names a user; see `Engine.view`.
+    `for_accounts` is set for a request that names a user; see `Engine.view`. `embargo` is as
+    `Rules.embargo` gave it; `eligible` obeys it already.
     """
 
     k: int
@@ -357,6 +363,7 @@ class Options:
     offset: int = 0
     exploration: Exploration | None = None
     for_accounts: bool = False
+    embargo: tuple[Rule, ...] = ()
 
     def levels(self) -> list[Eligible | None]:
         """Return sets of items, each of which an index can search in score order."""

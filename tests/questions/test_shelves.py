@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 
@@ -73,3 +74,29 @@ def test_the_best_item_of_a_live_list_is_on_a_shelf(grocer_model):
     users = range(1, 41)
     best = grocer_model.recommend(users, k=1, when="live")[["user_id", "item_id"]]
     assert len(best.merge(grocer_model.shelves(users, k=2, when="live"))) == len(best)
+
+
+@pytest.mark.parametrize("when", ["now", "later", "live"])
+@pytest.mark.parametrize("hiding", [{"available": False}, {"published": "2030-01-01"}])
+def test_no_label_or_reason_names_an_item_that_is_not_on_offer(own_grocer, when, hiding):
+    def words():
+        options = {"history": [61, 62, 63], "when": when}
+        reasons = own_grocer.explain(**options, k=30, reasons=True)["reason"]
+        named = set(reasons.str.extract(r"goes with Fish no. (\d+)")[0].dropna().astype(int))
+        return own_grocer.shelves(**options).iloc[0], named
+
+    shelf, named = words()
+    hidden = {shelf["label_item_id"], min(named)}
+    own_grocer.set_items(pd.DataFrame({"item_id": list(hidden), **hiding}))
+    shelf, named = words()
+    assert shelf["label"] in {f"Fish no. {item} · fish" for item in {61, 62, 63} - hidden}
+    assert named
+    assert not named & hidden
+
+    own_grocer.set_items(pd.DataFrame({"item_id": [61, 62, 63], **hiding}))
+    shelf, named = words()
+    assert (shelf["label"], pd.isna(shelf["label_item_id"]), named) == (
+        "Picked for you",
+        True,
+        set(),
+    )
