@@ -52,7 +52,8 @@ def add_data_arguments(
     add(
         "--click-col",
         metavar="COLUMN",
-        help="a 0/1 column of --data: clicked rows are the events, and all rows are impressions",
+        help="a 0/1 column of --data: clicked rows are the events, and all rows are impressions "
+        "(default: detected); none takes every row as an event",
     )
     if impressions:
         add("--impressions", metavar="PATH", help="a row for each time that an item was shown")
@@ -192,7 +193,8 @@ def _given_options(args: argparse.Namespace) -> dict[str, Any]:
     }
     given = {name: value for name, value in flags.items() if value is not None}
     if args.click_col is not None:
-        given["click"] = args.click_col or None  # '' clears a remembered one
+        # '' clears a remembered one.
+        given["click"] = False if args.click_col == "none" else args.click_col or None
     if args.where:
         given["where"] = [condition for condition in args.where if condition.strip()]
     # The default is a list, so an empty tuple shows that the flag was given as ''.

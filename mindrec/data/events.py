@@ -1,5 +1,6 @@
 """The events frame: `user_id` or `visitor_id`, `item_id`, and maybe `timestamp` and `event`."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,12 @@ from mindrec.errors import ConfigError, DataError, quote_values, suggestion, war
 
 # A column whose values each stand for more events than this holds codes, and not their ids.
 MAX_EVENTS_PER_ID = 10
+# The names, in letters alone, of a column that says whether an item that was shown was clicked.
+CLICK_FLAGS = [
+    "click", "isclick", "clicked", "isclicked", "hasclicked", "wasclicked", "clk", "isclk",
+    "clicks",
+]  # fmt: skip
+_NO_CLICK = r"(?i)(?:0|-1)(?:\.0)?|false|no"
 
 
 class Dataset(NamedTuple):
@@ -190,6 +197,27 @@ def require_unicode(ids: Iterable[str], name: str) -> None:
 
 def as_events(frame: object, name: str = "events", *, allow_empty: bool = False) -> pd.DataFrame:
     """Checks an events frame and cleans its ids. Other columns and the row order are kept."""
+    events = as_timed_pairs(frame, name, allow_empty=allow_empty)
+    for column in events:
+        if re.sub("[^a-z]", "", column.lower()) in CLICK_FLAGS:
+            _require_clicks(events[column], name)
+    return events
+
+
+def _require_clicks(flags: pd.Series, name: str) -> None:
+    """Refuses the rows of a feed that were only shown, which would be learned as clicks."""
+    counts = (flags if flags.dtype.kind in "biuf" else flags.astype(str)).value_counts()
+    unclicked = sum(count for flag, count in counts.items() if re.fullmatch(_NO_CLICK, str(flag)))
+    if unclicked:
+        raise DataError(
+            f"{flags.name!r} says that {unclicked:,} rows of {name} were not clicked: split the "
+            "frame with read_interactions and read_impressions, or drop that column if every row "
+            "is an event"
+        )
+
+
+def as_timed_pairs(frame: object, name: str, *, allow_empty: bool = False) -> pd.DataFrame:
+    """Checks what events and impressions share: their ids, and any times."""
     events = as_pairs(frame, name)
     if events.empty and not allow_empty:
         raise DataError(f"{name} is empty")
@@ -213,7 +241,7 @@ def as_events(frame: object, name: str = "events", *, allow_empty: bool = False)
 
 def as_impressions(frame: object) -> pd.DataFrame:
     """Checks a frame of `user_id`, `item_id`, and optionally `timestamp` and a 0/1 `click`."""
-    impressions = as_events(frame, "impressions", allow_empty=True)
+    impressions = as_timed_pairs(frame, "impressions", allow_empty=True)
     if "click" in impressions:
         odd = impressions["click"][~impressions["click"].isin([0, 1, False, True])]
         if len(odd):

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import pyarrow as pa
 
+from mindrec.data.events import CLICK_FLAGS
 from mindrec.errors import DataError, quote_values, suggestion, warn
 from mindrec.io.cells import all_match, holds_records, tidy
 from mindrec.io.times import looks_like_time
@@ -56,10 +57,7 @@ USUAL_NAMES = {
     ],
     "event_id": ["eventid"],
     # Whether an item that was shown was clicked.
-    "click": [
-        "click", "isclick", "clicked", "isclicked", "hasclicked", "wasclicked", "clk", "isclk",
-        "clicks", "label",
-    ],
+    "click": [*CLICK_FLAGS, "label"],
     # The order of a user's events or baskets, in a log without times.
     "order": [
         noun + suffix

@@ -58,7 +58,7 @@ def read_interactions(
     min_user_events: int = 1,
     min_item_events: int = 1,
     encoding: str | None = None,
-    click: Column = None,
+    click: Column | bool = None,
 ) -> pd.DataFrame:
     """Read a log of clicks, purchases or other events into a frame for `fit` or `update`.
 
@@ -76,7 +76,8 @@ def read_interactions(
         min_item_events: Drop items with fewer events. Both are applied until both hold.
         encoding: The encoding of text files. By default Unicode, or else Western with a warning.
         click: The 0/1 column of a log that has a row for everything shown. Only the clicked rows
-            are events; `read_impressions` gives all of them.
+            are events; `read_impressions` gives all of them. By default it is found by its name.
+            False takes every row as an event.
 
     Returns:
         A frame with `user_id`, `item_id` and, if the log has times, `timestamp`. With
@@ -87,7 +88,8 @@ def read_interactions(
         with a header and no rows gives an empty frame, with a warning.
 
     Raises:
-        DataError: The source can't be read, lacks a needed column, or has rows but no usable one.
+        DataError: The source can't be read, lacks a needed column, has rows but no usable one, or
+            has a column that may or may not say which rows were clicked.
         ConfigError: An option is invalid.
     """
     reader = LogReader(
@@ -176,9 +178,9 @@ class LogReader:
     min_user_events: int = 1
     min_item_events: int = 1
     encoding: str | None = None
-    click: Column = None
+    click: Column | bool = None
     detected: dict[str, str] = field(default_factory=dict)
-    # With `click`, `read` leaves all rows here, clicked or not.
+    # With a click column, `read` leaves all rows here, clicked or not.
     impressions: pd.DataFrame | None = field(default=None, init=False)
     _reads_impressions: bool = False
     # Rows left out, by reason. Only the faulty ones cause a warning.
@@ -189,8 +191,6 @@ class LogReader:
     _columns: dict[str, str] = field(default_factory=dict)
     _encodings: set[str] = field(default_factory=set)
     _from_text: bool = False
-    # Without `click`: the number of rows that seem not to be clicks, by the filter that drops them.
-    _unclicked: Counter[Condition] = field(default_factory=Counter)
     _order_column: str = ""
 
     @as_data_errors("the log")
@@ -205,8 +205,10 @@ class LogReader:
         events, items = self._read_rows(source)
         rows = len(events)
         if "click" in events:
-            self.impressions = events.drop(columns="event", errors="ignore")
+            if "timestamp" in events or self.click is not None:  # a model needs their times
+                self.impressions = events.drop(columns="event", errors="ignore")
             self._filtered["shown, not clicked"] = int((~events["click"]).sum())
+            log.info("%s rows were shown and not clicked", f"{(~events['click']).sum():,}")
             events = events[events["click"]].drop(columns="click").reset_index(drop=True)
         if events.empty and allow_empty:
             warn(f"{name} has no {'clicked rows' if rows else 'rows'}, and so no events")
@@ -251,13 +253,6 @@ class LogReader:
         pa.default_memory_pool().release_unused()
         if self._faulty.total():
             warn(f"rows left out of {name}: {describe_counts(self._faulty)}")
-        for keep, count in self._unclicked.items():
-            warn(
-                f"{keep.column!r} says that {count:,} rows of {name} were not clicked, yet they "
-                f"count as clicks. To leave them out, pass where={str(keep)!r} (--where "
-                f"{str(keep)!r}). To use them as impressions, pass --click-col {keep.column!r}, "
-                f"or click={keep.column!r} to both read_interactions and read_impressions"
-            )
         return rows, items
 
     def _warn_if_out_of_order(self, users: pd.Series, order: pa.ChunkedArray) -> None:
@@ -278,7 +273,8 @@ class LogReader:
         # Files with the same header share their roles, so that a warning is given only once.
         roles_by_header: dict[tuple[str, ...], dict[str, int]] = {}
         parts = []
-        for raw in read_tables(source, "inter", [*given.values(), self.click], self.encoding):
+        click = None if self.click is False else self.click
+        for raw in read_tables(source, "inter", [*given.values(), click], self.encoding):
             table = unnest(raw, given)
             names = tuple(table.data.column_names)
             if names not in roles_by_header:
@@ -302,6 +298,8 @@ class LogReader:
         for role in optional:
             for part in parts:
                 part.setdefault(role, pa.chunked_array([pa.repeat("", len(part["item"]))]))
+        if self.click is None and not self._reads_impressions:
+            _settle_found_clicks(parts)
         for role in self._id_roles(parts):
             ids = _pop_column(parts, role)
             given = cells.as_ids(ids.drop_null(), role, from_text=self._from_text)
@@ -411,22 +409,24 @@ class LogReader:
     ) -> np.ndarray | None:
         """Return which of the `kept` rows were clicked, if a click column is to be used.
 
-        If one is merely present, its unclicked rows are counted for a warning, unless its position
-        is in `filtered`: a filter on it shows that the caller knows of it.
+        One that is merely found is not used if its position is in `filtered`: a filter on it says
+        which rows the caller takes for events.
         """
         names = table.data.column_names
-        if self.click is not None:
-            at: int | None = named_column(names, self.click, table.name)
-        else:
-            at = _click_column(table, taken)
-        if at is None:
+        if self.click is False:
             return None
+        if self.click is not None:
+            found = [named_column(names, self.click, table.name)]
+        else:
+            found = _click_columns(table, taken)
+        is_guess = self.click is None and not self._reads_impressions
+        if not found or (is_guess and filtered.intersection(found)):
+            return None
+        if is_guess:
+            _require_clear_clicks(table, found, kept)
+        at = found[0]
         column = table.cells(at).filter(kept)
         clicks = cells.as_clicks(column)
-        if self.click is None and not self._reads_impressions:
-            if at not in filtered and (clicks <= 0).any():
-                self._unclicked[_click_filter(names[at], column, clicks)] += (clicks <= 0).sum()
-            return None
         if odd := column.filter(np.isnan(clicks)):
             raise DataError(
                 f"the click column {names[at]!r} of {table.name} must hold 0 and 1, counts, or "
@@ -522,24 +522,51 @@ def _pop_column(parts: list[Part], role: str) -> pa.ChunkedArray:
     return cells.joined([part.pop(role) for part in parts])
 
 
-def _click_column(table: Table, taken: set[int]) -> int | None:
-    """Return the position of a column whose name, and most of whose cells, tell of clicks."""
+def _click_columns(table: Table, taken: set[int]) -> list[int]:
+    """Return the positions of the columns whose names, and most of whose cells, tell of clicks."""
     names = table.data.column_names
+    found = []
     for at in candidates(names, "click", taken, by_field=True):
         clicks = cells.as_clicks(table.cells(at).drop_null())
         are_classes = last_part(names[at]) == "label" and (clicks > 1).any()
         if np.isnan(clicks).sum() < len(clicks) / 2 and not are_classes:
-            return at
-    return None
+            found.append(at)
+    return found
 
 
-def _click_filter(name: str, column: pa.ChunkedArray, clicks: np.ndarray) -> Condition:
-    """Return the filter that keeps the clicked rows, in the column's own spelling."""
-    clicked = column.filter(clicks > 0)
-    spelling = str(clicked[0]).lower().removesuffix(".0") if len(clicked) else "1"
-    if (clicks > 1).any() or "," in spelling:
-        return Condition(name, ">", "0")
-    return Condition(name, "=", spelling)
+def _require_clear_clicks(table: Table, found: list[int], kept: np.ndarray) -> None:
+    """Refuse to guess that rows were not clicked, unless the columns that were found say so."""
+    names = table.data.column_names
+    columns = [table.cells(at).filter(kept) for at in found]
+    unclicked = [cells.as_clicks(column) <= 0 for column in columns]
+    name = names[found[0]]
+    if any((other != unclicked[0]).any() for other in unclicked[1:]):
+        doubt = f"the columns {quote_values(names[at] for at in found)} disagree"
+    elif empty := cells.blanked(columns[0], cells.NO_VALUE).null_count:
+        doubt = f"{name!r} is empty in {empty:,} rows"
+    elif last_part(name) == "label" and unclicked[0].any():
+        doubt = f"{name!r} may mean that {unclicked[0].sum():,} rows were only shown"
+    else:
+        return
+    raise DataError(
+        f"can't tell which rows of {table.name} are clicks, as {doubt}. Pass click={name!r} "
+        f"(--click-col {name!r}) if only the rows that it marks are, or click=False "
+        "(--click-col none) if every row is"
+    )
+
+
+def _settle_found_clicks(parts: list[Part]) -> None:
+    """Keep a click column that was found by name only if some row is not a click.
+
+    The rows of a file without one are all clicks.
+    """
+    marked = [part["click"] for part in parts if "click" in part]
+    has_unclicked = not all(cells.to_mask(clicks).all() for clicks in marked)
+    for part in parts:
+        if has_unclicked:
+            part.setdefault("click", pa.chunked_array([pa.repeat(True, len(part["item"]))]))
+        else:
+            part.pop("click", None)
 
 
 def _title_column(table: Table, roles: dict[str, int]) -> pa.ChunkedArray | None:

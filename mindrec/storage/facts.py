@@ -13,7 +13,7 @@ import pandas as pd
 
 from mindrec.data.cells import all_cells, checked_cells, feature_cells, with_retyped_columns
 from mindrec.data.erasures import Erasures
-from mindrec.data.events import Dataset, as_events
+from mindrec.data.events import Dataset, as_timed_pairs
 from mindrec.data.features import check_features
 from mindrec.data.ids import canonical_text
 from mindrec.data.linking import without_erased
@@ -234,7 +234,7 @@ def drop_erased(path: ModelPath, data: Dataset, store: Url = None) -> Dataset:
         erasures = _snapshot_erasures(folder) | opened.erasures()
     if not erasures:
         return data
-    events = as_events(data.events)
+    events = as_timed_pairs(data.events, "events")
     if has_model(folder):
         events = without_erased(events, read_contents(folder, Contents.serving_links))
     events = erasures.filter_events(events)

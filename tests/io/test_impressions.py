@@ -3,8 +3,9 @@
 import pandas as pd
 import pytest
 
-from mindrec import DataError, MindrecWarning, read_dataset, read_interactions
+from mindrec import DataError, MindrecWarning, Recommender, read_dataset, read_interactions
 from mindrec.io import read_impressions
+from mindrec.io.interactions import LogReader
 
 pytestmark = pytest.mark.filterwarnings("error::mindrec.MindrecWarning")
 
@@ -14,27 +15,63 @@ def shown(name="is_click", no="0", yes="1"):
 
 
 @pytest.mark.parametrize(
-    ("name", "no", "yes", "keep"),
+    ("name", "no", "yes"),
     [
-        ("is_click", "0", "1", "is_click=1"),
-        ("click", "0.0", "1.0", "click=1"),
-        ("Clicked", "FALSE", "TRUE", "Clicked=true"),
-        ("clicked", "", "yes", "clicked=yes"),
-        ("label", "-1", "1", "label=1"),
-        ("clicks", "0", "3", "clicks>0"),
+        ("is_click", "0", "1"),
+        ("click", "0.0", "1.0"),
+        ("Clicked", "FALSE", "TRUE"),
+        ("clicks", "0", "3"),
     ],
 )
-def test_unclicked_rows_get_a_warning_whose_advice_works(read, name, no, yes, keep):
+def test_unclicked_rows_are_impressions_and_no_events(read, name, no, yes):
     log = shown(name, no, yes)
-    with pytest.warns(MindrecWarning, match=f"2 rows.*where='{keep}'.*--click-col '{name}'"):
-        assert len(read(log)) == 3
-    assert read(log, where=keep)["item_id"].tolist() == ["b"]
-    assert read(log, click=name).to_dict("list") == {
-        "user_id": [1],
-        "item_id": ["b"],
-        "timestamp": [5],
-    }
+    events = read(log)
+    assert events.to_dict("list") == {"user_id": [1], "item_id": ["b"], "timestamp": [5]}
+    assert events.attrs["reading"]["left_out"] == {"shown, not clicked": 2}
     assert read(log, read_impressions)["click"].tolist() == [False, True, False]
+    assert len(read(log, click=False)) == 3
+
+
+@pytest.mark.parametrize(
+    ("log", "name", "doubt"),
+    [
+        (shown("label", "-1"), "label", "2 rows were only shown"),
+        (shown("clicked", "", "yes"), "clicked", "empty in 2 rows"),
+        (shown("click,clicked", "0,1", "1,1"), "click", "disagree"),
+    ],
+)
+def test_an_unclear_column_is_refused_with_advice_that_works(read, log, name, doubt):
+    with pytest.raises(DataError, match=f"{doubt}.*--click-col '{name}'.*--click-col none"):
+        read(log)
+    assert read(log, click=name)["item_id"].tolist() == ["b"]
+    assert len(read(log, click=False)) == 3
+
+
+def test_a_filter_on_the_column_says_which_rows_are_events(read):
+    assert len(read(shown("label"), where="label=0,1")) == 3
+
+
+def test_a_file_without_the_column_has_only_clicks(write, tmp_path):
+    write("a.csv", shown())
+    write("b.csv", "user,item,ts\n3,c,7\n")
+    write("c.csv", "user,item,ts,is_click\n")
+    assert read_interactions(tmp_path)["item_id"].tolist() == ["b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("log", "count"), [(shown(), 3), (shown(no="1"), None), ("user,item,clk\n1,a,0\n1,b,1\n", None)]
+)
+def test_the_commands_get_impressions_where_a_model_can_use_them(write, log, count):
+    reader = LogReader()
+    reader.read(write("log.csv", log))
+    assert (None if reader.impressions is None else len(reader.impressions)) == count
+
+
+@pytest.mark.parametrize("flags", [[0, 1], [False, True], ["No", "Yes"], [0.0, None]])
+def test_a_frame_with_unclicked_rows_is_not_learned_as_clicks(flags):
+    frame = pd.DataFrame({"user_id": 1, "item_id": [1, 2], "Is_Click": flags})
+    with pytest.raises(DataError, match="'Is_Click' says that 1 rows of train were not clicked"):
+        Recommender().fit(frame)
 
 
 @pytest.mark.parametrize(
@@ -48,9 +85,7 @@ def test_other_columns_of_those_names_get_no_warning(read, log):
 def test_a_nested_boolean_click():
     events = [{"sku": "a", "clicked": False}, {"sku": "b", "clicked": True}]
     log = pd.DataFrame({"user": [1], "shown": [events]})
-    with pytest.warns(MindrecWarning, match=r"where='shown\.clicked=true'"):
-        read_interactions(log)
-    assert read_dataset(log, click="clicked").events["item_id"].tolist() == ["b"]
+    assert read_dataset(log).events["item_id"].tolist() == ["b"]
 
 
 def test_impressions_need_no_click_column(read):
@@ -101,7 +136,7 @@ def test_a_header_without_rows_is_a_quiet_day(read, end):
 
 def test_one_bad_cell_does_not_hide_a_click_column(read):
     log = shown() + "2,b,6,#DIV/0!\n"
-    with pytest.warns(MindrecWarning, match="2 rows"):
+    with pytest.raises(DataError, match="#DIV/0!"):
         read(log)
     with pytest.raises(DataError, match="#DIV/0!"):
         read(log, read_impressions)
