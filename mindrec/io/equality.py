@@ -16,6 +16,7 @@ _MAX_BOOLEAN_SPELLINGS = 32
 _MAX_COMPARED_CELLS = 100
 _MAX_COMPARED_LETTERS = 60
 _MAX_PIECES = 6
+_SAMPLE = 4096
 _INSTANT = pa.timestamp("us")
 
 
@@ -26,6 +27,16 @@ class Keys(NamedTuple):
     values: pa.Array
 
 
+def distinct_cells(column: pa.ChunkedArray) -> tuple[pa.Array, pa.Array]:
+    """Return the cells to compare, and each row's place among them."""
+    head = column[:_SAMPLE]
+    if len(column) > _SAMPLE and len(head.unique()) > _SAMPLE / 2:
+        # Finding the few repeats in a column of ids would cost more than it saves.
+        return column.combine_chunks(), pa.array(np.arange(len(column)))
+    encoded = column.dictionary_encode().combine_chunks()
+    return encoded.dictionary, encoded.indices
+
+
 def equal_cells(readings: list[Keys]) -> np.ndarray:
     """Return which cells equal some value in any of the readings."""
     masks = [pc.is_in(cells, values, skip_nulls=True) for cells, values in readings]
@@ -34,7 +45,9 @@ def equal_cells(readings: list[Keys]) -> np.ndarray:
 
 def equal_values(readings: list[Keys]) -> np.ndarray:
     """Return which values equal some cell in any of the readings."""
-    return equal_cells([Keys(values, cells) for cells, values in readings])
+    # Only the matching cells are looked among, since a set of all would be slow to build.
+    found = [each.cells.filter(equal_cells([each])) for each in readings]
+    return equal_cells([Keys(each.values, own) for each, own in zip(readings, found, strict=True)])
 
 
 def nearest_cell(cells: pa.Array, value: str) -> str | None:
@@ -96,7 +109,11 @@ def inferred_keys(cells: pa.Array, values: pa.Array, day_first: bool | None) -> 
     if not is_blank(read_as(values, NUMBER)):
         # As text, since floats would round long ids.
         decimals = plain_decimals(text).combine_chunks()
-        return [Keys(_without_last_zeros(decimals), _without_last_zeros(values))]
+        scientific = pc.if_else(pc.match_substring_regex(decimals, "[eE]"), decimals, None)
+        return [
+            Keys(_without_last_zeros(decimals), _without_last_zeros(values)),
+            Keys(*(_as_numbers(each, pa.float64()) for each in (scientific, values))),
+        ]
     instants = _as_instants(values)
     if is_blank(instants) or not looks_like_time(filled):
         return []

@@ -27,6 +27,7 @@ from mindrec.io.cells import (
 from mindrec.io.columns import plain
 from mindrec.io.equality import (
     Keys,
+    distinct_cells,
     equal_cells,
     equal_values,
     inferred_keys,
@@ -91,11 +92,11 @@ class Condition(NamedTuple):
             if result.any():
                 result[result] = self._compare(column.drop_null(), day_first)
             return result
-        encoded = column.dictionary_encode().combine_chunks()
-        readings = typed_keys(encoded.dictionary, self._values)
+        cells, places = distinct_cells(column)
+        readings = typed_keys(cells, self._values)
         if type_of(column.type) == TEXT and not _QUOTED.fullmatch(self.value):
-            readings += inferred_keys(encoded.dictionary, self._values, day_first)
-        equal = to_mask(pa.array(equal_cells(readings)).take(encoded.indices))
+            readings += inferred_keys(cells, self._values, day_first)
+        equal = to_mask(pa.array(equal_cells(readings)).take(places))
         return ~equal if self.operator == "!=" else equal
 
     @as_data_errors("a condition's attribute")
@@ -108,11 +109,11 @@ class Condition(NamedTuple):
         column = pa.chunked_array([values])
         if self.operator in _ORDERINGS:
             return self._orders_text(column) if is_text(column) else self.holds(column, None)
-        encoded = tidy(column).dictionary_encode().combine_chunks()
-        parts, owners = _parts(encoded.dictionary)
-        is_equal = np.zeros(len(encoded.dictionary), bool)
+        cells, places = distinct_cells(tidy(column))
+        parts, owners = _parts(cells)
+        is_equal = np.zeros(len(cells), bool)
         is_equal[owners[equal_cells(self._item_keys(parts))]] = True
-        equal = to_mask(pa.array(is_equal).take(encoded.indices))
+        equal = to_mask(pa.array(is_equal).take(places))
         return ~equal if self.operator == "!=" else equal
 
     @property
@@ -123,7 +124,7 @@ class Condition(NamedTuple):
     @as_data_errors("a condition's attribute")
     def unmatched(self, values: pa.Array) -> list[Unmatched]:
         """Return the first few of the listed values that no cell of an attribute has."""
-        parts, _ = _parts(tidy(values).unique().drop_null())
+        parts, _ = _parts(distinct_cells(tidy(pa.chunked_array([values])))[0])
         is_missing = ~equal_values(self._item_keys(parts))
         kind = type_of(parts.type) or TEXT
         if self.operator == "!=" and kind != TEXT:

@@ -264,8 +264,14 @@ class Rules:
         """Return a column's cells for all items of which anything is known."""
         if name.lower() != "item_id":
             return self.attributes.columns[self.attributes.name(name)]
-        described = pd.Series(self.attributes.items.ids, name="item_id")
-        return _id_cells(self.items.extended(described) if len(described) else self.items)
+        return self._every_id
+
+    @cached_property
+    def _every_id(self) -> pa.Array:
+        is_in_catalogue = np.zeros(len(self.attributes.items) + 1, bool)
+        is_in_catalogue[self.rows] = True
+        others = pd.Series(self.attributes.items.ids[~is_in_catalogue[:-1]], name="item_id")
+        return _id_cells(self.items.extended(others) if len(others) else self.items)
 
     def _log_values(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """Return the logarithm of each item's value, and its band, from 0 for a worthless one."""

@@ -28,6 +28,7 @@ IN_PARIS = pd.to_datetime(["2024-03-01 13:00", "2024-03-01 12:00"]).tz_localize(
         (DAYS, "2024-03-01T00:00"),
         (IN_PARIS, "2024-03-01 12:00"),
         (["007", "7"], "007"),
+        ([f"sku-{number}" for number in range(5000)], "SKU-0"),
         (["no", "0", "de"], "NO"),
     ],
 )
@@ -49,6 +50,7 @@ def test_an_attribute_of_text_is_compared_as_text():
     ("first", "second", "where"),
     [
         ("9.9", "9.09", "x=9.90"),
+        ("9.9E+00", "9.9E+01", "x=9.90"),
         ("9,90", "1.234,5", "x=9.9"),
         ("true", "false", "x!=0"),
         ("1.10", "1.1", 'x="1.10"'),
