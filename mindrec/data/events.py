@@ -61,21 +61,28 @@ def as_frame(frame: Any, name: str, *columns: str) -> pd.DataFrame:
     if frame.columns.has_duplicates:
         repeated = frame.columns[frame.columns.duplicated()]
         raise DataError(f"{name} has repeated columns: {quote_values(repeated)}")
+    # pandas' date functions mostly fail on Arrow-backed dates, above all past the year 9999.
+    for column, dtype in frame.dtypes.items():
+        if isinstance(dtype, pd.ArrowDtype) and dtype.kind in "Mm":
+            frame[column] = pa.array(frame[column]).to_pandas(date_as_object=False).array
+    return _with_clean_ids(frame, name, columns)
+
+
+def _with_clean_ids(frame: pd.DataFrame, name: str, columns: Iterable[str]) -> pd.DataFrame:
+    cleaned = {}
     for column in columns:
         if column not in frame:
             raise DataError(
                 f"{name} has no {column} column, only {quote_values(frame.columns)}: "
                 "read_dataset finds and renames it"
             )
-    # pandas' date functions mostly fail on Arrow-backed dates, above all past the year 9999.
-    for column, dtype in frame.dtypes.items():
-        if isinstance(dtype, pd.ArrowDtype) and dtype.kind in "Mm":
-            frame[column] = pa.array(frame[column]).to_pandas(date_as_object=False).array
-    cleaned = {column: clean_ids(frame[column]) for column in columns}
-    for column, ids in cleaned.items():
+        given = frame[column]
+        ids = clean_ids(given)
+        if ids is not given:
+            cleaned[column] = ids
         if ids.dtype == object or getattr(ids.dtype, "storage", None) == "python":
             require_unicode(map(str, ids.to_numpy()), f"{column} in {name}")
-    return frame.assign(**cleaned)
+    return frame.assign(**cleaned) if cleaned else frame
 
 
 def as_pairs(frame: Any, name: str) -> pd.DataFrame:
@@ -83,7 +90,7 @@ def as_pairs(frame: Any, name: str) -> pd.DataFrame:
     frame = as_frame(frame, name)
     if "visitor_id" in frame:
         frame = frame.assign(user_id=_users_or_tokens(frame, name))
-    return as_frame(frame, name, "user_id", "item_id")
+    return _with_clean_ids(frame, name, ("user_id", "item_id"))
 
 
 def _users_or_tokens(frame: pd.DataFrame, name: str) -> np.ndarray:

@@ -83,6 +83,8 @@ def visitor_token(visitor: object) -> str:
 @as_data_errors("the ids")
 def clean_ids(column: pd.Series) -> pd.Series:
     """Converts ids to integers or text, the two types that a saved model returns unchanged."""
+    if column.dtype == np.int64:
+        return column
     if column.isna().any():
         raise DataError(
             f"{column.name} is missing in {column.isna().sum():,} rows: "
