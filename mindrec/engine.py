@@ -37,7 +37,7 @@ from mindrec.ranking.shortlists import HotItems, guest_ranking
 from mindrec.ranking.signals import Items, Signals, Users
 from mindrec.ranking.sparse_rows import MAX_DENSE_CELLS
 from mindrec.ranking.weights import Ranking
-from mindrec.ranking.whens import LATER, WHENS, When
+from mindrec.ranking.whens import LATER, LIVE, NOW, WHENS, When
 from mindrec.retrieval.choice import build_index
 from mindrec.retrieval.index import ExactIndex, Index, Lists
 from mindrec.stored_interests import MAX_STORED_BYTES, StoredInterests
@@ -73,7 +73,7 @@ class Engine:
     Attributes:
         table: The vectors of the items that the network knows, `[items, dim]`.
         live_catalogue: Those items, and the ones that arrived since the last update.
-        ranking: None for a model that was fitted without times.
+        ranking: None for a model that has no weights for any question.
         activity: The running counts that the ranking reads. None without a ranking.
         stored_interests: None if they would take more than `MAX_STORED_BYTES`.
         notes: How it was made, and how far it has followed its store.
@@ -192,7 +192,7 @@ class Engine:
     def without_users(self, users: np.ndarray) -> "Engine":
         """Return the engine without these users' ids, histories and profiles.
 
-        The `together` table, like the network, holds no user and is left to later updates.
+        The ranking's tables, like the network, hold no user and are left to later updates.
         """
         kept = np.setdiff1d(np.arange(len(self.interactions.users)), users)
         interactions = self.interactions.only_users(kept)
@@ -227,10 +227,11 @@ class Engine:
 
     @property
     def day(self) -> float:
-        return self.interactions.day if self.ranking is None else self.ranking.day
+        return (self.ranking and self.ranking.day) or self.interactions.day
 
     def answers(self, when: str) -> bool:
-        return self.is_ranked(when) or not WHENS[when].is_ranked
+        asked = WHENS[when]
+        return self.is_ranked(when) or asked.improves_vectors or not asked.is_ranked
 
     def is_ranked(self, when: str | None) -> bool:
         """Return whether the ranking has weights for this question."""
@@ -260,6 +261,10 @@ class Engine:
         if when not in self._views:
             self._views[when] = self._view_for(WHENS[when])
         return self._views[when]
+
+    def widest_view(self) -> "Engine":
+        """Return a view that has the items that are new since the last update, if any view does."""
+        return self.view(LIVE.name if self.is_ranked(LIVE.name) else NOW.name)
 
     @cached_property
     def _for_accounts(self) -> "Engine":
@@ -320,7 +325,7 @@ class Engine:
     @cached_property
     def exposure(self) -> np.ndarray:
         """How many chances each item of the catalogue has had, for exploration."""
-        if self.ranking is None:
+        if not self.is_ranked(LATER.name):
             return self.interactions.counts.astype(np.float64)
         return exposure_of(Items(self.signals, np.arange(self.interactions.catalogue_size)))
 
@@ -335,14 +340,14 @@ class Engine:
             require_choice("diversify_by", name, ["interest", *self.rules.attributes.columns])
 
     def popularity(self, options: Options) -> np.ndarray:
-        if self.ranking is not None:
+        if self.is_ranked(self.question.name):
             return self._for_guests[0]
         counts = self.interactions.counts
         return counts if options.boost is None else np.log1p(counts)
 
     @cached_property
     def by_popularity(self) -> np.ndarray:
-        if self.ranking is not None:
+        if self.is_ranked(self.question.name):
             return self._for_guests[1]
         return np.argsort(-self.popularity(Options(1)), kind="stable")
 

@@ -26,6 +26,11 @@ def cells(
     return row
 
 
+def by_vectors(model: mindrec.Recommender, test: mindrec.Holdout) -> pd.DataFrame:
+    """Score the network alone, so that the ranking can't make up for a worse one."""
+    return mindrec.evaluate(model, test, when="vectors")
+
+
 def headline(name: str) -> list[dict[str, Any]]:
     """Compare the default model with a tuned item-kNN."""
     data = load(name)
@@ -34,6 +39,7 @@ def headline(name: str) -> list[dict[str, Any]]:
     rival = mindrec.ItemKNN().fit(train, valid)
     return [
         cells("default", mindrec.evaluate(model, test), model),
+        cells('`when="vectors"`', by_vectors(model, test)),
         cells("ItemKNN", mindrec.evaluate(rival, test)),
     ]
 
@@ -43,7 +49,7 @@ def interests(name: str) -> list[dict[str, Any]]:
     data = load(name)
     train, valid, test = leave_one_out(data.events)
     four, one = (
-        mindrec.evaluate(fitted(config, train, valid, data.items, data.users), test)["recall@50"]
+        by_vectors(fitted(config, train, valid, data.items, data.users), test)["recall@50"]
         for config in (Config(), Config(interests=1))
     )
     return [{"K=1": f"{one.mean():.3f}", "K=4": f"{four.mean():.3f}", "gain": gain(four, one)}]
@@ -84,7 +90,7 @@ def ablation(name: str) -> list[dict[str, Any]]:
     models = [
         (label, fitted(config, train, valid, items, data.users)) for label, config, items in runs
     ]
-    return [cells(label, mindrec.evaluate(model, test), model) for label, model in models]
+    return [cells(label, by_vectors(model, test), model) for label, model in models]
 
 
 def parts(name: str) -> list[dict[str, Any]]:

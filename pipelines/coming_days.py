@@ -17,7 +17,8 @@ from mindrec.ranking.targets import coming_days
 from mindrec.ranking.weights import Weights, fallback_weights
 from mindrec.ranking.whens import LATER
 from mindrec.training.ranking_examples import fitting_data
-from mindrec.training.ranking_fit import RankingSplit, fit_question
+from mindrec.training.ranking_fit import RankingSplit
+from mindrec.training.ranking_weights import fit_question
 
 USERS = 8000
 MODES = {"new items": True, "with repeats": False}
@@ -87,7 +88,7 @@ def ablation(name: str) -> list[dict[str, Any]]:
     for term in ("", "interest", "trend", "repeat", "together"):
         weights = fit_question(LATER, data, fallback_weights()[LATER.name], {}, term)
         rows.append(row(f"without `{term}`" if term else "all terms", Reweighted(model, weights)))
-    return [*rows, row('`when="now"`', model, "now")]
+    return [*rows, row('`when="vectors"`', model, "vectors")]
 
 
 def new_items(name: str) -> list[dict[str, Any]]:

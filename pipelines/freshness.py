@@ -37,7 +37,7 @@ def nightly(name: str) -> list[dict[str, Any]]:
             model.update(train[days == day])
             costs.append((time.process_time() - started) / fresh.engine.notes.seconds)
         for label, each in {"updated": model, "fresh": fresh}.items():
-            for when in ("later", "now"):
+            for when in ("later", "vectors"):
                 results.setdefault(f"{label} {when}", []).append(
                     mindrec.evaluate(each, test.sample(2000), when=when)["recall@50"]
                 )
@@ -52,7 +52,7 @@ def nightly(name: str) -> list[dict[str, Any]]:
             "difference": gain(scores[f"updated {when}"], scores[f"fresh {when}"]),
             "an update's share of a fit": f"{np.median(costs):.1%}",
         }
-        for when in ("later", "now")
+        for when in ("later", "vectors")
     ]
 
 
@@ -89,8 +89,8 @@ def hourly(name: str) -> list[dict[str, Any]]:
     questions = [
         ("the coming days", coming_days, "later", True),
         ("the coming days, with repeats", coming_days, "later", False),
-        ("the coming days", coming_days, "now", True),
-        ("the next click", next_click, "now", True),
+        ("the coming days", coming_days, "vectors", True),
+        ("the next click", next_click, "vectors", True),
     ]
     rows = []
     for label, test, when, exclude_seen in questions:
@@ -130,7 +130,7 @@ def new_items(name: str) -> list[dict[str, Any]]:
         "Recall@10 among them": with_margin(among_new["recall@10"]),
         "chance": 10 / len(new),
     }
-    for when in ("now", "later"):
+    for when in ("vectors", "later"):
         row[f"Recall@50 among all, {when}"] = mindrec.evaluate(model, test, when=when).attrs[
             "new_items"
         ]["recall@50"]

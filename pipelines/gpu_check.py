@@ -55,7 +55,7 @@ def recommender(toy: bool) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         model.save(folder)
         on_cpu = mindrec.Recommender.load(folder, device="cpu", index="exact")
-    for when in ("now", "later"):
+    for when in ("vectors", "now", "later"):
         ours, theirs = (
             each.recommend(users, when=when)[["user_id", "item_id"]] for each in (model, on_cpu)
         )

@@ -20,10 +20,11 @@ from mindrec.data.sequences import LEARNED
 from mindrec.ranking.pairs import top_places
 from mindrec.ranking.regression import Choices
 from mindrec.ranking.targets import visits
-from mindrec.ranking.weights import fallback_weights
-from mindrec.ranking.whens import LIVE
+from mindrec.ranking.weights import Weights, fallback_weights
+from mindrec.ranking.whens import LIVE, When
 from mindrec.training.ranking_examples import FittingData, fitting_data
-from mindrec.training.ranking_fit import RankingSplit, fit_question
+from mindrec.training.ranking_fit import RankingSplit
+from mindrec.training.ranking_weights import fit_question
 
 LOGS = ["deskdrop", "ebnerd", "foursquare", "shop"]
 MODES = {"new items": True, "with repeats": False}
@@ -64,28 +65,33 @@ def headline(name: str) -> list[dict[str, Any]]:
 
 
 def terms(name: str) -> list[dict[str, Any]]:
-    """Recall@10 without each term, among the few hundred candidates that the fit would use.
-
-    Each half of a sample of visits is scored with weights fitted on the other. Only targets that
-    someone had clicked before count, so the figures are higher than the headline's.
-    """
+    """Recall@10 without each term, at the start of visits and in their middle."""
     model, _, later = cut(name)
     log = model.engine.interactions.merge(Events.of_frame(later)).interactions
     split = RankingSplit.after(log, log.histories.marked(LEARNED), np.zeros(0))
     engine = model.engine.with_interactions(split.past)
     period = split.period(engine, seed=0)
-    unseen, own, item_columns = fitting_data(engine, period, LIVE, visits(period))
-    start = fallback_weights()[LIVE.name]
+    return ablated(LIVE, fitting_data(engine, period, LIVE, visits(period)), ABLATIONS)
+
+
+def ablated(when: When, examples: FittingData, ablations: dict[str, str]) -> list[dict[str, Any]]:
+    """Recall@10 without some columns, among the few hundred candidates that the fit would use.
+
+    Each half of the examples is scored with weights fitted on the other. Only targets that someone
+    had clicked before count, so the figures are higher than a replay's.
+    """
+    unseen, own, item_columns = examples
+    start = fallback_weights().get(when.name, Weights({}, {}))
 
     def half(choices: Choices, is_second: bool) -> Choices:
         return choices.keep((choices.pairs.rows() >= len(choices.pairs) / 2) == is_second)
 
     rows = []
-    for label, pattern in ABLATIONS.items():
+    for label, pattern in ablations.items():
         recalls: dict[str, list[float]] = {mode: [] for mode in MODES}
         for is_second in (False, True):
             data = FittingData(half(unseen, not is_second), half(own, not is_second), item_columns)
-            weights = fit_question(LIVE, data, start, {}, pattern).personal
+            weights = fit_question(when, data, start, {}, pattern).personal
             scored = half(unseen, is_second)
             recalls["new items"] += recalls_of(scored, weights)
             recalls["with repeats"] += recalls_of(scored.beside(half(own, is_second)), weights)
@@ -156,7 +162,7 @@ def stability(name: str) -> list[dict[str, Any]]:
     users = later["user_id"][later["user_id"].isin(train["user_id"])].drop_duplicates()
     users = users.sample(min(500, len(users)), random_state=0)
     rows = []
-    for when in ("live", "later"):
+    for when in ("now", "live", "later"):
         row: dict[str, Any] = {"when": when}
         for mode, exclude_seen in MODES.items():
             ask = partial(model.recommend, users, when=when, exclude_seen=exclude_seen)
@@ -179,7 +185,7 @@ def cost(name: str) -> list[dict[str, Any]]:
     model = copy.copy(model).remember(later[:-200])
     users = later["user_id"].unique()[:200]
     row = {}
-    for when in ("later", "live"):
+    for when in ("now", "later", "live"):
         ask = partial(model.recommend, when=when, on_unknown="ignore")
         ask(users[:1])
         row[when] = 1000 * np.median([cpu_seconds(partial(ask, [user])) for user in users])

@@ -68,7 +68,7 @@ def holdout(events: pd.DataFrame) -> mindrec.Holdout:
 
 def recall(model: mindrec.Recommender | pd.DataFrame, test: mindrec.Holdout) -> float:
     """Return the paper's recall, whose denominator counts a repeated target each time."""
-    standard = mindrec.evaluate(model, test, k=K, exclude_seen=False)[f"recall@{K}"]
+    standard = mindrec.evaluate(model, test, k=K, exclude_seen=False, when="vectors")[f"recall@{K}"]
     targets = test.targets.groupby("user_id")["item_id"]
     return (standard * targets.nunique() / targets.size()).mean()
 

@@ -66,7 +66,7 @@ def train(events: int, epochs: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         model.save(folder)
         exact = mindrec.Recommender.load(folder, index="exact")
-    for when, where in product(("later", "now"), (None, "percent<50", "percent<1")):
+    for when, where in product(("later", "vectors"), (None, "percent<50", "percent<1")):
         ask = partial(model.recommend, when=when, where=where)
         label = f"{when}, {where or 'all'}"
         row[f"{label}, ms"] = 1000 * np.median([timed(partial(ask, [user])) for user in users])

@@ -169,7 +169,9 @@ def our_time_to_goal() -> dict[str, Any]:
     for epochs in range(1, 6):
         model = mindrec.Recommender(mindrec.Config(epochs=epochs))
         seconds = timed(partial(model.fit, train))
-        if (hit_rate := mindrec.evaluate(model, test)["hit_rate@10"].mean()) >= GOAL:
+        if (
+            hit_rate := mindrec.evaluate(model, test, when="vectors")["hit_rate@10"].mean()
+        ) >= GOAL:
             break
     return {"model": "mindrec default", "epochs": epochs, "HR@10": hit_rate, "seconds": seconds}
 
@@ -189,7 +191,9 @@ def call_times() -> list[dict[str, Any]]:
     history = train["item_id"].unique()[:WINDOW].tolist()
     calls = {
         "torch-rechub's user tower": torch.no_grad()(partial(peer.model.user_tower, inputs)),
-        "mindrec's `recommend(history=)`": partial(model.recommend, history=history),
+        "mindrec's `recommend(history=)`": partial(
+            model.recommend, history=history, when="vectors"
+        ),
     }
     medians = 1000 * np.median(
         [[timed(call) for call in calls.values()] for _ in range(1000)], axis=0

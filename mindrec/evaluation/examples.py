@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from mindrec.models.recommender import Recommender
-from mindrec.ranking.whens import LIVE
 
 CLICKS_PER_INTEREST = 4
 LIST_LENGTH = 12
@@ -36,7 +35,7 @@ def example_users(model: Recommender, count: int) -> list[Any]:
 
 def titles_of(model: Recommender, items: Any) -> list[str]:
     """Return each item's title, or its id if it has none."""
-    engine = model.engine.view(LIVE.name)  # it knows the items that are new since the last update
+    engine = model.engine.widest_view()
     return engine.rules.titles(engine.interactions.item_codes(items))
 
 

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from mindrec.data.events import chosen_kinds, is_frame, kinds_of
-from mindrec.data.holdouts import EncodedHoldout
+from mindrec.data.holdouts import EncodedHoldout, follows_history
 from mindrec.data.interactions import Interactions
+from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
 from mindrec.data.splits import Holdout, Kinds, of_kinds
 from mindrec.engine import Engine
@@ -22,7 +23,15 @@ from mindrec.metrics import confidence_interval, find_hits, ranking_metrics
 from mindrec.models.base import Model
 from mindrec.models.request import IdLookup, Request
 from mindrec.ranking.listing import Ranker
+from mindrec.ranking.rules import Options
 from mindrec.ranking.whens import LATER, NOW, WHENS, question_of
+from mindrec.retrieval.index import Lists
+
+# The moments at which "now" is asked. Each may count much of the log again.
+USERS_PER_MOMENT = 10
+MIN_MOMENTS = 10
+MAX_MOMENTS = 200
+EVENTS_TIMES_MOMENTS = 20_000_000
 
 
 def evaluate(
@@ -39,7 +48,8 @@ def evaluate(
     """Score a model's list for each user of a holdout, ranked over the whole catalogue.
 
     A target that the model's catalogue lacks is a miss. A warning says so if the model was trained
-    on any of the targets.
+    on any of the targets. Unless the split is by time, "now" is asked with the trends as they stood
+    at about each user's last click.
 
     Args:
         model: A fitted model, or finished lists: a frame of `user_id`, `item_id` and optionally
@@ -89,9 +99,12 @@ def evaluate(
         diversify_by=diversify_by,
     )
     history_times = ranker.interactions.clock.read(test.history)
-    if WHENS[when].is_ranked and history_times is not None:
-        # The model may remember the targets themselves, which would then show in its trend.
-        ranker = as_of(ranker, history_times.max().item())
+    is_spread_out = not follows_history(test)
+    if WHENS[when].is_ranked:
+        # The model may remember the targets themselves, which would show in its trend and links.
+        # Only a split by time tells which remembered events are not among them.
+        is_unknown = is_spread_out or history_times is None
+        ranker = as_of(ranker, -np.inf if is_unknown else np.max(history_times).item())
     if isinstance(ranker, Engine) and ranker.interactions.negatives is not None:
         # The model may remember held-out dislikes. The holdout's history has those that count.
         ranker = replace(ranker, interactions=replace(ranker.interactions, negatives=None))
@@ -99,7 +112,15 @@ def evaluate(
     options = request.options(ranker, IdLookup("ignore"))
     interactions = ranker.interactions
     holdout = encode_holdout(interactions, test, exclude_seen)
-    lists = ranker.lists(holdout.query, options)
+    if (
+        is_spread_out
+        and history_times is not None
+        and isinstance(ranker, Engine)
+        and _follows_trend(ranker, when)
+    ):
+        lists = _lists_in_their_time(ranker, holdout.query, options)
+    else:
+        lists = ranker.lists(holdout.query, options)
 
     scores = score_lists(lists.items, holdout.targets, holdout.query.ids, depths)
     if isinstance(ranker, Engine):
@@ -224,6 +245,32 @@ def as_of(ranker: Ranker, time: float) -> Ranker:
     if not isinstance(ranker, Engine) or ranker.ranking is None:
         return ranker
     return ranker.as_of(time)
+
+
+def _follows_trend(engine: Engine, when: str) -> bool:
+    """Tell whether the question is about the moment of a click, at which the trend counts."""
+    is_timed = engine.ranking is not None and engine.ranking.has_times
+    return is_timed and engine.is_ranked(when) and WHENS[when].has_just_clicked
+
+
+def _lists_in_their_time(engine: Engine, query: Query, options: Options) -> Lists:
+    """Return each user's list with the counts of about the time of their history's last click.
+
+    The trend at the log's end says nothing about someone who left long before. Neighbours in time
+    share the counts of the earliest among them.
+    """
+    assert engine.activity is not None
+    last_clicks = query.histories.take(np.arange(len(query)), last=1)
+    times = np.full(len(query), engine.interactions.newest)
+    times[last_clicks.rows()] = np.minimum(np.asarray(last_clicks.times), times[0])
+    affordable = EVENTS_TIMES_MOMENTS // max(engine.interactions.histories.event_count, 1)
+    count = max(1, min(len(query) // USERS_PER_MOMENT, max(affordable, MIN_MOMENTS), MAX_MOMENTS))
+    groups = np.array_split(np.argsort(times, kind="stable"), count)
+    moments = np.array([times[rows[0]] for rows in groups])
+    lists = Lists.empty(len(query), options.k)
+    for rows, activity in zip(groups, engine.activity.earlier(moments), strict=True):
+        lists.put(rows, replace(engine, activity=activity).lists(query.take(rows), options))
+    return lists
 
 
 def _interval(values: pd.Series) -> tuple[float, float]:

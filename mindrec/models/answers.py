@@ -28,7 +28,7 @@ from mindrec.ranking.exploration import EXPLORED
 from mindrec.ranking.listing import BYTES_PER_RESULT, Ranker, blocks
 from mindrec.ranking.rules import Options
 from mindrec.ranking.scorers import VectorScorer
-from mindrec.ranking.whens import LIVE
+from mindrec.ranking.whens import VECTORS
 from mindrec.retrieval.index import Lists
 
 COLUMNS = pd.Index(["user_id", "item_id", "score", "rank", "interest"])
@@ -82,7 +82,8 @@ def _reasons(engine: Engine, asked: EncodedRequest, lists: Lists, named: pd.Data
         if lists.interests[row, column] == EXPLORED:
             phrases.insert(0, "few have seen it yet")
         click_title = click_titles.get((row, column + 1), title)
-        if click_title != title:
+        is_named = any(phrase.endswith(f" {click_title}") for phrase in phrases)
+        if click_title != title and not is_named:
             phrases.append(f"goes with {click_title}")
     return ["; ".join(phrases) for phrases in reasons]
 
@@ -174,10 +175,10 @@ def similar_items(engine: Engine, items: Any, request: Request) -> pd.DataFrame:
         raise DataError(
             "similar_items takes candidates and exclude as lists of items, not as frames"
         )
-    engine = engine.view(LIVE.name)
+    engine = engine.widest_view()
     vectors, index = engine.placed_items
     lookup = IdLookup(request.on_unknown)
-    options = request.options(engine, lookup)
+    options = replace(request, when=VECTORS.name).options(engine, lookup)
     attributes = request.shown(engine)
     codes = _known_items(engine, items, lookup)
     needed = len(codes) * options.k * BYTES_PER_RESULT
@@ -195,11 +196,12 @@ def similar_items(engine: Engine, items: Any, request: Request) -> pd.DataFrame:
 
 def audience(engine: Engine, items: Any, request: Request) -> pd.DataFrame:
     """Answer `Recommender.audience`."""
+    request = replace(request, users=[]).with_default_when(engine)
     engine = engine.view(request.when, for_accounts=True)
     lookup = IdLookup(request.on_unknown)
     # Here k counts users, so the limit on a list of items does not apply to it.
     AUDIENCE_SIZE.kind.check("k", request.k)
-    options = replace(request, users=[], k=1).options(engine, lookup)
+    options = replace(request, k=1).options(engine, lookup)
     codes = _known_items(engine, items, lookup)
     codes = _without_withdrawn(engine, codes, options)
     users = engine.interactions.users

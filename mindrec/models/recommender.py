@@ -519,7 +519,7 @@ class Recommender(Model[Engine]):
             on_unknown=on_unknown,
         )
         engine = self.engine
-        return answers.interests(engine, request.encode(engine).query, clicks)
+        return answers.interests(engine, request.for_network(engine), clicks)
 
     @question()
     def score(
@@ -659,7 +659,7 @@ class Recommender(Model[Engine]):
     ) -> pd.DataFrame:
         """Return a vector for each of a user's interests.
 
-        An item's score for "now" is the largest dot product of its vector with any of the user's.
+        With `when="vectors"`, an item's score is its largest dot product with any of these.
         If nobody is named, it answers for every user who has a click or a profile.
 
         Args:
@@ -685,7 +685,7 @@ class Recommender(Model[Engine]):
             user_features=user_features,
             on_unknown=on_unknown,
         )
-        return answers.user_vectors(engine, request.encode(engine).query)
+        return answers.user_vectors(engine, request.for_network(engine))
 
     # Changes that need no training
 

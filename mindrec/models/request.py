@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
-from mindrec.data.events import is_frame
-from mindrec.data.ids import as_id_list
+from mindrec.data.events import as_pairs, is_frame
+from mindrec.data.ids import as_id_list, canonical_text
 from mindrec.data.queries import Query
 from mindrec.engine import Engine
 from mindrec.errors import ConfigError, warn
@@ -37,7 +37,7 @@ from mindrec.models.options import (
 )
 from mindrec.ranking.listing import Ranker
 from mindrec.ranking.rules import Boost, Exploration, Options, Rule, rule_at
-from mindrec.ranking.whens import LATER, LIVE, NOW, WHENS
+from mindrec.ranking.whens import LATER, LIVE, NOW, SHOWN, VECTORS, WHENS
 from mindrec.retrieval.index import Eligible
 
 # A later page costs as much as all the pages before it, so their number is limited.
@@ -98,8 +98,9 @@ class Request:
         Choice(WHENS),
         None,
         "; ".join(f'"{name}" {when.help}' for name, when in WHENS.items())
-        + '. The default is "later" for stored users of a model that was fitted with times, and '
-        '"now" for a history or with a context.',
+        + '. The default is "shown" if all `candidates` will be listed, "live" for a visitor, '
+        '"later" for stored users, and "now" for a history, with a context or where the model '
+        "has no other.",
     )
     exclude_seen: bool | str = option(
         SwitchOrDuration(),
@@ -174,16 +175,42 @@ class Request:
 
     def encode(self, ranker: Ranker) -> EncodedRequest:
         """Check the request, and translate it into the codes of this ranker's view for it."""
-        if self.when is None and self.visitors is not None:
-            return replace(self, when=default_for_visitors(ranker)).encode(ranker)
+        if self.when is None:
+            return self.with_default_when(ranker).encode(ranker)
         ranker = ranker.view(self.when)
         lookup = IdLookup(self.on_unknown)
         options = self.options(ranker, lookup)
         query = self._query(ranker, lookup)
         return EncodedRequest(query, options, self.shown(ranker), tuple(lookup.unknown))
 
+    def for_network(self, engine: Engine) -> Query:
+        """Check the request, and return its users with the events that the network can read."""
+        return replace(self, when=VECTORS.name).encode(engine).query
+
+    def with_default_when(self, ranker: Ranker) -> "Request":
+        """Return the request with a `when`, which is the default unless it had one."""
+        if self.when is not None:
+            return self
+        candidates = self.candidates
+        lists_all = False
+        if candidates is not None and isinstance(ranker, Engine) and ranker.answers(SHOWN.name):
+            self._check()
+            if is_frame(candidates):
+                by_user = as_pairs(candidates, "candidates").groupby("user_id")["item_id"]
+                lists_all = bool((by_user.nunique() <= self.k).all())
+            else:
+                candidates = as_id_list(candidates, "candidates")
+                lists_all = len(set(map(canonical_text, candidates))) <= self.k
+        when = default_when(
+            ranker,
+            lists_all_candidates=lists_all,
+            is_on_site=self.visitors is not None,
+            is_stored_history=self.users is not None and self.context is None,
+        )
+        return replace(self, when=when, candidates=candidates)
+
     def options(self, ranker: Ranker, lookup: IdLookup) -> Options:
-        """Check the request, and translate the part that is the same for all of its users."""
+        """Check a request that has a `when`, and translate what is the same for all its users."""
         self._check()
         ranker = ranker.view(self.when)
         if self.diversity or self.diversify_by != "interest":
@@ -257,9 +284,7 @@ class Request:
         return Exploration(self.explore, int(self.seed), ranker.exposure)
 
     def _when(self, ranker: Ranker) -> str:
-        if self.when is None:
-            is_stored_history = self.users is not None and self.context is None
-            return LATER.name if is_stored_history and ranker.answers(LATER.name) else NOW.name
+        assert self.when is not None
         if ranker.answers(self.when):
             return self.when
         if not ranker.answers(LATER.name):
@@ -321,9 +346,22 @@ def unmatched_values(
     return ranker.rules.unmatched((*as_texts(where, "where"), *(boost or ())))
 
 
-def default_for_visitors(ranker: Ranker) -> str:
-    """Return the `when` for a question that names a visitor, who is on the site at this moment."""
-    return LIVE.name if ranker.answers(LIVE.name) else NOW.name
+def default_when(
+    ranker: Ranker, *, lists_all_candidates: bool, is_on_site: bool, is_stored_history: bool
+) -> str:
+    """Return the `when` of a question that names none.
+
+    Args:
+        ranker: The model, which must be able to answer it.
+        lists_all_candidates: Whether it gives candidates, and only their order is open.
+        is_on_site: Whether the model hears the clicks of those it is about as they make them.
+        is_stored_history: Whether it is about stored users, with no click added.
+    """
+    wanted = {SHOWN: lists_all_candidates, LIVE: is_on_site, LATER: is_stored_history}
+    for when, is_wanted in wanted.items():
+        if is_wanted and ranker.answers(when.name):
+            return when.name
+    return NOW.name
 
 
 OPTIONS = {

@@ -59,7 +59,7 @@ def audience_of(engine: Engine, items: np.ndarray, k: int, exclude_seen: bool, w
 
 def _activity(engine: Engine, histories: Sequences) -> np.ndarray:
     """Return each user's number of events, decayed by their age if they have times."""
-    if engine.ranking is None:
+    if engine.ranking is None or not engine.ranking.has_times:
         return histories.lengths
     half_life = np.array([engine.ranking.span * ACTIVITY_HALF_LIFE])
     weights = decayed(np.asarray(histories.times), engine.interactions.newest, half_life)[:, 0]

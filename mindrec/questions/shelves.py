@@ -1,6 +1,7 @@
 """A row of items, or shelf, for each of a user's topics."""
 
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -96,7 +97,7 @@ def _topic_shelves(engine: Engine, query: Query, options: Options) -> list[Shelf
         span = slice(*pairs.offsets[row : row + 2])
         pools = _assign_to_shelves(nearness[span, : len(own.interests)], options.k)
         for number, pool in enumerate(pools):
-            # Live candidates are the ranking's best already, so being far drops none of them.
+            # Live candidates include the ranking's best, so being far drops none of them.
             if not engine.is_live:
                 pool = pool[: POOL * options.k]
             listed = _best(engine, pairs.items[span][pool], scores[span][pool], options)
@@ -135,16 +136,19 @@ def _candidates(
     if pairs is None:
         count = searcher.interests.shape[1]
         depth = min(engine.vectors.count, (POOL + count) * options.k)
+        found = [Sequences.empty(len(query))]
+        is_searched = np.ones(len(query), bool)
         if engine.is_live:
             # On a feed the items nearest to a topic are stale, so the topics share out the best.
             best = replace(options, k=2 * depth, diversity=0.0)
-            return union([Sequences.from_table(engine.rank(query, excluded, best).items)])
-        found = [
-            searcher.retrieve(depth, excluded, level, slice(topic, topic + 1))
-            for level in options.levels()
-            for topic in range(count)
-        ]
-        pairs = union([Sequences.empty(len(query)), *found])
+            found = [Sequences.from_table(engine.rank(query, excluded, best).items)]
+            # Within a visit, the best may all be of the topic that was clicked last.
+            is_searched = engine.signals.visit_lengths(query.histories) > 0
+        if is_searched.any():
+            for level, topic in product(options.levels(), range(count)):
+                near = searcher.retrieve(depth, excluded, level, slice(topic, topic + 1))
+                found.append(near.keep(is_searched[near.rows()]))
+        pairs = union(found)
     return allowed_pairs(pairs, query, excluded, options)
 
 

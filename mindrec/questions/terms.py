@@ -49,7 +49,7 @@ def reasons_for(
     if engine.is_ranked(options.when):
         hot = engine.hot_items.codes
         known = engine.signals, engine.interactions, query.histories
-        found = _phrases(Listed(*known, pairs, terms, is_guest, hot))
+        found = _phrases(Listed(*known, pairs, terms, is_guest, hot, engine.rules, options.embargo))
     else:
         found = popular_lately(engine.interactions, pairs.items, is_guest)
     reasons: list[list[str]] = [[] for _ in pairs.items]

@@ -1,7 +1,9 @@
 """The state of all the ranking's features, which every new event updates."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -38,6 +40,10 @@ class Activity:
     shortlists: dict[Any, Any] = field(default_factory=dict)
 
     @classmethod
+    def empty(cls, basis: Basis) -> "Activity":
+        return cls(basis.now, {kind: kind.empty(basis) for kind in FEATURES})
+
+    @classmethod
     def of(
         cls,
         interactions: Interactions,
@@ -46,14 +52,12 @@ class Activity:
         histories: Sequences | None = None,
     ) -> "Activity":
         """Count a whole log, or only these of its histories. `vectors` are the network's."""
-        counts = interactions.counts
         now = interactions.newest
-        centre = (counts / max(counts.sum(), 1)).astype(np.float32) @ vectors
-        basis = Basis(vectors, centre, RowTable.of(counts > 0), ranking.half_lives, now)
+        basis = _basis(interactions, vectors, ranking, now)
         if histories is None:
             histories = interactions.histories
             basis = basis._replace(departed=ranking.departed)
-        activity = cls(now, {kind: kind.empty(basis) for kind in FEATURES})
+        activity = cls.empty(basis)
         for change in HistoryChange.from_nothing(histories, now):
             activity = activity.after(change)
         shown = interactions.impressions
@@ -82,6 +86,12 @@ class Activity:
         """Return this activity, which lacks first visits, with as much of them as is safe."""
         features = {kind: each.bounded(everyone[kind]) for kind, each in self.features.items()}
         return replace(self, features=features, touched=np.union1d(self.touched, everyone.touched))
+
+
+def _basis(log: Interactions, vectors: np.ndarray, ranking: Ranking, now: float) -> Basis:
+    counts = log.counts
+    centre = (counts / max(counts.sum(), 1)).astype(np.float32) @ vectors
+    return Basis(vectors, centre, RowTable.of(counts > 0), ranking.half_lives, now, ranking.links)
 
 
 class LazyActivity:
@@ -141,6 +151,24 @@ class LazyActivity:
                 later.returning = returning.after_impressions(change)
         return later
 
+    def earlier(self, moments: np.ndarray) -> Iterator["LazyActivity"]:
+        """Yield the activity of the events up to each of these rising times."""
+        log = self._interactions
+        times = np.asarray(log.histories.times)
+        rows = log.histories.rows()
+        activity = Activity.empty(_basis(log, self._vectors, self._ranking, moments[0]))
+        for start, end in pairwise([-np.inf, *moments]):
+            users = np.unique(rows[(times > start) & (times <= end)])
+            whole = log.histories.take(users)
+            own_times = np.asarray(whole.times)
+            before = whole.keep(own_times <= start)
+            activity = activity.after(
+                HistoryChange(users, before, whole.keep(own_times <= end), end)
+            )
+            lazy = LazyActivity(log, self._vectors, self._ranking)
+            lazy.value = activity
+            yield lazy
+
     def _counted_returning(self) -> Activity | None:
         """Return `returning` if that takes no counting. Without visitors it equals `value`."""
         if self.has_first_visits:
@@ -151,7 +179,9 @@ class LazyActivity:
         """Empty the rows of the visitors whose events are all of one visit."""
         is_returning = ~self._interactions.users.are_visitors(users)
         rows = events.rows()
-        if events.times is not None:
-            is_pause = np.diff(events.times.astype(np.float64)) >= visit_pause(self._ranking.day)
+        if self._ranking.has_times:
+            is_pause = np.diff(np.asarray(events.times, np.float64)) >= visit_pause(
+                self._ranking.day
+            )
             is_returning[rows[1:][is_pause & (rows[1:] == rows[:-1])]] = True
         return events.keep(is_returning[rows])

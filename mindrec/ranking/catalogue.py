@@ -26,7 +26,7 @@ from mindrec.retrieval.index import Eligible, ExactIndex, Index
 CACHED_MASKS = 64
 PAIRS_PER_BLOCK = 16_384
 # From here on, a CPU is faster with one product for each user than with one for each pair.
-MIN_PAIRS_PER_USER = 250
+MIN_PRODUCTS_PER_USER = 600
 
 # All catalogues share it, since one with a lock of its own could not be pickled.
 _MASKS_LOCK = Lock()
@@ -57,7 +57,7 @@ class ItemVectors(NamedTuple):
         if len(pairs) == 1:
             return (self.take(pairs.items) @ vectors[0].T).cpu().numpy()
         products = np.empty((len(pairs.items), vectors.shape[1]), np.float32)
-        if vectors.is_cpu and len(pairs.items) >= MIN_PAIRS_PER_USER * len(pairs):
+        if vectors.is_cpu and products.size >= MIN_PRODUCTS_PER_USER * len(pairs):
             for row, (start, end) in enumerate(pairwise(pairs.offsets.tolist())):
                 products[start:end] = (self.take(pairs.items[start:end]) @ vectors[row].T).numpy()
             return products

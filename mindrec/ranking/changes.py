@@ -24,7 +24,7 @@ class Increments(NamedTuple):
     @classmethod
     def of(cls, events: Sequences) -> "Increments":
         """Count each of these events once."""
-        return cls(events.items, _times_of(events), np.ones(len(events.items), np.int8))
+        return cls(events.items, times_of(events), np.ones(len(events.items), np.int8))
 
     def keep(self, is_kept: np.ndarray) -> "Increments":
         return Increments(*(column[is_kept] for column in self))
@@ -97,8 +97,8 @@ class HistoryChange:
     @cached_property
     def by_user(self) -> Increments:
         """The change to counts in which a user counts once for an item, by their newest event."""
-        old_times = _times_of(self.before)[self.old.newest]
-        new_times = _times_of(self.after)[self.new.newest]
+        old_times = times_of(self.before)[self.old.newest]
+        new_times = times_of(self.after)[self.new.newest]
         was_known, places = self._matches
         has_same_time = new_times[was_known] == old_times[places]
         is_added = ~was_known
@@ -115,7 +115,8 @@ class HistoryChange:
         return find(self.old.keys, self.new.keys)
 
 
-def _times_of(events: Sequences) -> np.ndarray:
+def times_of(events: Sequences) -> np.ndarray:
+    """Return the events' times as floats. Without times, they all happened long ago."""
     if events.times is None:
         return np.full(len(events.items), float(LONG_AGO))
     return events.times.astype(np.float64)

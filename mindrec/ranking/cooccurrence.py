@@ -8,6 +8,7 @@ from scipy import sparse
 
 from mindrec.data.interactions import Interactions
 from mindrec.data.sequences import Sequences
+from mindrec.ranking.changes import times_of
 from mindrec.ranking.counts import decayed
 from mindrec.ranking.pairs import DistinctItems, top_places
 
@@ -144,13 +145,13 @@ def _decayed_clicks(interactions: Interactions, half_life: float) -> sparse.csr_
     """
     histories = interactions.histories
     users = np.flatnonzero(histories.lengths)
-    last_active = np.asarray(histories.times)[histories.offsets[users + 1] - 1]
+    last_active = times_of(histories)[histories.offsets[users + 1] - 1]
     users = users[np.argsort(last_active, kind="stable")[::-1]]
     pairs = np.minimum(histories.lengths[users], EVENTS_PER_USER) ** 2
     recent = histories.take(users[pairs.cumsum() <= MAX_PAIRS], last=EVENTS_PER_USER)
     recent = recent.keep(recent.items < interactions.catalogue_size)
     distinct = DistinctItems.of(recent)
-    times = np.asarray(recent.times)[distinct.newest]
+    times = times_of(recent)[distinct.newest]
     weights = decayed(times, interactions.newest, np.array([half_life]))[:, 0]
     # The floor keeps products of old events from turning into slow denormal numbers.
     return as_matrix(distinct.pairs, interactions.catalogue_size, np.maximum(weights, 0.01))

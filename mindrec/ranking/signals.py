@@ -10,9 +10,12 @@ from torch import Tensor
 
 from mindrec.data.interactions import Interactions
 from mindrec.data.sequences import Sequences
+from mindrec.data.visits import visit_pause
 from mindrec.ranking.catalogue import ItemVectors
 from mindrec.ranking.columns import Columns
 from mindrec.ranking.pairs import DistinctItems, find
+from mindrec.ranking.recent import RecentClicks, visit_lengths
+from mindrec.ranking.rules import Rule, Rules
 from mindrec.ranking.tables import RowTable
 from mindrec.ranking.weights import TASTE_HALF_LIFE, Ranking
 from mindrec.ranking.whens import When
@@ -20,6 +23,8 @@ from mindrec.ranking.whens import When
 if TYPE_CHECKING:  # features import this module
     from mindrec.ranking.activity import Activity
     from mindrec.ranking.features import Feature
+
+TASTE_CLICKS = 20  # the half-life of a taste, where the log has no times
 
 FeatureT = TypeVar("FeatureT", bound="Feature")
 Subject = TypeVar("Subject", "Items", "Users", "Pairs")
@@ -54,7 +59,22 @@ class Signals:
     @cached_property
     def features(self) -> list["Feature"]:
         """The features that this question uses."""
-        return [each for each in self.activity.features.values() if each.serves(self.when)]
+        features = [each for each in self.activity.features.values() if each.serves(self.when)]
+        return [each for each in features if self.ranking.has_times or not each.needs_times]
+
+    def visit_lengths(self, histories: Sequences) -> np.ndarray:
+        """Return how many events of each history belong to a visit that is still going on."""
+        if not self.ranking.has_times:
+            return histories.lengths
+        now = None if self.when.has_just_clicked else self.now
+        return visit_lengths(histories, visit_pause(self.ranking.day), now)
+
+    def recent_clicks(
+        self, histories: Sequences, in_visit: np.ndarray | None = None
+    ) -> RecentClicks:
+        """Return the clicks just made. `in_visit` is `visit_lengths`, if that is at hand."""
+        in_visit = self.visit_lengths(histories) if in_visit is None else in_visit
+        return RecentClicks.of(histories, in_visit, only_visit=not self.when.has_just_clicked)
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,12 +139,32 @@ class Users:
     def own_weights(self) -> np.ndarray:
         """Each own item's weight, by its age at the user's newest event.
 
-        So a user who has been away keeps their taste.
+        So a user who has been away keeps their taste. Without times, age counts in clicks.
         """
-        times = np.asarray(self.histories.times).astype(np.float64)
-        ages = times[self.last_events] - times[self.own.newest]
-        halvings = np.clip(ages / (self.signals.ranking.span * TASTE_HALF_LIFE), -60, 60)
-        return np.maximum(np.exp2(-halvings), 1e-4).astype(np.float32)
+        ranking = self.signals.ranking
+        if ranking.has_times:
+            times = np.asarray(self.histories.times).astype(np.float64)
+            ages = times[self.last_events] - times[self.own.newest]
+            halvings = ages / (ranking.span * TASTE_HALF_LIFE)
+        else:
+            halvings = (self.last_events - self.own.newest) / TASTE_CLICKS
+        return np.maximum(np.exp2(-np.clip(halvings, -60, 60)), 1e-4).astype(np.float32)
+
+    @cached_property
+    def visit_lengths(self) -> np.ndarray:
+        """How many of each user's events belong to a visit that is still going on."""
+        return self.signals.visit_lengths(self.histories)
+
+    @cached_property
+    def recent(self) -> RecentClicks:
+        """The clicks that each user has just made."""
+        return self.signals.recent_clicks(self.histories, self.visit_lengths)
+
+    def by_own_item(self, values: np.ndarray) -> np.ndarray:
+        """Sum a row of values for each recent click into one for each own item."""
+        sums = np.zeros((len(self.own.keys), values.shape[1]), np.float32)
+        np.add.at(sums, self.own.of_event[self.recent.places], values)
+        return sums
 
 
 class Pairs:
@@ -173,6 +213,8 @@ class Listed(NamedTuple):
         terms: The terms of each pair's score.
         is_guest: For each pair, whether nothing is known of its user.
         hot: The items that lists are mostly chosen from, to compare an item with.
+        rules: The catalogue's, which have the items' titles.
+        embargo: As for `Rules.on_offer`, since a reason names only items that are on offer.
     """
 
     signals: Signals
@@ -182,6 +224,8 @@ class Listed(NamedTuple):
     terms: dict[str, np.ndarray]
     is_guest: np.ndarray
     hot: np.ndarray
+    rules: Rules
+    embargo: tuple[Rule, ...]
 
 
 def cached_on_argument(

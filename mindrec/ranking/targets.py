@@ -1,16 +1,17 @@
 """Ways to draw the examples that a `when` is fitted on: users, moments, and what they then took."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from mindrec.data.interactions import Interactions
-from mindrec.data.sequences import CLICKED, Sequences
-from mindrec.data.visits import find_visits
+from mindrec.data.sequences import CLICKED, UNTIMED, Sequences, offsets_of
+from mindrec.data.visits import begins_visit, find_visits, visit_pause
 from mindrec.ranking.pairs import union
+from mindrec.ranking.recent import visit_lengths
 
 # The walk stops at up to so many moments, and takes the next few examples at each.
 MAX_MOMENTS = 400
@@ -21,20 +22,28 @@ MIN_EXAMPLES = 200  # a small log has fewer moments, and takes more examples at 
 LATER_MOMENTS = (0.0, 0.25, 0.5)
 USERS_PER_MOMENT = 1000
 MAX_EVENTS = 800_000  # in the histories of one question's examples
+MAX_CLICKS = 4000  # to predict
+# If fewer of the clicks follow another within a visit, those that begin one are predicted too.
+MIN_SHARE_WITHIN_VISITS = 0.2
+CLICKS_PER_GROUP = 128
+MIN_GROUPS = 8
 
 
 class Examples(NamedTuple):
     """Users to predict for, in the order of their moments.
 
     Attributes:
-        times: The user's own events and impressions are known before this time.
-        moments: Everyone else's are known before this one, which several examples share.
+        histories: Their events so far.
+        times: Their own impressions are known before this time.
+        moments: Everyone else's events and impressions are known before this one, which several
+            examples share.
         targets: Each example's distinct items, in the order of their codes.
         population: How many examples there were to sample from.
         shown: The items to choose among, or None for the whole catalogue.
     """
 
     users: np.ndarray
+    histories: Sequences
     times: np.ndarray
     moments: np.ndarray
     targets: Sequences
@@ -50,7 +59,7 @@ class FittingPeriod:
         log: The whole log.
         start: The period begins after this time.
         is_target: Which of the log's events are to be predicted. They are all in the period.
-        day: The ranking's length of a day.
+        day: The ranking's length of a day, or 0 if it has no times.
         scored_items: How many items are scored at each moment, which is most of its cost.
         rng: For the samples of users and items.
         sample_share: The share of the usual number of examples to draw, if time is short.
@@ -87,17 +96,118 @@ class FittingPeriod:
         is_chosen = np.isin(runs, sampled)
         return order[is_chosen], times[order[runs[is_chosen] * size]]
 
+    def before(self, users: np.ndarray, times: np.ndarray) -> Sequences:
+        """Return each user's events before a time of their own."""
+        return entries_before(self.log.histories, users, times)
+
+    def prefixes(self, users: np.ndarray, events: np.ndarray) -> Sequences:
+        """Return each user's events before one of their own, given by its place in the log."""
+        histories = self.log.histories
+        whole = histories.take(users)
+        later = histories.offsets[users + 1] - events
+        return whole.keep(whole.ages() >= later[whole.rows()])
+
+    def affordable(self, history_lengths: np.ndarray) -> np.ndarray:
+        """Return the places of a random sample of clicks, given their histories' lengths."""
+        order = self.rng.permutation(len(history_lengths))[:MAX_CLICKS]
+        count = 1 + np.searchsorted(history_lengths[order].cumsum(), MAX_EVENTS)
+        return self.thinned(order[:count])
+
     def thinned(self, sample: np.ndarray) -> np.ndarray:
         """Return as much of a random sample as there is time for."""
         return sample[: math.ceil(self.sample_share * len(sample))]
 
 
+def entries_before(table: Sequences, users: np.ndarray, times: np.ndarray) -> Sequences:
+    """Return each user's entries before a time of their own."""
+    whole = table.take(users)
+    return whole.keep(np.asarray(whole.times) < times[whole.rows()])
+
+
+def next_clicks(period: FittingPeriod) -> Examples:
+    """Return a sample of the clicks that follow another, each of which is a target.
+
+    Where visits have several clicks, only those within a visit are taken. Some of the examples
+    lose what a `history` of bare items lacks: its user, its times and maybe its earlier visits.
+    """
+    log = period.log.histories
+    users = log.rows()
+    is_usable = period.is_target & (np.diff(users, prepend=-1) == 0)
+    if not period.day:
+        events = np.flatnonzero(is_usable)
+        sampled = events[period.affordable(events - log.offsets[users[events]])]
+        histories = period.prefixes(users[sampled], sampled)
+        return untimed_examples(users[sampled], histories, log.items[sampled], len(events))
+
+    is_within_visit = is_usable & ~begins_visit(period.log, period.day)
+    if is_within_visit.sum() >= MIN_SHARE_WITHIN_VISITS * is_usable.sum():
+        is_usable = is_within_visit
+    events = np.flatnonzero(is_usable)
+    population = len(events)
+    times = np.asarray(log.times)
+    # Neighbours in time are often one user's, so a large period is thinned out first.
+    events = period.rng.permutation(events)[:MAX_CLICKS]
+    chosen, moments = period.sample(users[events], times[events])
+    events = events[chosen]
+    histories = period.prefixes(users[events], events)
+    forms = period.rng.integers(4, size=len(events))
+    is_bare = forms < 2
+    in_visit = visit_lengths(histories, visit_pause(period.day), None)
+    kept = np.where(forms == 0, in_visit, histories.lengths)
+    histories = histories.take(np.arange(len(events)), last=kept)
+    histories = _as_just_made(histories, is_bare, times[events])
+    targets = Sequences.from_table(log.items[events, None])
+    codes = np.where(is_bare, -1, users[events])
+    return Examples(codes, histories, times[events], moments, targets, population)
+
+
+def untimed_examples(
+    users: np.ndarray, histories: Sequences, clicks: np.ndarray, population: int
+) -> Examples:
+    """Return examples of the click after each history, for a log without times.
+
+    Their moments only number the groups in which they are described.
+    """
+    moments = np.arange(len(users)) // max(1, min(CLICKS_PER_GROUP, len(users) // MIN_GROUPS))
+    targets = Sequences.from_table(clicks[:, None])
+    return Examples(users, histories, moments, moments, targets, population)
+
+
+def _as_just_made(histories: Sequences, is_bare: np.ndarray, times: np.ndarray) -> Sequences:
+    """Turn some rows into bare items, which count as taken at that row's time."""
+    rows = histories.rows()
+    new_times = np.where(is_bare[rows], times[rows], np.asarray(histories.times))
+    kinds = None if histories.kinds is None else histories.kinds * ~is_bare[rows]
+    marks = np.where(is_bare[rows], np.uint8(UNTIMED), np.asarray(histories.marks))
+    return replace(histories, times=new_times, kinds=kinds, marks=marks)
+
+
 def visits(period: FittingPeriod) -> Examples:
-    """Return a sample of returning users' visits, whose items are the targets."""
+    """Return a sample of returning users' visits, whose targets are the items yet to come.
+
+    Each visit is an example at its start. One of several events is another at a random later one.
+    """
+    log = period.log.histories
     found = find_visits(period.log, period.start, period.day, period.is_target, exclude_seen=False)
     chosen, moments = period.sample(found.users, found.starts)
-    targets = union([found.targets.take(chosen)])
-    return Examples(found.users[chosen], found.starts[chosen], moments, targets, len(found.users))
+    users = found.users[chosen]
+    firsts = log.offsets[users] + period.before(users, found.starts[chosen]).lengths
+    bounds = np.append(np.flatnonzero(begins_visit(period.log, period.day)), log.event_count)
+    ends = bounds[np.searchsorted(bounds, firsts, "right")]
+    cuts = firsts + 1 + period.rng.integers(np.maximum(ends - firsts - 1, 1))
+
+    visit = np.repeat(np.arange(len(users)), 2)
+    events = np.stack([firsts, cuts], axis=1).ravel()
+    lengths = ends[visit] - events
+    offsets = offsets_of(lengths)
+    places = np.repeat(events - offsets[:-1], lengths) + np.arange(offsets[-1])
+    rest = log.items_only().at(places, offsets).keep(period.is_target[places])
+    rows = np.flatnonzero(rest.lengths)
+    users = users[visit[rows]]
+    histories = period.prefixes(users, events[rows])
+    times = np.asarray(log.times)[events[rows]]
+    targets = union([rest.take(rows)])
+    return Examples(users, histories, times, moments[visit[rows]], targets, len(found.users))
 
 
 def shown_lists(period: FittingPeriod) -> Examples | None:
@@ -119,7 +229,8 @@ def shown_lists(period: FittingPeriod) -> Examples | None:
     chosen = usable[chosen]
     targets = union([clicks.take(chosen)])
     offered = union([lists.take(chosen)])
-    return Examples(users[chosen], times[chosen], moments, targets, len(usable), offered)
+    known = period.before(users[chosen], times[chosen])
+    return Examples(users[chosen], known, times[chosen], moments, targets, len(usable), offered)
 
 
 def coming_days(period: FittingPeriod) -> Examples:
@@ -144,4 +255,5 @@ def coming_days(period: FittingPeriod) -> Examples:
         populations.append(len(returning))
     moments = np.concatenate(times)
     stacked = Sequences.stack(targets)
-    return Examples(np.concatenate(users), moments, moments, stacked, populations[0])
+    codes = np.concatenate(users)
+    return Examples(codes, period.before(codes, moments), moments, moments, stacked, populations[0])

@@ -1,4 +1,4 @@
-"""What the ranking has learned: its weights for each question, and the `together` table."""
+"""What the ranking has learned: its weights for each question, and its tables of items."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,13 +11,14 @@ from mindrec.data.interactions import ASSUMED_DAYS, Interactions
 from mindrec.data.sequences import LEARNED
 from mindrec.ranking.cooccurrence import together_table
 from mindrec.ranking.departed import Departed
+from mindrec.ranking.link_table import LinkTable
 from mindrec.ranking.whens import WHENS
 
 # In days: 5 and 30 minutes, 3 and 18 hours, 4.5 and 27 days, and no decay.
 HALF_LIVES = np.array([1 / 288, 1 / 48, 1 / 8, 0.75, 4.5, 27, np.inf])
 # The half-life of a user's taste and of the `together` table, as a share of the log's span.
 TASTE_HALF_LIFE = 1 / 3
-# An update rebuilds the `together` table once this share of the events has been added or removed.
+# An update rebuilds the tables of items once this share of the events has been added or removed.
 REBUILD_SHARE = 0.005
 # Weights are a moving average over at least this many visits or users.
 MIN_MEMORY = 200
@@ -65,13 +66,14 @@ class Ranking:
     """The learned part of the ranking, which is saved with a model.
 
     Attributes:
-        span: The time that the log covered when the weights were fitted.
-        day: The length of a day then.
+        span: The time that the log covered when the weights were fitted, or 0 without times.
+        day: The length of a day then, or 0.
         half_lives: Those of the items' counts, in the unit of the log's times.
         repeat_half_lives: Those of a user's own counts.
         weights: By the name of each `when` that has any.
         neighbours: The `together` table, `[items, items]`.
-        changed_events: How many events were learned or erased since that table was built.
+        links: Each item's strongest links among the learned events.
+        changed_events: How many events were learned or erased since those two were built.
         departed: The counts of the visitors who have expired with a single event.
     """
 
@@ -81,6 +83,7 @@ class Ranking:
     repeat_half_lives: np.ndarray
     weights: dict[str, Weights]
     neighbours: sparse.csr_array
+    links: LinkTable
     changed_events: int = 0
     departed: Departed = field(default_factory=Departed)
 
@@ -88,11 +91,22 @@ class Ranking:
     def of(cls, interactions: Interactions, span: float) -> "Ranking":
         """Return a log's ranking with fallback weights.
 
-        `span` is the time that the whole log covers, of which this may be the older part.
+        `span` is the time that the whole log covers, of which this may be the older part. With 0,
+        the ranking goes without times, and has no weights yet.
         """
+        links = LinkTable.of_learned(interactions)
+        if not span:
+            never = HALF_LIVES[-1:]
+            return cls(0.0, 0.0, never, never, {}, together_table(interactions, np.inf), links)
         day = interactions.clock.day or span / ASSUMED_DAYS
+        half_lives = day * HALF_LIVES
         table = together_table(interactions, span * TASTE_HALF_LIFE)
-        return cls(span, day, day * HALF_LIVES, day * HALF_LIVES[1:], fallback_weights(), table)
+        return cls(span, day, half_lives, half_lives[1:], fallback_weights(), table, links)
+
+    @property
+    def has_times(self) -> bool:
+        """Whether it was fitted on a log with times."""
+        return self.span > 0
 
     @cached_property
     def neighbour_sums(self) -> np.ndarray:
@@ -106,18 +120,24 @@ class Ranking:
     def after_learning(self, interactions: Interactions) -> "Ranking":
         """Return the ranking for when an update has learned all of this log's events and items.
 
-        The `together` table takes seconds to build, so a few new events leave it as it is.
+        The tables take seconds to build. So a few new events leave the `together` table as it is,
+        and are added to the links that are kept.
         """
         changed = self.changed_events + int((~interactions.histories.marked(LEARNED)).sum())
-        interactions = interactions.all_learned()
         if changed > REBUILD_SHARE * len(interactions.histories.items):
-            table = together_table(interactions, self.span * TASTE_HALF_LIFE)
-            return replace(self, neighbours=table, changed_events=0)
-        size = interactions.catalogue_size
+            return self.with_tables_of(interactions.all_learned())
+        links = self.links.including(LinkTable.of_unlearned(interactions.histories))
+        size = len(interactions.items)
         old = self.neighbours
         offsets = np.pad(old.indptr, (0, size - old.shape[0]), "edge")
         table = sparse.csr_array((old.data, old.indices, offsets), (size, size))
-        return replace(self, neighbours=table, changed_events=changed)
+        return replace(self, neighbours=table, links=links, changed_events=changed)
+
+    def with_tables_of(self, interactions: Interactions) -> "Ranking":
+        """Return the ranking with both tables built anew from a log."""
+        table = together_table(interactions, self.span * TASTE_HALF_LIFE or np.inf)
+        links = LinkTable.of_learned(interactions)
+        return replace(self, neighbours=table, links=links, changed_events=0)
 
     def to_stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Return the JSON values and the arrays that a model folder keeps of the ranking."""
@@ -134,6 +154,8 @@ class Ranking:
             "neighbours": self.neighbours.indices,
             "offsets": self.neighbours.indptr,
         }
+        if len(self.links.keys):
+            arrays |= {f"links.{name}": each for name, each in self.links._asdict().items()}
         if len(self.departed.items):
             arrays |= {f"departed.{name}": each for name, each in self.departed._asdict().items()}
         return settings, arrays
@@ -143,6 +165,7 @@ class Ranking:
         """Restore what `to_stored` returned."""
         items = len(arrays["offsets"]) - 1
         departed = [f"departed.{name}" for name in Departed._fields]
+        links = [f"links.{name}" for name in LinkTable._fields]
         table = arrays["cosines"], arrays["neighbours"], arrays["offsets"]
         return cls(
             settings["span"],
@@ -151,6 +174,7 @@ class Ranking:
             arrays["repeat_half_lives"],
             {when: Weights(**weights) for when, weights in settings["questions"].items()},
             sparse.csr_array(table, (items, items)),
+            LinkTable(*(arrays[name] for name in links if name in arrays)),
             settings["changed_events"],
             Departed(*(arrays[name] for name in departed if name in arrays)),
         )

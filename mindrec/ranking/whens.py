@@ -11,6 +11,8 @@ from mindrec.data.splits import Holdout
 from mindrec.ranking import targets
 from mindrec.ranking.targets import Examples, FittingPeriod
 
+# The weights under which a ranking scores as the vectors alone do.
+BY_VECTORS = {"interest.best": 1.0}
 _UNCLICKED = {"trend.unclicked": -2.0}
 _PASSED = {"shown.passes": -1.0}
 _LATELY = {"trend.2": 0.5, "trend.3": 0.5}
@@ -26,6 +28,7 @@ class When:
         baseline: Whose tuned settings a baseline answers it with: "now" or "later".
         targets: Draws the examples that its weights are fitted on. Without, it has no weights,
             and ranks by the network's vectors alone.
+        needs_times: Whether only a model that was fitted with times has weights for it.
         min_days: An update refits its weights only if the new events span this many days.
         has_new_items: Whether its lists may hold items that are new since the last update.
         needs_candidates: Whether it only orders given items, and can't search the catalogue.
@@ -33,11 +36,18 @@ class When:
         nearest: How many of the items nearest to the user's interests are added to those.
         rising: How many of the items that are rising fastest are added to those.
         reads_impressions: Whether it uses what everyone was shown, and what they clicked of it.
+        follows_visit: Whether it uses the clicks just made: their links, vectors and repeats.
+        has_just_clicked: Whether a history's newest click counts as just made, whatever its time.
+            Otherwise a user who has paused for long has made none.
+        improves_vectors: Whether the vectors alone answer it while it has no weights, and wherever
+            its fit does not beat them.
+        contenders: If not 0, its weights are fitted a second time, on only so many of each
+            example's best items. They then order the top of a list, and not the catalogue.
         is_long_term: Whether it leaves out the columns that features declare `short_term`.
         is_bounded: Whether its weights keep to the features' `bounds`.
         first_prior: What is added to the features' `prior` when its weights are first fitted.
         fallback: Its weights for users until they are fitted. Without, it can't be asked till then.
-        guest_fallback: The same for guests.
+        guest_fallback: The same for guests. Their fit starts from these.
         if_unfitted: The error for a model that has a ranking, but no weights for this.
     """
 
@@ -47,6 +57,7 @@ class When:
 
     # Targets.
     targets: Callable[[FittingPeriod], Examples | None] | None = None
+    needs_times: bool = True
     min_days: float = 0.0
 
     # Candidates.
@@ -58,6 +69,10 @@ class When:
 
     # Weights.
     reads_impressions: bool = False
+    follows_visit: bool = False
+    has_just_clicked: bool = False
+    improves_vectors: bool = False
+    contenders: int = 0
     is_long_term: bool = False
     is_bounded: bool = True
     first_prior: dict[str, float] = field(default_factory=dict)
@@ -74,15 +89,31 @@ class When:
         return self.targets is not None
 
 
-NOW = When(name="now", help="predicts the next click", baseline="now")
+NOW = When(
+    name="now",
+    help="predicts the next click, given the clicks just made",
+    baseline="now",
+    targets=targets.next_clicks,
+    needs_times=False,
+    has_new_items=True,
+    retrieved=20,
+    rising=50,
+    follows_visit=True,
+    has_just_clicked=True,
+    improves_vectors=True,
+    contenders=50,
+    first_prior=BY_VECTORS,
+    guest_fallback=_LATELY | _UNCLICKED,
+)
 
 LIVE = When(
     name="live",
-    help="predicts this visit, with the items that are new since the last update",
+    help="predicts the rest of this visit",
     targets=targets.visits,
     has_new_items=True,
     # Today's items may have no vectors, so a search can miss a feed's real rivals.
     rising=50,
+    follows_visit=True,
     first_prior=_LATELY,
     fallback={"interest.best": 0.5} | _LATELY | _UNCLICKED | _PASSED,
     guest_fallback=_LATELY | _UNCLICKED,
@@ -119,7 +150,11 @@ SHOWN = When(
     ),
 )
 
-WHENS = {when.name: when for when in (NOW, LIVE, LATER, SHOWN)}
+VECTORS = When(
+    name="vectors", help="ranks by the network's vectors alone, as an export does", baseline="now"
+)
+
+WHENS = {when.name: when for when in (NOW, LIVE, LATER, SHOWN, VECTORS)}
 
 
 def question_of(test: Holdout) -> str:

@@ -49,13 +49,13 @@ class Snapshot(NamedTuple):
 
     Attributes:
         engine: The engine's view for the request's question.
-        when: That question, or None for the library's default.
+        when: That question.
         unmerged: For each user and visitor, what this worker stored lately. The engine may lack it.
         now: The real time, if that is the log's present.
     """
 
     engine: Engine
-    when: str | None
+    when: str
     unmerged: Mapping[str, list[Unmerged]] | None = None
     now: float | None = None
 
@@ -123,7 +123,7 @@ class Intake:
         self._unmerged: dict[str, list[Unmerged]] = {}
         self._unmerged_counts: dict[int, int] = {}  # by revision
 
-    def snapshot(self, engine: Engine, when: str | None) -> Snapshot:
+    def snapshot(self, engine: Engine, when: str) -> Snapshot:
         """Returns what a request to this engine should see."""
         clock = engine.interactions.clock
         now = clock.present(engine.interactions.newest)

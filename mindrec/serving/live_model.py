@@ -66,18 +66,13 @@ class LiveModel:
         return is_stale or self.engine.notes.missed
 
     def prefer_live(self) -> None:
-        """Makes "live" the default question for stored users, in each version that answers it."""
+        """Gets each version ready for "live" lists, which a server with events gives by default."""
         self._prefers_live = True
         self._warm_up(self.engine)
 
-    def default_when(self, engine: Engine) -> str | None:
-        """Returns the question for a stored user, or None to leave the choice to the library."""
-        return LIVE.name if self._prefers_live and engine.answers(LIVE.name) else None
-
     def catalogue(self) -> Interactions:
-        """Returns the log whose catalogue has the items that a default list may hold."""
-        engine = self.engine
-        return engine.view(self.default_when(engine)).interactions
+        """Returns the log whose catalogue has every item that a list may hold."""
+        return self.engine.widest_view().interactions
 
     def follow_store(self) -> None:
         """Applies the store's new facts. If that fails, the engine serves on as it is."""
@@ -151,12 +146,12 @@ class LiveModel:
         self._caught_up_at = started
 
     def _warm_up(self, engine: Engine) -> None:
-        """Asks for a known and an unknown user's list, so that the engine builds its caches.
+        """Asks about a known user, an unknown one and a history, so that the caches are built.
 
         That is slow for a large model, and pandas' hash tables of ids are not safe to build from
-        several threads. The two go apart, so that the known user's stored interests can be used.
+        several threads. They go apart, so that the known user's stored interests can be used.
         """
-        when = self.default_when(engine)
+        when = LIVE.name if self._prefers_live and engine.answers(LIVE.name) else None
         view = engine.view(when)
         users = view.interactions.users
         first_user = users.ids_of(np.arange(min(1, len(users)))).tolist()
@@ -166,6 +161,9 @@ class LiveModel:
         if users.has_visitors:
             request = Request(visitors=["anyone"], context=[], when=when).encode(view)
             view.lists(request.query, request.options)
+        first_item = view.interactions.items.ids_of(np.arange(1)).tolist()
+        request = Request(history=first_item).encode(engine)
+        engine.lists(request.query, request.options)
         view.interactions.item_codes([0])
 
     def _manifest_hash(self) -> str:

@@ -133,6 +133,16 @@ class BatchRequest(options_body(Recommender.recommend, per_user=True)):  # type:
         return list(zip_longest(self.users or (), self.visitors or ()))
 
 
+def lists_all_candidates(body: Body) -> bool:
+    """Tells whether a request gives candidates, and no user has more of them than a list holds."""
+    fields = vars(body)
+    given = fields.get("candidates")
+    if given is None:
+        return False
+    lists = given.values() if isinstance(given, dict) else [given]
+    return all(len(set(map(str, items))) <= fields["k"] for items in lists)
+
+
 def people_of(body: Body) -> list[tuple[Any, Any]]:
     """Returns the user and the visitor of each list that a question asks for, if it names any."""
     if isinstance(body, BatchRequest):

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from prometheus_client.core import GaugeMetricFamily
 
 from mindrec.errors import ConfigError, DataError, MindrecError, quote_values
-from mindrec.models.request import default_for_visitors, unmatched_values
+from mindrec.models.request import default_when, unmatched_values
+from mindrec.ranking.whens import VECTORS
 from mindrec.serving import answering, intake, schemas
 from mindrec.serving.answering import Content
 from mindrec.serving.arms import Arm, Arms, Challenger
@@ -147,13 +148,16 @@ class Service:
     def _snapshot(self, arm: Arm, body: Any) -> Snapshot:
         engine = arm.live.engine
         fields = vars(body)
-        when = fields.get("when")
-        is_about_stored_users = fields.get("history") is None and fields.get("context") is None
-        if when is None and "when" in fields and is_about_stored_users:
-            when = arm.live.default_when(engine)
-        has_visitors = fields.get("visitor") is not None or fields.get("visitors") is not None
-        if when is None and has_visitors:
-            when = default_for_visitors(engine)
+        when = fields.get("when", VECTORS.name)
+        if when is None:
+            is_stored = fields.get("history") is None and fields.get("context") is None
+            has_visitors = fields.get("visitor") is not None or fields.get("visitors") is not None
+            when = default_when(
+                engine,
+                lists_all_candidates=schemas.lists_all_candidates(body),
+                is_on_site=has_visitors or (is_stored and self.intake is not None),
+                is_stored_history=is_stored,
+            )
         engine = engine.view(when)
         return Snapshot(engine, when) if self.intake is None else self.intake.snapshot(engine, when)
 

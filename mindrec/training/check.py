@@ -22,7 +22,7 @@ from mindrec.errors import UpdateRefusedError, warn
 from mindrec.metrics import find_hits, ranking_metrics
 from mindrec.notes import Check
 from mindrec.ranking.rules import Options
-from mindrec.ranking.whens import LATER, NOW
+from mindrec.ranking.whens import LATER, VECTORS
 from mindrec.training.placement import learned_counts
 
 log = logging.getLogger(__name__)
@@ -87,18 +87,18 @@ def checked_update(old: Engine, new: Engine, merged: Interactions, on_worse: str
     if len(old_users) < MIN_USERS:
         result["summary"] = f"not checked: fewer than {MIN_USERS} returning users to score"
     else:
-        before = _scores(old, old, old_users[:NETWORK_USERS], NOW.name)
-        after = _scores(new, old, old_users[:NETWORK_USERS], NOW.name)
+        before = _scores(old, old, old_users[:NETWORK_USERS], VECTORS.name)
+        after = _scores(new, old, old_users[:NETWORK_USERS], VECTORS.name)
         result["verdict"] = "passed"
-        result["summary"] = f"passed: {_change(before, after, NOW.name)}"
+        result["summary"] = f"passed: {_change(before, after, VECTORS.name)}"
         result["before"] = float(before.mean())
         result["after"] = float(after.mean())
         result["users"] = len(after)
         if _is_clear_drop(before, after, NETWORK_DROP):
             # A network that has only moved on from the old events does well on its own newest.
-            on_newest = _scores(new, new, new_users[:NETWORK_USERS], NOW.name)
+            on_newest = _scores(new, new, new_users[:NETWORK_USERS], VECTORS.name)
             if _is_clear_drop(before, on_newest, NETWORK_DROP):
-                objections.append(_change(before, after, NOW.name))
+                objections.append(_change(before, after, VECTORS.name))
         if old.answers(LATER.name):
             # The ranking follows the trend, so each engine is scored on its own newest events.
             before = _scores(old, old, old_users[:RANKING_USERS], LATER.name)

@@ -5,6 +5,9 @@ it too much. So they are fitted on the newest tenth, with a network that knows o
 That is a second network, trained after the model's own and then dropped. A short run on a large log
 can't afford two, so its one network then learns the newest tenth as in an update. That is less
 accurate for the newest items and users.
+
+A log without times has no newest tenth. Its weights are fitted on the clicks that early stopping
+watches, which the network never learns.
 """
 
 import logging
@@ -21,7 +24,7 @@ from mindrec.config.defaults import takes_shortcuts
 from mindrec.data.attributes import Attributes
 from mindrec.data.features import Features
 from mindrec.data.interactions import Interactions
-from mindrec.data.sequences import LEARNED
+from mindrec.data.sequences import LEARNED, Sequences
 from mindrec.data.splits import Holdout
 from mindrec.engine import Engine, TrainedNetwork
 from mindrec.errors import DataError, warn
@@ -29,11 +32,12 @@ from mindrec.limits import require_memory
 from mindrec.nn.network import Network
 from mindrec.ranking.shortlists import HOT_ITEMS
 from mindrec.ranking.weights import Ranking
+from mindrec.ranking.whens import NOW, WHENS
 from mindrec.training.checkpoints import Checkpoints
 from mindrec.training.job import TrainingJob
 from mindrec.training.loop import Trainer, diverged, training_state
 from mindrec.training.placement import finish_network
-from mindrec.training.ranking_fit import RankingSplit
+from mindrec.training.ranking_fit import MIN_USERS, RankingSplit, fitted_on_clicks
 from mindrec.training.stopping import Budget, OnEpoch, Stopping
 from mindrec.training.updating import train_on_new_events, with_new_items
 from mindrec.training.validation import Validation, prepare_validation
@@ -47,6 +51,7 @@ WARM_SECOND_NETWORK_SHARE = 0.25  # the same, with a warm start
 MAX_ONE_NETWORK_EPOCHS = 2  # a second network would add half to the time of so short a run
 SECOND_NETWORK_EVENTS = 2_000_000  # the most in all its epochs, unless one epoch has more
 REPLAY_BUDGET_SHARE = 0.1  # of a time budget, for fitting the ranking's weights
+UNTIMED_BUDGET_SHARE = 0.2  # the most that is set aside for the ranking of a log without times
 MIN_REPLAY_SHARE = 0.15  # of the ranking's usual examples, however short the budget
 CUT_SHORT = ("interrupted", "diverged")  # the outcomes after which no more is trained
 LOGGED_SETTINGS = ("interests", "dim", "window", "encoder_layers", "horizon", "negatives", "epochs")
@@ -68,7 +73,7 @@ class Fit:
     def run(
         self, valid: Holdout | None, checkpoint: Path | None, resume: bool, on_epoch: OnEpoch | None
     ) -> tuple[TrainedNetwork, Ranking | None]:
-        """Return the trained network, and the ranking if the log has times."""
+        """Return the trained network, and the ranking if it has weights for any question."""
         if self.interactions.histories.lengths.max() < 2:
             raise DataError("every user has a single click: training needs users with at least two")
         self._require_memory()
@@ -79,12 +84,17 @@ class Fit:
         is_timed = self.interactions.clock.kind != "none"
         split = RankingSplit.of(self.interactions, self._target_kinds) if is_timed else None
         older = split.past if split is not None and self._trains_one_network else None
+        learned = older or self.interactions
+        histories, validation = prepare_validation(learned, valid, self.settings.schedule.seed)
         with training_state(self.device):
-            budget = self._budget(fits_ranking=split is not None)
+            budget = self._budget(split, validation)
             trained = self._train(
-                older or self.interactions, budget, valid, checkpoint, resume, on_epoch
+                learned, histories, validation, budget, checkpoint, resume, on_epoch
             )
-            ranking = self._ranking(trained, split) if is_timed else None
+            if is_timed:
+                ranking: Ranking | None = self._ranking(trained, split)
+            else:
+                ranking = self._untimed_ranking(trained, histories, validation)
             if split is not None and older is not None:
                 trained = self._with_newest_events(trained, split.start)
         if trained.record["outcome"] == "interrupted":
@@ -94,15 +104,15 @@ class Fit:
     def _train(
         self,
         interactions: Interactions,
+        histories: Sequences,
+        validation: Validation | None,
         budget: Budget,
-        valid: Holdout | None,
         checkpoint: Path | None,
         resume: bool,
         on_epoch: OnEpoch | None,
     ) -> TrainedNetwork:
-        """Train a new network on `interactions`: the whole log, or its older events."""
+        """Train a new network on `histories`, of the whole log or of its older events."""
         schedule = self.settings.schedule
-        histories, validation = prepare_validation(interactions, valid, schedule.seed)
         if validation is None:
             log.info("too few users to validate on: training without early stopping")
         else:
@@ -144,13 +154,15 @@ class Fit:
             data += [validation.histories.items, validation.targets.items]
         return data
 
-    def _budget(self, *, fits_ranking: bool) -> Budget:
+    def _budget(self, split: RankingSplit | None, validation: Validation | None) -> Budget:
         """Return the budget of the main run, less a rough guess at the seconds that follow it."""
         schedule = self.settings.schedule
         reserve = self._closing_seconds
-        if fits_ranking and math.isfinite(schedule.time_budget):
+        if split is not None and math.isfinite(schedule.time_budget):
             share = NEWEST_EPOCHS_SHARE if self._trains_one_network else SECOND_NETWORK_SHARE
             reserve += schedule.time_budget * share / (1 + share) + self._ranking_seconds
+        elif validation is not None and not self.interactions.has_times:
+            reserve += min(self._ranking_seconds, UNTIMED_BUDGET_SHARE * schedule.time_budget)
         return Budget(schedule, self.started, reserve)
 
     def _ranking(self, trained: TrainedNetwork, split: RankingSplit | None) -> Ranking:
@@ -158,11 +170,13 @@ class Fit:
         ranking = Ranking.of(self.interactions, self.interactions.span or 1.0)
         if trained.record["outcome"] in CUT_SHORT:
             return ranking
-        if split is None:
+        has_returning = split is not None and len(split.returning) >= MIN_USERS
+        if not has_returning:
             warn(
                 "the ranking could not be fitted, because too few users return in the newest "
-                'tenth of the events: it uses fallback weights, so "later" ranks as "now" does'
+                'tenth of the events: it uses fallback weights, so "later" ranks by the vectors'
             )
+        if split is None:
             return ranking
         if self._trains_one_network:
             engine = self._engine(trained, split.past)
@@ -171,12 +185,31 @@ class Fit:
             if outcome in CUT_SHORT:
                 trained.record["outcome"] = outcome
                 return ranking
-        fitted = split.fitted_ranking(engine, self.settings.schedule.seed, self._replay_share)
+        questions = list(WHENS) if has_returning else [NOW.name]
+        seed = self.settings.schedule.seed
+        fitted = split.fitted_ranking(engine, seed, self._replay_share, questions=questions)
         log.info(
             "ranking: fitted on the newest tenth of the events, with %d returning users",
             len(split.returning),
         )
         return ranking.weighted_like(fitted)
+
+    def _untimed_ranking(
+        self, trained: TrainedNetwork, histories: Sequences, validation: Validation | None
+    ) -> Ranking | None:
+        """Return the ranking of a log without times, if any clicks were held out to fit it on."""
+        if validation is None or trained.record["outcome"] in CUT_SHORT:
+            return None
+        past = replace(self.interactions, histories=histories)
+        engine = Engine.of(trained, past, self.attributes, Ranking.of(past, 0.0))
+        seed = self.settings.schedule.seed
+        ranking = fitted_on_clicks(engine, validation.next_clicks, seed, self._replay_share)
+        if not ranking.weights:
+            return None
+        log.info("ranking: fitted on the %d held-out clicks", len(validation.next_clicks.items))
+        if histories is self.interactions.histories:
+            return ranking
+        return ranking.with_tables_of(self.interactions)
 
     def _second_engine(self, split: RankingSplit, main_epochs: int) -> tuple[Engine, str]:
         """Train a second network on the split's older events. Return its engine, and the outcome.

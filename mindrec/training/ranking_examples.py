@@ -14,15 +14,19 @@ from mindrec.data.impressions import KEPT_DAYS, passes
 from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
 from mindrec.engine import Engine
+from mindrec.ranking.activity import Activity
+from mindrec.ranking.changes import HistoryChange
 from mindrec.ranking.columns import Columns
 from mindrec.ranking.features import FEATURES
 from mindrec.ranking.features.age import Age
+from mindrec.ranking.features.links import Links
 from mindrec.ranking.pairs import find, union
 from mindrec.ranking.regression import Choices
 from mindrec.ranking.scorers import RankingScorer, VectorScorer
 from mindrec.ranking.shortlists import HotItems
 from mindrec.ranking.signals import Pairs, Signals, Users
-from mindrec.ranking.targets import Examples, FittingPeriod
+from mindrec.ranking.targets import Examples, FittingPeriod, entries_before
+from mindrec.ranking.weights import fallback_weights
 from mindrec.ranking.whens import LIVE, When
 from mindrec.retrieval.index import Eligible
 from mindrec.training.walk import NOTHING, Timeline, walk
@@ -54,9 +58,9 @@ def fitting_data(
     `engine` knows all the log's ids, but only its events before the period.
     """
     log = period.log
-    histories = _before(log.histories, examples.users, examples.times)
+    histories = examples.histories
     # When it serves, the network doesn't read the items that it has not learned.
-    live = engine.view(LIVE.name)
+    live = _view_with_new_items(engine)
     is_learned = live.interactions.counts[histories.items] > 0
     query = Query(examples.users, examples.users, histories.keep(is_learned))
     interests = live.ranking_interests(query)
@@ -66,12 +70,18 @@ def fitting_data(
     groups = np.split(np.arange(len(query)), firsts[1:])
     unseen = []
     own = []
-    for rows, signals in zip(groups, _signals_at(engine, period, when, moments), strict=True):
+    if period.day:
+        activities = _activities_at(engine, period, when, moments)
+    else:
+        activities = _activities_without(engine, [examples.users[rows] for rows in groups])
+    base = _with_learned_vectors(replace(live.signals, when=when), engine)
+    for rows, activity in zip(groups, activities, strict=True):
+        signals = replace(base, activity=activity)
         codes = examples.users[rows]
         known = histories.take(rows)
         passed = Sequences.empty(len(rows))
-        if log.impressions is not None:
-            shown = _before(log.impressions, codes, examples.times[rows])
+        if log.impressions is not None and period.day:
+            shown = entries_before(log.impressions, codes, examples.times[rows])
             passed = passes(shown, known, signals.now - KEPT_DAYS * period.day)
         users = Users(signals, weights, codes, known, passed, interests[rows])
         targets = examples.targets.take(rows)
@@ -92,10 +102,11 @@ def fitting_data(
     return FittingData(Choices.stack(unseen), Choices.stack(own), pairs.items.columns().names)
 
 
-def _before(table: Sequences, users: np.ndarray, times: np.ndarray) -> Sequences:
-    """Return each user's entries before a time of their own."""
-    whole = table.take(users)
-    return whole.keep(np.asarray(whole.times) < times[whole.rows()])
+def _view_with_new_items(engine: Engine) -> Engine:
+    """Return the view of "live", which a ranking without times is lent for the fit."""
+    assert engine.ranking is not None
+    weights = fallback_weights() | engine.ranking.weights
+    return replace(engine, ranking=replace(engine.ranking, weights=weights)).view(LIVE.name)
 
 
 def _offered(
@@ -117,7 +128,7 @@ def _offered(
     favoured = [scorer.retrieve(when.retrieved, nothing, existing), targets]
     if when.nearest:
         favoured.append(VectorScorer.retrieve(scorer, when.nearest, nothing, existing))
-    if when.rising:
+    if when.rising and signals.ranking.has_times:
         trend = scorer.hot.columns.weighted(_RISING)
         rising = scorer.hot.codes[np.argsort(-trend, kind="stable")[: when.rising]]
         favoured.append(Sequences.from_table(np.tile(rising, (len(targets), 1))))
@@ -131,17 +142,36 @@ def _offered(
     return pairs, np.log(stands_for)[pairs.rows()] * is_sampled
 
 
-def _signals_at(
-    engine: Engine, period: FittingPeriod, when: When, moments: np.ndarray
-) -> Iterator[Signals]:
-    """Yield what the ranking knew just before each of these rising times."""
-    # The catalogue of a `fit` already has the period's new items. Those without features must have
-    # no vector, as they won't when they arrive between updates.
+def _with_learned_vectors(signals: Signals, engine: Engine) -> Signals:
+    """Return the signals without the vectors of items that have neither clicks nor features.
+
+    The catalogue of a `fit` already has the period's new items. They must have no vector, as they
+    won't when they arrive between updates.
+    """
     table = engine.table
     is_described = engine.trained.network.items.features.describes(slice(None))
     is_learned = torch.from_numpy(engine.interactions.counts[: len(table)] > 0).to(table.device)
-    signals = engine.view(LIVE.name).signals
     vectors = signals.vectors._replace(learned=table * (is_learned | is_described)[:, None])
+    return replace(signals, vectors=vectors)
+
+
+def _activities_without(engine: Engine, groups: list[np.ndarray]) -> Iterator[Activity]:
+    """Yield the activity without each group of users, so that nobody meets their own links."""
+    assert engine.activity is not None
+    activity = engine.activity.value
+    for group in groups:
+        users = np.unique(group[group >= 0])
+        held = engine.interactions.histories.take(users)
+        nothing = held.take(np.arange(len(users)), last=0)
+        without = activity.after(HistoryChange(users, held, nothing, activity.now))
+        links = activity[Links].without(held)
+        yield replace(without, features=without.features | {Links: links})
+
+
+def _activities_at(
+    engine: Engine, period: FittingPeriod, when: When, moments: np.ndarray
+) -> Iterator[Activity]:
+    """Yield what the ranking had counted just before each of these rising times."""
     events = Timeline.of_events(period.log, period.start)
     shown = NOTHING
     if when.reads_impressions:
@@ -150,4 +180,4 @@ def _signals_at(
         # Every event would be matched with them, for counts that nothing reads.
         engine = replace(engine, interactions=replace(engine.interactions, impressions=None))
     for state in walk(engine, moments, events, shown):
-        yield replace(signals, when=when, vectors=vectors, activity=state.signals.activity)
+        yield state.signals.activity

@@ -1,28 +1,32 @@
 """Fitting the ranking's weights on the newest period, with a network that has not seen it."""
 
 import math
-import re
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from mindrec.data.clock import LONG_AGO
 from mindrec.data.impressions import impressions_until
 from mindrec.data.interactions import Interactions
-from mindrec.data.sequences import LEARNED, Sequences
+from mindrec.data.sequences import LEARNED
 from mindrec.data.visits import has_kind
 from mindrec.engine import Engine
-from mindrec.ranking.columns import Columns
-from mindrec.ranking.features import FEATURES
-from mindrec.ranking.regression import Choices, fit_weights
+from mindrec.ranking.link_table import LinkTable
+from mindrec.ranking.recent import FADES
 from mindrec.ranking.shortlists import HOT_ITEMS
-from mindrec.ranking.targets import FittingPeriod
-from mindrec.ranking.weights import HALF_LIVES, Ranking, Weights, fallback_weights
-from mindrec.ranking.whens import LATER, WHENS, When
-from mindrec.training.ranking_examples import FittingData, fitting_data
+from mindrec.ranking.targets import MAX_CLICKS, Examples, FittingPeriod, untimed_examples
+from mindrec.ranking.weights import HALF_LIVES, MIN_MEMORY, Ranking, Weights, fallback_weights
+from mindrec.ranking.whens import LATER, LIVE, NOW, WHENS
+from mindrec.training.ranking_examples import fitting_data
+from mindrec.training.ranking_weights import fit_question
+from mindrec.training.validation import NextClicks
 
 NEWEST_SHARE = 0.1
 MIN_USERS = 20
+# With so many clicks after another, a period teaches the next click even if nobody returns in it.
+MIN_CLICKS = 500
 
 
 class RankingSplit(NamedTuple):
@@ -40,15 +44,36 @@ class RankingSplit(NamedTuple):
 
     @classmethod
     def of(cls, interactions: Interactions, target_kinds: np.ndarray) -> "RankingSplit | None":
-        """Split off the newest tenth of the events. Return None if too few users return in it."""
+        """Split off the newest tenth of the events. Return None if it has too little to predict."""
         times = np.asarray(interactions.histories.times)
         is_past = times < np.quantile(times, 1 - NEWEST_SHARE, method="higher")
         if not is_past.any():
             return None
         split = cls.after(interactions, is_past, target_kinds)
-        if len(split.returning) < MIN_USERS or split.past.histories.lengths.max() < 2:
+        next_clicks = np.maximum(split.targets_by_user - 1, 0).sum()
+        is_enough = len(split.returning) >= MIN_USERS or next_clicks >= MIN_CLICKS
+        return split if is_enough and split.past.histories.lengths.max() >= 2 else None
+
+    @classmethod
+    def of_last_clicks(
+        cls, interactions: Interactions, target_kinds: np.ndarray, seed: int
+    ) -> "RankingSplit | None":
+        """Split off the last clicks of a sample of users. Return None if they are too few."""
+        histories = interactions.histories
+        users = np.random.default_rng(seed).permutation(np.flatnonzero(histories.lengths > 2))
+        if len(users) < MIN_USERS:
             return None
-        return split
+        is_last = np.zeros(histories.event_count, bool)
+        is_last[histories.offsets[users[:MAX_CLICKS] + 1] - 1] = True
+        return cls.without(interactions, is_last, target_kinds)
+
+    @classmethod
+    def without(
+        cls, interactions: Interactions, is_held_out: np.ndarray, target_kinds: np.ndarray
+    ) -> "RankingSplit":
+        """Split off the events where a mask is true, for a ranking without times."""
+        is_target = is_held_out & has_kind(interactions, target_kinds)
+        return cls(interactions, interactions.keeping(~is_held_out), LONG_AGO, is_target)
 
     @classmethod
     def after(
@@ -62,17 +87,22 @@ class RankingSplit(NamedTuple):
         return cls(interactions, past, start, ~is_past & has_kind(interactions, target_kinds))
 
     @property
+    def targets_by_user(self) -> np.ndarray:
+        return self.log.histories.items_only().keep(self.is_target).lengths
+
+    @property
     def returning(self) -> np.ndarray:
         """The users who have both a history and a target."""
-        has_target = self.log.histories.items_only().keep(self.is_target).lengths > 0
-        return np.flatnonzero((self.past.histories.lengths > 0) & has_target)
+        return np.flatnonzero((self.past.histories.lengths > 0) & (self.targets_by_user > 0))
 
     def period(self, engine: Engine, seed: int, sample_share: float = 1.0) -> FittingPeriod:
         """Return the period to draw examples from, for an engine that knows only the past."""
+        assert engine.ranking is not None
+        day = engine.ranking.day
         scored_items = min(len(engine.table), HOT_ITEMS)
         rng = np.random.default_rng(seed)
         return FittingPeriod(
-            self.log, self.start, self.is_target, engine.day, scored_items, rng, sample_share
+            self.log, self.start, self.is_target, day, scored_items, rng, sample_share
         )
 
     def fitted_ranking(
@@ -83,6 +113,7 @@ class RankingSplit(NamedTuple):
         *,
         fixed: dict[str, dict[str, float]] | None = None,
         days: float = math.inf,
+        questions: Collection[str] = WHENS,
     ) -> Ranking:
         """Return the engine's ranking with weights fitted on the period, starting from its own.
 
@@ -92,81 +123,48 @@ class RankingSplit(NamedTuple):
             sample_share: The share of the usual number of examples to fit on.
             fixed: By question, weights that are given and not fitted.
             days: The period's length. A question whose `min_days` is more keeps its weights.
+            questions: The names of those to fit, as far as the log allows.
         """
         assert engine.ranking is not None
         period = self.period(engine, seed, sample_share)
+        asked = [WHENS[name] for name in questions]
         drawn = {
-            name: when.targets(period)
-            for name, when in WHENS.items()
+            when.name: when.targets(period)
+            for when in asked
             if when.targets is not None and days >= when.min_days
+            if engine.ranking.has_times or not when.needs_times
         }
-        weights = dict(engine.ranking.weights)
-        for name, examples in drawn.items():
-            if examples is None or len(examples.users) < (1 if name in weights else MIN_USERS):
-                continue
-            data = fitting_data(engine, period, WHENS[name], examples)
-            start = weights.get(name, Weights({}, {}))
-            fitted = fit_question(WHENS[name], data, start, (fixed or {}).get(name, {}))
-            weights[name] = fitted._replace(examples=examples.population)
-        return replace(engine.ranking, weights=weights)
+        return _fitted(engine, period, drawn, fixed or {})
 
 
-def fit_question(
-    when: When, data: FittingData, start: Weights, fixed: dict[str, float], without: str = ""
-) -> Weights:
-    """Fit one question's weights: on unseen items first, then those of own items, then a guest's.
-
-    `without` is a regular expression for the columns to leave out, for ablations.
-    """
-    unseen, own, item_columns = data
-    prior: dict[str, float] = {}
-    bounds: dict[str, tuple[float, float]] = {}
-    unused = [without]
-    for kind in FEATURES:
-        prior |= kind.prior
-        if when.is_bounded:
-            bounds |= kind.bounds
-        if when.is_long_term:
-            unused.append(kind.short_term)
-    if not start.examples:
-        prior |= when.first_prior
-    tied = [kind.tied for kind in FEATURES if kind.tied]
-    pattern = "|".join(filter(None, unused))
-    off = {name: (0.0, 0.0) for name in own.columns.names if pattern and re.search(pattern, name)}
-    given = {name: (value, value) for name, value in fixed.items()}
-
-    # Every example counts the same, however few of its targets are unseen.
-    unseen_shares = unseen.totals(unseen.shares)
-    all_shares = unseen_shares + own.totals(own.shares)
-    scale = all_shares / np.maximum(unseen_shares, 1e-9)
-    alone = unseen._replace(shares=unseen.shares * scale[unseen.pairs.rows()])
-    personal = prior | start.personal
-    personal |= fit_weights(alone, personal, bounds | given | off, tied)
-
-    is_shared = np.isin(own.columns.names, unseen.columns.names)
-    if not is_shared.all():
-        offsets = own.columns.only(is_shared).weighted(personal)
-        repeats = own._replace(columns=own.columns.only(~is_shared), offsets=offsets)
-        choices = repeats.beside(_as_one_item(unseen, personal))
-        personal |= fit_weights(choices, personal, bounds | given | off, tied)
-
-    def for_guests(choices: Choices) -> Choices:
-        is_kept = np.isin(choices.columns.names, item_columns)
-        return choices._replace(columns=choices.columns.only(is_kept))
-
-    choices = for_guests(unseen).beside(for_guests(own))
-    guest = fit_weights(choices, start.guest, bounds | off, tied)
-    return Weights(personal, start.guest | guest)
+def fitted_on_clicks(engine: Engine, clicks: NextClicks, seed: int, sample_share: float) -> Ranking:
+    """Return a ranking without times with weights for "now", from clicks that the engine lacks."""
+    log = engine.interactions
+    nothing = np.zeros(log.histories.event_count, bool)
+    period = RankingSplit(log, log, LONG_AGO, nothing).period(engine, seed, sample_share)
+    rows = period.affordable(clicks.histories.lengths)
+    known = clicks.users[rows], clicks.histories.take(rows), clicks.items[rows]
+    return _fitted(engine, period, {NOW.name: untimed_examples(*known, len(rows))}, {})
 
 
-def _as_one_item(choices: Choices, weights: dict[str, float]) -> Choices:
-    """Return each example's items as a single one, whose odds are their sum under these weights."""
-    scores = choices.columns.weighted(weights) + choices.offsets
-    odds = choices.totals(np.exp(np.clip(scores.astype(np.float64), -600, 600)))
-    examples = len(choices.pairs)
-    one_each = Sequences(np.zeros(examples, np.int32), np.arange(examples + 1))
-    shares = choices.totals(choices.shares)
-    return Choices(one_each, Columns.stack([], examples), shares, np.log(np.maximum(odds, 1e-300)))
+def _fitted(
+    engine: Engine,
+    period: FittingPeriod,
+    drawn: Mapping[str, Examples | None],
+    fixed: dict[str, dict[str, float]],
+) -> Ranking:
+    """Return the engine's ranking with weights for each question that has enough examples."""
+    assert engine.ranking is not None
+    weights = dict(engine.ranking.weights)
+    for name, examples in drawn.items():
+        least = 1 if name in weights else MIN_USERS
+        if examples is None or min(len(examples.users), examples.population) < least:
+            continue
+        start = weights.get(name, Weights({}, WHENS[name].guest_fallback))
+        data = fitting_data(engine, period, WHENS[name], examples)
+        fitted = fit_question(WHENS[name], data, start, fixed.get(name, {}))
+        weights[name] = fitted._replace(examples=examples.population)
+    return replace(engine.ranking, weights=weights)
 
 
 def reweighted(engine: Engine, interactions: Interactions) -> Ranking | None:
@@ -175,28 +173,35 @@ def reweighted(engine: Engine, interactions: Interactions) -> Ranking | None:
     `interactions` is the engine's log with any new events. The network has not seen those, so
     they can be replayed without training a second one.
     """
-    ranking = engine.ranking
-    if ranking is None:
-        return None
     is_learned = interactions.histories.marked(LEARNED)
     if not is_learned.any():
-        return ranking
+        return engine.ranking
     kinds = interactions.kind_codes(engine.trained.target_events)
     seed = engine.trained.schedule.seed
-    if _needs_new_weights(ranking, interactions):
+    ranking = engine.ranking
+    if ranking is not None and _needs_new_weights(ranking, interactions):
         split = RankingSplit.of(interactions, kinds)
         if split is not None:
-            return _refitted(engine, split, seed)
+            return _refitted(engine, split, list(WHENS), split.log.span or 1.0)
         # Until then, a question that lacks weights borrows those for the coming days.
         borrowed = dict.fromkeys(fallback_weights(), ranking.weights[LATER.name])
         ranking = replace(ranking, weights=borrowed | ranking.weights)
-    if is_learned.all() or len(ranking.half_lives) != len(HALF_LIVES):
+        if len(ranking.half_lives) != len(HALF_LIVES):
+            return ranking
+    elif not engine.is_ranked(NOW.name):
+        ranking = _with_first_weights(engine, interactions, kinds)
+    if ranking is None or is_learned.all():
         return ranking
-    split = RankingSplit.after(interactions, is_learned, kinds)
-    if not len(split.returning):
+
+    days = 0.0
+    if ranking.has_times:
+        split = RankingSplit.after(interactions, is_learned, kinds)
+        days = (float(interactions.newest) - float(split.start)) / ranking.day
+    else:
+        split = RankingSplit.without(interactions, ~is_learned, kinds)
+    if not split.is_target.any():
         return ranking
-    past = engine.with_interactions(split.past)
-    days = (float(interactions.newest) - float(split.start)) / ranking.day
+    past = replace(engine, ranking=ranking).with_interactions(split.past)
     weights = {}
     for when, newer in split.fitted_ranking(past, seed, days=days).weights.items():
         older = ranking.weights.get(when, newer)
@@ -207,27 +212,52 @@ def reweighted(engine: Engine, interactions: Interactions) -> Ranking | None:
 def _needs_new_weights(ranking: Ranking, interactions: Interactions) -> bool:
     """Tell whether the half-lives are not today's, or were guessed from a much shorter log."""
     is_outdated = len(ranking.half_lives) != len(HALF_LIVES)
-    return is_outdated or interactions.day > 3 * ranking.day
+    return ranking.has_times and (is_outdated or interactions.day > 3 * ranking.day)
 
 
-def _refitted(engine: Engine, split: RankingSplit, seed: int) -> Ranking:
-    """Fit all weights anew on the newest tenth of the log, with today's half-lives.
+def _with_first_weights(
+    engine: Engine, interactions: Interactions, kinds: np.ndarray
+) -> Ranking | None:
+    """Return the ranking with weights for the questions that follow the visit, if they can be had.
 
-    The network has learned most of that period, so its scores would look better than they are.
-    Their weights are therefore kept as they were.
+    They count as few examples, so those from events that the network has not seen soon take over.
     """
     old = engine.ranking
-    assert old is not None
+    if old is not None and old.has_times:
+        split = RankingSplit.of(interactions, kinds)
+    else:
+        split = RankingSplit.of_last_clicks(interactions, kinds, engine.trained.schedule.seed)
+    if split is None:
+        return old
+    fitted = _refitted(engine, split, [NOW.name, LIVE.name], old.span if old else 0.0)
+    if NOW.name not in fitted.weights:
+        return old
+    first = fitted.weights[NOW.name]
+    weights = fitted.weights | {NOW.name: first._replace(examples=min(first.examples, MIN_MEMORY))}
+    if old is not None:
+        fitted = replace(old, changed_events=fitted.changed_events)
+        weights = old.weights | {name: each for name, each in weights.items() if each.examples}
+    return replace(fitted, weights=weights, links=LinkTable.of_learned(interactions))
+
+
+def _refitted(engine: Engine, split: RankingSplit, questions: list[str], span: float) -> Ranking:
+    """Fit some questions' weights anew on a split, with the half-lives for this span.
+
+    The network has learned most of the split's targets, so its scores would look better than they
+    are. Their weights are therefore kept as they were, or taken from the nearest question.
+    """
+    old = engine.ranking.weights if engine.ranking else {}
     fixed = {}
-    for when in fallback_weights():
-        weights = old.weights.get(when, old.weights[LATER.name]).personal
+    for when in (NOW, LIVE, LATER):
+        nearest = old.get(when.name) or old.get(LIVE.name) or old.get(LATER.name)
+        weights = nearest.personal if nearest else fallback_weights()[LIVE.name].personal
         names = [
             f"{term}{part}"
             for term in ("interest.", "repeat.interest_")
-            for part in ("best", "taste")
+            for part in ("best", "taste", *(f"visit_{fade}" for fade in FADES))
         ]
-        fixed[when] = {name: weights.get(name, 0.0) for name in names}
-    ranking = Ranking.of(split.past, split.log.span or 1.0)
-    past = replace(engine, ranking=ranking).with_interactions(split.past)
-    fitted = split.fitted_ranking(past, seed, fixed=fixed)
+        fixed[when.name] = {name: weights.get(name, 0.0) for name in names}
+    past = replace(engine, ranking=Ranking.of(split.past, span)).with_interactions(split.past)
+    seed = engine.trained.schedule.seed
+    fitted = split.fitted_ranking(past, seed, fixed=fixed, questions=questions)
     return replace(fitted, changed_events=len(split.is_target))

@@ -1,6 +1,7 @@
 """The held-out clicks on which early stopping scores each epoch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +25,14 @@ MAX_SHARE_OF_CLICKS = 0.02  # the most of the log that is withheld from training
 MIN_DISCOVERY_SHARE = 0.2
 
 
+class NextClicks(NamedTuple):
+    """Some users' histories, and the held-out click that follows each."""
+
+    users: np.ndarray
+    histories: Sequences
+    items: np.ndarray
+
+
 @dataclass(frozen=True)
 class Validation:
     """The users to validate on, with a row for each.
@@ -31,6 +40,7 @@ class Validation:
     Attributes:
         users: Their codes, with -1 for users who are not in the training events.
         excluded: The items to leave out of each user's list.
+        next_clicks: Every user's first target, repeats included.
         clicked: The items with training clicks, or None if all have some. The others get their
             vectors only when training has ended, so they are not listed.
     """
@@ -39,6 +49,7 @@ class Validation:
     histories: Sequences
     targets: Sequences
     excluded: Sequences
+    next_clicks: NextClicks
     clicked: Eligible | None = None
 
     @classmethod
@@ -46,6 +57,7 @@ class Validation:
         cls, users: np.ndarray, histories: Sequences, targets: Sequences, clicked: Eligible | None
     ) -> "Validation":
         """Keep the targets that are new to their user, as `evaluate` does, if there are enough."""
+        next_clicks = NextClicks(users, histories, targets.items[targets.offsets[:-1]])
         new = targets.keep(~np.isin(targets.keys(), histories.keys()))
         rows = np.flatnonzero(new.lengths)
         if len(rows) < MIN_DISCOVERY_SHARE * len(users):
@@ -53,9 +65,9 @@ class Validation:
                 f"only {len(rows):,} of {len(users):,} validation users have a target that is new "
                 "to them, so validation scores repeats too, as evaluate(exclude_seen=False) does"
             )
-            return cls(users, histories, targets, Sequences.empty(len(users)), clicked)
+            return cls(users, histories, targets, Sequences.empty(len(users)), next_clicks, clicked)
         histories = histories.take(rows)
-        return cls(users[rows], histories, new.take(rows), histories, clicked)
+        return cls(users[rows], histories, new.take(rows), histories, next_clicks, clicked)
 
     @torch.no_grad()
     def score(self, network: Network) -> float:

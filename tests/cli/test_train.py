@@ -10,8 +10,9 @@ import pytest
 from scipy import stats
 
 from mindrec import Config, Recommender, evaluate, run_experiment, split
-from mindrec.evaluation import report
+from mindrec.evaluation import report, scoring
 from mindrec.models.baselines import live, tuning
+from mindrec.training import ranking_weights
 
 QUICK = ("--epochs", 2, "--dim", 16)
 SCORE = ("evaluate", "--model", "runs/clicks", "--data", "clicks.csv")
@@ -54,6 +55,8 @@ def test_train_and_evaluate_agree_and_the_model_knows_whole_histories(cli, train
 @pytest.mark.parametrize(("by", "when"), [("last", "now"), ("time", "later")])
 def test_the_printed_call_returns_the_lists_that_were_scored(small, by, when, monkeypatch):
     monkeypatch.setattr(tuning, "MIN_USERS", 10**6)
+    # A call made today has today's trend, where a score has that of each user's last click.
+    monkeypatch.setattr(scoring, "_follows_trend", lambda *_: False)
     result = run_experiment(small, Config(epochs=1, dim=8), by=by, exclude_seen=False)
     assert f'for when="{when}"' in result.verdict
     assert any("not scored here" in note for note in result.summary["notes"]) == (when == "now")
@@ -99,7 +102,9 @@ def test_a_model_trained_on_everything_says_so_when_scored(cli, train, options):
     assert "120 targets were trained on" in out
 
 
-def test_a_baseline_that_wins_is_named_as_the_winner(cli, train):
+def test_a_baseline_that_wins_is_named_as_the_winner(cli, train, monkeypatch):
+    # The links would make up for the untrained network.
+    monkeypatch.setattr(ranking_weights, "_beats_vectors", lambda *_: False)
     assert "\nmindrec loses: it is" in train("--learning-rate", 1e-9)
     assert cli(*SCORE)[1].startswith("mindrec loses: it is")
 

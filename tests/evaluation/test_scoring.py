@@ -118,6 +118,8 @@ def test_diagnostics_match_the_lists(model, small):
 )
 def test_the_lists_answer_the_question_of_the_split(model, small, by, given, when):
     test = mindrec.split(small.events, by)[1]
+    if by != "time":  # with times, each user would get the trend of their own last click
+        test = mindrec.split(small.events.drop(columns="timestamp"), by)[1]
     lists = model.recommend(history=test.history, k=20, when=when)
     assert evaluate(model, test, k=20, when=given)["ndcg@20"].equals(
         evaluate(lists, test, k=20)["ndcg@20"]

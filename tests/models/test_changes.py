@@ -75,7 +75,7 @@ def test_forgotten_users_leave_the_folder(fit_small, small, tmp_path):
         small.events.assign(**named), options={"user_features": small.users.assign(**named)}
     )
     model.save(tmp_path)
-    others = model.recommend(["customer-1", "customer-8"], when="now")
+    others = model.recommend(["customer-1", "customer-8"], when="vectors")
     model.forget(["customer-7"]).save(tmp_path)
     (users,), (histories,) = (list(tmp_path.glob(f"{name}-*")) for name in ("users", "histories"))
     assert "customer-7" not in set(pd.read_parquet(users)["user_id"])
@@ -83,7 +83,7 @@ def test_forgotten_users_leave_the_folder(fit_small, small, tmp_path):
         pd.read_parquet(histories)["items"].map(len).sum() == (small.events["user_id"] != 7).sum()
     )
     for each in (model, Recommender.load(tmp_path, device="cpu")):
-        assert each.recommend(["customer-1", "customer-8"], when="now").equals(others)
+        assert each.recommend(["customer-1", "customer-8"], when="vectors").equals(others)
         with pytest.raises(DataError, match="customer-7"):
             each.recommend(["customer-7"], on_unknown="raise")
     model.forget(small.users.assign(**named)["user_id"], on_unknown="ignore").save(tmp_path)

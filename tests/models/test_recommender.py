@@ -29,7 +29,7 @@ def test_ages_count_back_from_the_newest_click(model):
 def test_the_newest_clicks_are_the_ones_kept(model):
     history = list(range(1, 61))
     long, newest, oldest = (
-        model.recommend(history=part, exclude_seen=False)
+        model.recommend(history=part, exclude_seen=False, when="vectors")
         for part in (history, history[-12:], history[:12])
     )
     assert long.equals(newest)
@@ -49,10 +49,12 @@ def test_only_active_interests_are_searched(fit_small):
 def test_a_profile_given_with_a_history_equals_a_stored_one(model, small):
     history = small.events["item_id"][small.events["user_id"] == 2]
     paid, free = (
-        model.recommend(history=history, user_features=pd.DataFrame({"plan": [plan]}))["score"]
+        model.recommend(
+            history=history, user_features=pd.DataFrame({"plan": [plan]}), when="vectors"
+        )["score"]
         for plan in ("paid", "free")
     )
-    assert np.allclose(paid, model.recommend([2], when="now")["score"], atol=1e-4)
+    assert np.allclose(paid, model.recommend([2], when="vectors")["score"], atol=1e-4)
     assert not np.allclose(paid, free, atol=1e-4)
     with pytest.raises(DataError, match="without the features 'age'"):
         model.recommend([2], user_features=pd.DataFrame({"user_id": [2], "age": [3]}))
@@ -107,10 +109,11 @@ def test_later_needs_a_model_with_times(fit_small, small):
 @pytest.mark.parametrize("question", ["recommend", "explain", "shelves", "interests"])
 def test_a_context_counts_as_the_newest_clicks_and_is_not_kept(model, small, question):
     ask = getattr(model, question)
-    history = small.events["item_id"][small.events["user_id"] == 2].tolist()
     before = ask([2])
-    expected = ask(history=[*history, 200, 201], user_features=small.users[1:2])
     cart = pd.DataFrame({"user_id": [2, 2, 3], "item_id": [200, 201, 5]})
+    newest = small.events["timestamp"].max()
+    just_made = cart[:2].assign(timestamp=[newest + 1, newest + 2])
+    expected = ask(history=pd.concat([small.events.query("user_id == 2"), just_made]))
     for context in ([200, 201], cart):
         pd.testing.assert_frame_equal(
             ask([2], context=context).iloc[:, 1:], expected.iloc[:, 1:], atol=1e-4
@@ -139,9 +142,9 @@ def test_the_order_of_a_basket_changes_no_answer_even_at_the_windows_edge(
         pd.testing.assert_frame_equal(other, first, atol=1e-5)
 
 
-def test_vectors_reproduce_the_scores_for_now(model):
+def test_vectors_reproduce_the_scores_for_vectors(model):
     items = model.item_vectors().set_index("item_id")["vector"]
-    listed = model.recommend([5], when="now")
+    listed = model.recommend([5], when="vectors")
     products = np.stack(model.user_vectors([5])["vector"]) @ np.stack(items[listed["item_id"]]).T
     np.testing.assert_allclose(products.max(axis=0), listed["score"], atol=1e-4)
     assert products.argmax(axis=0).tolist() == listed["interest"].tolist()

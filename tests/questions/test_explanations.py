@@ -34,9 +34,11 @@ def test_removing_the_named_clicks_costs_more_than_removing_the_newest_or_any(pl
 
 def test_the_first_named_click_is_the_one_that_an_item_would_miss_most(model):
     history = [3, 50, 51, 120, 4, 200]
-    for row in model.explain(history=history, k=4, clicks=1).itertuples():
+    for row in model.explain(history=history, k=4, clicks=1, when="vectors").itertuples():
         without = [
-            score_of(model, [click for click in history if click != gone], row.item_id)
+            score_of(
+                model, [click for click in history if click != gone], row.item_id, when="vectors"
+            )
             for gone in history
         ]
         assert row.clicked_item_id == history[np.argmin(without)]

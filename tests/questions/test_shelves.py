@@ -56,7 +56,8 @@ def test_an_unknown_user_gets_one_shelf_of_popular_items(grocer_model):
     unknown = shelves[shelves["user_id"] == "nobody"]
     assert shelves["user_id"].unique().tolist() == [1, "nobody", 2]
     assert (
-        unknown["item_id"].tolist() == grocer_model.recommend(history=[], k=6)["item_id"].tolist()
+        unknown["item_id"].tolist()
+        == grocer_model.recommend(history=[], k=6, when="later")["item_id"].tolist()
     )
     assert set(unknown["label"]) == {"Popular"}
 

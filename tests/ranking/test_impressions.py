@@ -123,6 +123,14 @@ def test_fit_learns_that_clicks_count_against_how_often_an_item_was_shown(has_cl
     with pytest.raises(mindrec.ConfigError, match="candidates"):
         model.recommend([1], when="shown")
 
+    def ask(k, candidates, **options):
+        return model.recommend([1], k=k, candidates=candidates, exclude_seen=False, **options)
+
+    for eight in (range(8), pd.DataFrame({"user_id": 1, "item_id": range(8)})):
+        assert ask(8, eight).equals(ask(8, eight, when="shown"))
+        assert ask(7, eight).equals(ask(7, eight, when="later"))
+    assert ask(8, iter(range(8))).equals(ask(8, range(8), when="shown"))
+
     # A live click comes after its impression, and the running counts must follow both.
     more = rows[-8:].assign(user_id=5001).drop(columns="click", errors="ignore")
     running = model.remember(impressions=more).remember(more[-2:]).score(asked, when="shown")

@@ -64,8 +64,8 @@ def test_score_keeps_the_rows_and_leaves_an_unknown_item_empty(grocer_model):
     assert grocer_model.score(asked[:0]).empty
 
 
-def test_now_is_the_interest_alone(grocer_model):
-    scored = grocer_model.score(all_pairs([1, 2], range(1, 141)), when="now")
+def test_vectors_are_the_interest_alone(grocer_model):
+    scored = grocer_model.score(all_pairs([1, 2], range(1, 141)), when="vectors")
     assert scored["score"].equals(scored["interest"])
 
 
@@ -88,18 +88,18 @@ def test_a_planted_fashion_is_learned(grocer_model):
     assert trend[IN_FASHION].min() > trend[OUT_OF_FASHION].max()
 
 
-def test_later_beats_now_on_the_coming_days(grocer, grocer_model):
+def test_later_beats_the_vectors_on_the_coming_days(grocer, grocer_model):
     train, test = mindrec.split(grocer.events, "time")
     model = Recommender(grocer_model.config).fit(train)
-    now, later = (
+    vectors, later = (
         len(
             model.recommend(test.targets["user_id"], k=5, when=when, exclude_seen=False).merge(
                 test.targets
             )
         )
-        for when in ("now", "later")
+        for when in ("vectors", "later")
     )
-    assert later > 1.2 * now
+    assert later > 1.2 * vectors
 
 
 def test_a_stranger_gets_what_is_in_fashion_and_follows_what_is_remembered(own_grocer):
@@ -133,11 +133,11 @@ def test_the_ranking_survives_a_save(own_grocer, tmp_path):
 @pytest.mark.parametrize(
     "thin", [lambda events: events.query("user_id < 9"), lambda events: events.assign(timestamp=1)]
 )
-def test_a_thin_newest_period_falls_back_to_now_and_says_so(fit_small, small, thin):
-    with pytest.warns(mindrec.MindrecWarning, match='"later" ranks as "now"'):
+def test_a_thin_newest_period_falls_back_to_the_vectors_and_says_so(fit_small, small, thin):
+    with pytest.warns(mindrec.MindrecWarning, match='"later" ranks by the vectors'):
         model = fit_small(thin(small.events))
     pd.testing.assert_frame_equal(
-        model.recommend([1, 2]), model.recommend([1, 2], when="now"), atol=1e-4
+        model.recommend([1, 2]), model.recommend([1, 2], when="vectors"), atol=1e-4
     )
 
 

@@ -43,7 +43,8 @@ def stocked(request, grocer_model, tmp_path_factory):
 
 
 def passing(model, where=None):
-    return sorted(model.recommend(history=[], k=999, where=where)["item_id"])
+    """The items that the network knows, and that meet the conditions."""
+    return sorted(model.recommend(history=[], k=999, where=where, when="vectors")["item_id"])
 
 
 @every_question

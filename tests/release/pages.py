@@ -21,6 +21,18 @@ SECTIONS = {
     "running-a-shop": ("examples", "A shop"),
     "running-a-feed": ("examples", "A feed"),
 }
+# The changelog's upgrade steps, as they apply to the recorded pages.
+UPGRADES = {
+    '(history=history)["item_id"]': '(history=history, when="vectors")["item_id"]',
+    "(history=history, exclude=[51])": '(history=history, exclude=[51], when="vectors")',
+}
+
+
+def upgraded(text):
+    """Return a page as its reader would have changed it, after the changelog."""
+    for old, new in UPGRADES.items():
+        text = text.replace(old, new)
+    return text
 
 
 def blocks_of(text):
@@ -35,7 +47,7 @@ def examples_of(folder, name):
     parts = []
     for section in re.split(r"^(?=## )", (folder / f"{page}.md").read_text(), flags=re.M):
         title = section.partition("\n")[0].removeprefix("## ")
-        if owners.get((page, title), page) == name and (blocks := blocks_of(section)):
+        if owners.get((page, title), page) == name and (blocks := blocks_of(upgraded(section))):
             parts += re.findall(r"\A## .*\n", section) + blocks
     return "\n".join(parts)
 

@@ -10,7 +10,7 @@ import pytest
 
 import mindrec
 from tests.nn.test_own_extractor import unregister_all
-from tests.release.pages import shorten_training, write_shop_files
+from tests.release.pages import shorten_training, upgraded, write_shop_files
 
 HERE = Path(__file__).parent
 
@@ -36,16 +36,23 @@ def click_files(tmp_path):
         orders.to_csv(tmp_path / folder / "day.csv")
 
 
-def test_the_examples_of_the_first_release(run_page, click_files):
-    assert run_page(HERE / "first/examples.md") == 12
+def upgraded_copy(page, folder):
+    """Return the path of a recorded page with the changelog's upgrade steps applied."""
+    path = folder / Path(page).name
+    path.write_text(upgraded((HERE / page).read_text()))
+    return path
+
+
+def test_the_examples_of_the_first_release(run_page, click_files, tmp_path):
+    assert run_page(upgraded_copy("first/examples.md", tmp_path)) == 12
 
 
 def test_the_second_releases_first_steps(run_page, click_files):
     assert run_page(HERE / "second/getting-started.md") == 7
 
 
-def test_the_second_releases_deploying_page(run_page):
-    assert run_page(HERE / "second/deploying.md") == 8
+def test_the_second_releases_deploying_page(run_page, tmp_path):
+    assert run_page(upgraded_copy("second/deploying.md", tmp_path)) == 8
 
 
 def test_the_second_releases_evaluating_page(run_page):

@@ -92,3 +92,15 @@ def test_a_releases_calls_get_the_recorded_answers(release, shop, tmp_path):
 def test_health_tells_the_librarys_version_from_the_models(client):
     health = client.get("/health").json()
     assert (health["library_version"], health["version"]) == (mindrec.__version__, 1)
+
+
+@pytest.mark.parametrize(("k", "when"), [(3, "shown"), (2, "live")])
+def test_candidates_that_are_all_listed_are_ordered_as_shown(tmp_path, k, when):
+    folder = shutil.copytree(FIXTURES / "format-3-shop/model", tmp_path / "model")
+    body = {"user": 1, "candidates": [15, 17, 18], "k": k, "exclude_seen": False}
+    with serving(folder) as client:
+        by_default, named, now = (
+            client.post("/recommend", json=body | more).json()["items"]
+            for more in ({}, {"when": when}, {"when": "now"})
+        )
+    assert by_default == named != now

@@ -46,7 +46,7 @@ def test_onnxruntime_and_faiss_alone_give_the_librarys_lists(
     assert cli("export", "--model", tmp_path / "model", "--out", tmp_path / "out")[0] == 0
     profile = None if "options" in settings else small.users[1:2]
     expected = [
-        model.recommend(history=history, user_features=profile)["item_id"].tolist()
+        model.recommend(history=history, user_features=profile, when="vectors")["item_id"].tolist()
         for history in histories
     ]
     assert json.loads(python(WITHOUT_TORCH, tmp_path / "out", json.dumps(histories))) == expected

@@ -46,7 +46,7 @@ def history(model, user):
 
 
 def scores(client, **body):
-    items = client.ask("/recommend", **body, when="now", on_unknown="raise")["items"]
+    items = client.ask("/recommend", **body, when="vectors", on_unknown="raise")["items"]
     return pytest.approx({item["item_id"]: item["score"] for item in items}, abs=1e-4)
 
 
@@ -79,7 +79,7 @@ def test_a_late_event_takes_its_place_and_kind_at_once(served, shop):
             "event": "purchase",
         }
     )
-    expected = Recommender.load(folder).remember(late).recommend([1], when="now")
+    expected = Recommender.load(folder).remember(late).recommend([1], when="vectors")
     send(
         client,
         [{"user": "1", "item": 200, "timestamp": "2024-02-01T01:00:00+01:00", "event": "Purchase"}],

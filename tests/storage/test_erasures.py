@@ -72,7 +72,7 @@ def test_no_file_and_no_row_holds_the_id(named, tmp_path, store_url, how):
     named.save(folder, store=store_url)
     load(folder, store_url).update(click(named, 60), epochs=1).save(folder)
     mindrec.rollback(folder)  # so that a kept version is ahead of the serving one's clock
-    others = load(folder, store_url).recommend(["1", "8"], when="now")
+    others = load(folder, store_url).recommend(["1", "8"], when="vectors")
     for name in (REPORT, *CHECKPOINTS):
         (folder / name).write_text("pictures")
     with facts.open_store(folder, store_url, write=True) as server:
@@ -93,7 +93,7 @@ def test_no_file_and_no_row_holds_the_id(named, tmp_path, store_url, how):
         assert places_that_hold("brien", folder, store_url) == []
     assert not any((folder / name).exists() for name in (REPORT, *CHECKPOINTS))
     assert mindrec.versions(folder)["serving"].tolist() == [True, False]
-    assert load(folder, store_url).recommend(["1", "8"], when="now").equals(others)
+    assert load(folder, store_url).recommend(["1", "8"], when="vectors").equals(others)
     assert history(load(folder, store_url, version=2), "other 0") == [7]
 
 

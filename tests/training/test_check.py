@@ -123,7 +123,7 @@ def test_a_network_that_has_collapsed_is_caught(grocer_model):
     new = Engine.of(
         old.trained._replace(network=network), old.interactions, Attributes(), old.ranking
     )
-    with pytest.raises(UpdateRefusedError, match=r'refused: [^;]* for "now"'):
+    with pytest.raises(UpdateRefusedError, match=r'refused: [^;]* for "vectors"'):
         checked_update(old, new, old.interactions, "raise")
 
 

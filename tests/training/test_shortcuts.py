@@ -97,9 +97,9 @@ def test_one_network_fits_the_ranking_before_it_learns_the_newest_events(
     fitted_with = []
     fitted_ranking = ranking_fit.RankingSplit.fitted_ranking
 
-    def watched(split, engine, *arguments):
+    def watched(split, engine, *arguments, **options):
         fitted_with.append(engine)
-        return fitted_ranking(split, engine, *arguments)
+        return fitted_ranking(split, engine, *arguments, **options)
 
     monkeypatch.setattr(ranking_fit.RankingSplit, "fitted_ranking", watched)
     with caplog.at_level(logging.INFO, "mindrec"):

@@ -78,7 +78,9 @@ def test_fitting_tuning_and_replay_cut_the_same_visits(time_unit, monkeypatch):
 
     log = copy.copy(model).remember(events).engine.interactions
     split = RankingSplit.after(log, log.histories.times <= 143_000, ALL_KINDS)
-    assert targets.visits(split.period(model.engine, seed=0)).times.tolist() == expected
+    cuts = [143_920] * 40  # in the middle of each first visit
+    examples = targets.visits(split.period(model.engine, seed=0))
+    assert sorted(examples.times.tolist()) == sorted(expected + cuts)
 
     moments = []
     monkeypatch.setattr(live, "walk", lambda *given: moments.extend(given[1]) or walk(*given))

@@ -4,6 +4,8 @@ from mindrec.ranking.features.age import Age
 from mindrec.ranking.features.base import Basis, Feature
 from mindrec.ranking.features.impressions import ClickRate, Passes
 from mindrec.ranking.features.interest import Interest
+from mindrec.ranking.features.likeness import Likeness
+from mindrec.ranking.features.links import Links
 from mindrec.ranking.features.repeat import Repeat
 from mindrec.ranking.features.similar_users import SimilarUsers
 from mindrec.ranking.features.together import Together
@@ -18,7 +20,9 @@ FEATURES: list[type[Feature]] = [
     Age,
     Trend,
     Interest,
+    Likeness,
     UserTastes,
+    Links,
     Together,
     SimilarUsers,
     ClickRate,

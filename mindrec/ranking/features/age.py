@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mindrec.data.visits import visit_pause
-from mindrec.ranking.changes import HistoryChange
+from mindrec.ranking.changes import HistoryChange, times_of
 from mindrec.ranking.columns import Columns
 from mindrec.ranking.features.base import Basis, Feature
 from mindrec.ranking.signals import Items, Listed, Pairs, Users, cached_on_argument
@@ -29,6 +29,7 @@ class Age(Feature):
     """
 
     term = "trend"
+    needs_times = True
     search_weights: ClassVar = {"trend.new": 0.2}
 
     first: RowTable
@@ -40,7 +41,7 @@ class Age(Feature):
 
     def after(self, change: HistoryChange) -> Self:
         events = change.after
-        times = np.asarray(events.times).astype(np.float64)
+        times = times_of(events)
         is_earlier = times < self.first[events.items]
         if not is_earlier.any():
             return self

@@ -11,6 +11,7 @@ from mindrec.data.sequences import Sequences
 from mindrec.ranking.changes import HistoryChange
 from mindrec.ranking.columns import Columns
 from mindrec.ranking.departed import Departed
+from mindrec.ranking.link_table import LinkTable
 from mindrec.ranking.signals import Items, Listed, Pairs, Users
 from mindrec.ranking.tables import RowTable
 from mindrec.ranking.whens import When
@@ -30,6 +31,7 @@ class Basis(NamedTuple):
         is_learned: For each item, whether the network was trained on any event of it.
         half_lives: Those to count at, in the unit of the log's times. The last is infinite.
         now: The clock's time.
+        links: The links between the learned events.
         departed: The counts of visitors who have expired, whose events the log lacks.
     """
 
@@ -38,6 +40,7 @@ class Basis(NamedTuple):
     is_learned: RowTable
     half_lives: np.ndarray
     now: float
+    links: LinkTable
     departed: Departed = Departed()
 
 
@@ -54,6 +57,7 @@ class Feature:
 
     Attributes:
         term: The term of the score that its columns add to.
+        needs_times: Whether a model that was fitted without times goes without its columns.
         prior: Where the fit starts its weights, and what it pulls them towards. 0 by default.
         bounds: The lowest and highest value of some weights.
         search_weights: Weights under which retrieval finds what it favours, before any is fitted.
@@ -62,6 +66,7 @@ class Feature:
     """
 
     term: ClassVar[str]
+    needs_times: ClassVar[bool] = False
     prior: ClassVar[dict[str, float]] = {}
     bounds: ClassVar[dict[str, tuple[float, float]]] = {}
     search_weights: ClassVar[dict[str, float]] = {}

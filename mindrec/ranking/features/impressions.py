@@ -61,6 +61,7 @@ class Passes(Feature):
     """
 
     term = "repeat"
+    needs_times = True
     prior: ClassVar = {"shown.passes": -1.0}
     bounds: ClassVar = {"shown.passes": (-np.inf, 0.0)}
 

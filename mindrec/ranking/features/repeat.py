@@ -8,6 +8,7 @@ from mindrec.data.sequences import Sequences
 from mindrec.ranking.columns import Columns
 from mindrec.ranking.counts import decayed
 from mindrec.ranking.features.base import Feature
+from mindrec.ranking.recent import FADES
 from mindrec.ranking.signals import Listed, Pairs, Users, cached_on_argument
 
 _VERBS = {
@@ -30,6 +31,7 @@ class Repeat(Feature):
     repeat.hour      the same for events at about this time of day
     repeat.since     log(1 + the half hours since the newest of them)
     repeat.others    log(1 + the user's events since then)
+    repeat.visit_*   for a question that follows the visit; see `_in_visit`
     repeat.TERM_PART each other feature's columns again, to count differently for own items
     """
 
@@ -65,23 +67,17 @@ class Repeat(Feature):
     @cached_on_argument
     def _counts(self, users: Users) -> Columns:
         """Return the columns that are not copies, for all own items."""
-        ranking = users.signals.ranking
         histories = users.histories
         own = users.own
-        now = users.signals.now
-        times = np.asarray(histories.times)
-        days = np.maximum(now - times.astype(np.float64), 0) / ranking.day
         later_events = histories.ages()
-        decays = decayed(times, now, ranking.repeat_half_lives).T
-        counts = {f"events_{number}": own.sums(decay) for number, decay in enumerate(decays)}
+        if users.signals.ranking.has_times:
+            counts = _by_time(users)
+        else:
+            counts = {"events": own.sums(np.ones(len(later_events)))}
         if histories.kinds is not None:
             for kind in np.unique(histories.kinds[histories.kinds > 0]):
                 counts[f"kind_{kind}"] = own.sums(histories.kinds == kind)
         counts["lately"] = own.sums(np.exp2(-np.minimum(later_events / 20, 60)))
-        # A bell curve around the time of day, about two hours wide, that halves every eight weeks.
-        closeness = 4 * (np.cos(2 * np.pi * (days % 1)) - 1) - np.minimum(days / 80, 40)
-        counts["hour"] = own.sums(np.exp(closeness))
-        counts["since"] = np.minimum(days[own.newest], ranking.span / ranking.day) * 48
         counts["others"] = later_events[own.newest]
         events = np.maximum(histories.lengths, 1)
         named = {
@@ -90,7 +86,50 @@ class Repeat(Feature):
             "history": np.log(events)[users.own_rows],
         }
         named |= {name: np.log1p(values) for name, values in counts.items()}
+        if users.signals.when.follows_visit:
+            named |= _in_visit(users)
         return Columns.of({f"repeat.{name}": values for name, values in named.items()})
+
+
+def _by_time(users: Users) -> dict[str, np.ndarray]:
+    """Return the counts for all own items that depend on their events' times."""
+    ranking = users.signals.ranking
+    own = users.own
+    now = users.signals.now
+    times = np.asarray(users.histories.times)
+    days = np.maximum(now - times.astype(np.float64), 0) / ranking.day
+    decays = decayed(times, now, ranking.repeat_half_lives).T
+    counts = {f"events_{number}": own.sums(decay) for number, decay in enumerate(decays)}
+    # A bell curve around the time of day, about two hours wide, that halves every eight weeks.
+    closeness = 4 * (np.cos(2 * np.pi * (days % 1)) - 1) - np.minimum(days / 80, 40)
+    counts["hour"] = own.sums(np.exp(closeness))
+    counts["since"] = np.minimum(days[own.newest], ranking.span / ranking.day) * 48
+    return counts
+
+
+def _in_visit(users: Users) -> dict[str, np.ndarray]:
+    """Return the columns for all own items that depend on the clicks just made.
+
+    visit_own     1 for an item of this visit
+    visit_FADE    log(1 + its recent clicks), with each of the `FADES`
+    visit_before  1 for the item of the click before the last
+    visit_again   1 for that of the last click, if the click before was on it too
+    visit_length  log(1 + the visit's clicks)
+    """
+    recent = users.recent
+    own = users.own
+    places = own.of_event[recent.places]
+
+    def sums(values: np.ndarray) -> np.ndarray:
+        return np.bincount(places, values, len(own.keys))
+
+    lengths = users.visit_lengths[users.own_rows]
+    named = {fade: np.log1p(sums(each)) for fade, each in zip(FADES, recent.weights, strict=True)}
+    named["own"] = users.last_events - own.newest < lengths
+    named["before"] = sums(recent.ages == 1)
+    named["again"] = sums(recent.ages <= 1) == 2
+    named["length"] = np.log1p(lengths)
+    return {f"visit_{name}": values for name, values in named.items()}
 
 
 def _how_often(history: Sequences, is_item: np.ndarray, kind_names: tuple[str, ...]) -> str:

@@ -15,6 +15,7 @@ from mindrec.ranking.pairs import top_places
 from mindrec.ranking.signals import Pairs, Users, cached_on_argument
 from mindrec.ranking.sparse_rows import SparseRows
 from mindrec.ranking.tables import RowTable
+from mindrec.ranking.whens import When
 
 SAMPLED_USERS = 32
 SIMILARITY_ITEMS = 128  # a user's newest items, by which similar users are found
@@ -39,6 +40,10 @@ class SimilarUsers(Feature):
     samples: RowTable
     sizes: RowTable
     pairs: int = 0
+
+    def serves(self, when: When) -> bool:
+        # Beside the links, it adds nothing to the next click.
+        return not when.has_just_clicked
 
     @classmethod
     def empty(cls, basis: Basis) -> Self:

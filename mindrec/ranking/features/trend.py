@@ -34,13 +34,15 @@ class Trend(Feature):
     trend.faint_N    log(1 + 10 times that), which tells one old event from none
     trend.unclicked  1 for an item without any event
     trend.unlearned  1 for an item with events, none of which the network has learned
+
+    Without times, the first two give way to `trend.all`, which is log(1 + all the item's users).
     """
 
     term = "trend"
     prior: ClassVar = {"trend.unclicked": -2.0}
     # A rush of users must never lower an item.
     bounds: ClassVar = {f"trend.{kind}{n}": POSITIVE for kind in ("", "faint_") for n in range(3)}
-    search_weights: ClassVar = {"trend.2": 0.4, "trend.3": 0.4, "trend.4": 0.4}
+    search_weights: ClassVar = {"trend.2": 0.4, "trend.3": 0.4, "trend.4": 0.4, "trend.all": 0.2}
     short_term = r"trend[._]([01]$|faint)"
     # The sum says how an item's odds grow when all its counts grow alike. It is near 1 on most
     # logs, and a small log says little about it.
@@ -83,14 +85,23 @@ class Trend(Feature):
     def item_columns(self, items: Items) -> Columns:
         counts = self.counts(items)
         is_clicked = counts[-1] >= 0.5
-        names = [f"trend.{kind}{n}" for kind in ("", "faint_") for n in range(len(counts))]
+        if items.signals.when.improves_vectors:
+            # The fit never meets an item without users. Its weights may well favour rare items,
+            # and would then put all those without any first.
+            counts = np.concatenate([counts[:-1], np.maximum(counts[-1:], 1)])
+        if items.signals.ranking.has_times:
+            names = [f"trend.{kind}{n}" for kind in ("", "faint_") for n in range(len(counts))]
+            parts = [np.log1p(counts), np.log1p(10 * counts)]
+        else:
+            names = ["trend.all"]
+            parts = [np.log1p(counts)]
         flags = np.array([~is_clicked, is_clicked & ~self.is_learned[items.codes]])
-        values = np.concatenate([np.log1p(counts), np.log1p(10 * counts), flags], dtype=np.float32)
+        values = np.concatenate([*parts, flags], dtype=np.float32)
         return Columns([*names, "trend.unclicked", "trend.unlearned"], values)
 
     def reasons(self, listed: Listed) -> Iterator[tuple[int, str]]:
         items = listed.pairs.items
-        if not listed.signals.when.has_new_items:
+        if not (listed.signals.when.has_new_items and listed.signals.ranking.has_times):
             has_helped = (listed.terms[self.term] > 0) | listed.is_guest
             yield from popular_lately(listed.interactions, items, has_helped)
             return
