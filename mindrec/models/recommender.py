@@ -210,7 +210,7 @@ class Recommender(Model[Engine]):
         impressions: pd.DataFrame | None = None,
         titles: pd.DataFrame | None = None,
         epochs: int | None = None,
-        on_worse: str = "warn",
+        on_worse: str = "raise",
     ) -> Self:
         """Learn from new events, users and items, and from what `remember` was given, in place.
 
@@ -226,7 +226,7 @@ class Recommender(Model[Engine]):
             epochs: Passes over the new events. The default depends on how many there are.
             on_worse: What to do if the update makes returning users' lists much worse, or if the
                 new events have swapped id columns, a flood from one user or a burst of fake users.
-                "warn" applies the update, "raise" leaves the model as it was, and "ignore" skips
+                "raise" leaves the model as it was, "warn" applies the update, and "ignore" skips
                 the check. The message names the users and items with the most new events.
 
         Returns:

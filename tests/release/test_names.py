@@ -17,6 +17,8 @@ RELEASES = {
     path.parent.name: json.loads(path.read_text())
     for path in sorted(Path(__file__).parent.glob("*/names.json"))
 }
+# The defaults that an upgrade step in the changelog has changed.
+UPGRADED = {"on_worse='warn'": "on_worse='raise'"}
 
 
 def arguments_of(function):
@@ -34,6 +36,7 @@ def test_documented_names_take_their_documented_arguments(release):
     gone = []
     for name, arguments in RELEASES[release]["python"].items():
         value = resolve_name(name.replace(".", ":", 1))
+        arguments = [UPGRADED.get(each, each) for each in arguments]
         gone += [f"{name}({each})" for each in arguments if each not in arguments_of(value)]
     assert gone == []
 

@@ -64,7 +64,7 @@ def news():
 
 @pytest.mark.filterwarnings("error")
 def test_an_ordinary_night_passes_although_yesterdays_articles_have_left_the_lists(news):
-    check = copy.copy(news).update(TODAY, on_worse="raise").engine.notes.check
+    check = copy.copy(news).update(TODAY).engine.notes.check
     assert json.loads(json.dumps(check)) == check
     assert (check["verdict"], check["users"], check["new_events"]) == ("passed", 80, len(TODAY))
     assert check["period"] == [TODAY["timestamp"].min(), TODAY["timestamp"].max()]
@@ -73,7 +73,7 @@ def test_an_ordinary_night_passes_although_yesterdays_articles_have_left_the_lis
 def test_a_refusal_names_the_cause_and_leaves_the_model(news):
     model = copy.copy(news)
     with pytest.raises(UpdateRefusedError, match=r"200 new users.*1000 \(200\)") as refusal:
-        model.update(FAKE_USERS, on_worse="raise")
+        model.update(FAKE_USERS)
     assert model.engine is news.engine
     assert {"item_id": 1000, "events": 200} in refusal.value.check["top_items"]
     assert refusal.value.check["top_users"][0] == {"user_id": 9000, "events": 8}
@@ -82,15 +82,15 @@ def test_a_refusal_names_the_cause_and_leaves_the_model(news):
 def test_events_that_arrived_live_are_checked_like_those_of_a_file(news):
     events = pd.concat([TODAY, FAKE_USERS])
     with pytest.raises(UpdateRefusedError) as from_file:
-        copy.copy(news).update(events, on_worse="raise")
+        copy.copy(news).update(events)
     with pytest.raises(UpdateRefusedError) as live:
-        copy.copy(news).remember(events).update(on_worse="raise")
+        copy.copy(news).remember(events).update()
     assert live.value.check == from_file.value.check
 
 
 def test_a_warning_applies_the_update_and_the_saved_result_holds_no_id(news):
     with pytest.warns(MindrecWarning, match="9000"):
-        model = copy.copy(news).update(pd.concat([TODAY, FAKE_USERS]))
+        model = copy.copy(news).update(pd.concat([TODAY, FAKE_USERS]), on_worse="warn")
     assert model.engine.notes.check["verdict"] == "worse"
     assert "9000" not in model.engine.notes.check["summary"]
     assert "top_users" not in model.engine.notes.check
@@ -103,7 +103,7 @@ def test_damage_of_no_known_kind_is_caught_by_the_lists(news):
     broken = TODAY.assign(item_id=random_items)
     assert faults(PAST, broken) == []
     with pytest.raises(UpdateRefusedError, match="refused: returning users' NDCG"):
-        copy.copy(news).update(broken, on_worse="raise")
+        copy.copy(news).update(broken)
 
 
 def test_a_ranking_that_has_collapsed_is_caught_although_the_network_is_sound(news):
@@ -138,14 +138,14 @@ def test_ignore_skips_the_check_and_another_word_is_refused(news):
 @pytest.mark.filterwarnings("ignore:the ranking could not be fitted")
 def test_too_few_users_pass_and_the_result_says_so():
     past, today = last_day(feed(days=4, readers=lambda day: range(10)))
-    model = Recommender(Config(dim=8, epochs=1)).fit(past).update(today, on_worse="raise")
+    model = Recommender(Config(dim=8, epochs=1)).fit(past).update(today)
     assert "fewer than 30 returning users" in model.engine.notes.check["summary"]
 
 
 def test_a_log_without_times_is_checked_too(fit_small, small):
     events = small.events.drop(columns="timestamp")
     newest = events.groupby("user_id").tail(1)
-    model = fit_small(events.drop(newest.index), epochs=1).update(newest, on_worse="raise")
+    model = fit_small(events.drop(newest.index), epochs=1).update(newest)
     assert model.engine.notes.check["verdict"] == "passed"
 
 
