@@ -38,7 +38,8 @@ class UpdateRefusedError(TrainingError):
     Args:
         message: What got worse, and what was unusual about the new events.
         check: What the check measured, with `top_users` and `top_items`: those with the most new
-            events. It is kept as the attribute `check`.
+            events. Its `suspects` are the ids of the users, and the tokens of the visitors, without
+            whose new events the update may pass. It is kept as the attribute `check`.
     """
 
     def __init__(self, message: str, check: dict[str, Any] | None = None) -> None:

@@ -1,31 +1,37 @@
-"""Measures the check of an update: its alarms on ordinary and on spoiled nights, and its cost."""
+"""Measures the guards against bad events: the check of an update, and the bounds on live lists."""
 
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import pandas as pd
-from common import fitted, load, run_parts
+from common import TIME_UNITS, fitted, load, run_parts
 from freshness import before_last_hours, hours_of
+from live import cut
 
 import mindrec
+from mindrec.data.batch import Events
+from mindrec.data.interactions import Interactions
 from mindrec.models import recommender
 from mindrec.training.check import checked_update
+from mindrec.training.faults import NewEvents
 
 NIGHTS = 30
 SPOILED_EVERY = 15  # nights
 FAKE_USERS = 400
 RARE_ITEMS = 20
 FLOOD_EVENTS = 5000
+GUESTS = 2000
+UNUSED_ID = 10**9
 
 
 def spoiled(past: pd.DataFrame, today: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     """Yield each fault's name, and today's events with that fault."""
     rare = past["item_id"].value_counts().index[-RARE_ITEMS:]
-    fake_users = pd.Series(10**9 + np.arange(FAKE_USERS)).astype(today["user_id"].dtype)
+    fake_users = pd.Series(UNUSED_ID + np.arange(FAKE_USERS)).astype(today["user_id"].dtype)
 
     def with_events(users: Any, count: int) -> pd.DataFrame:
         added = today.sample(count, replace=True, random_state=0)
@@ -51,9 +57,7 @@ def night(model: mindrec.Recommender, events: pd.DataFrame) -> dict[str, Any]:
     started = time.process_time()
     with mock.patch.object(recommender, "checked_update", timed_check):
         try:
-            check: dict[str, Any] = {
-                **(model.update(events, on_worse="raise").engine.notes.check or {})
-            }
+            check: dict[str, Any] = {**(model.update(events).engine.notes.check or {})}
         except mindrec.UpdateRefusedError as error:
             check = error.check
     seconds["rest"] = time.process_time() - started - seconds["check"]
@@ -95,5 +99,96 @@ def nights(name: str) -> list[dict[str, Any]]:
     return nights_after(fitted(mindrec.Config(), older), older, events.drop(older.index))
 
 
+def crowd(depths: Sequence[int], items: Sequence[Any], period: pd.DataFrame) -> pd.DataFrame:
+    """New users, who each take so many random `items` at the time of some event of `period`."""
+    rng = np.random.default_rng(0)
+    users = np.repeat(np.arange(len(depths)), depths)
+    taken = np.concatenate([rng.permutation(items)[:depth] for depth in depths])
+    moments = period["timestamp"].sample(len(depths), replace=True, random_state=0)
+    return pd.DataFrame(
+        {"user_id": UNUSED_ID + users, "item_id": taken, "timestamp": moments.array[users]}
+    )
+
+
+def as_visitors(events: pd.DataFrame) -> pd.DataFrame:
+    return events.rename(columns={"user_id": "visitor_id"})
+
+
+def rarest(past: pd.DataFrame, count: int) -> list[Any]:
+    return past["item_id"].value_counts().index[-count:].tolist()
+
+
+def unused_items(count: int) -> list[int]:
+    return [*range(UNUSED_ID, UNUSED_ID + count)]
+
+
+def attacks(past: pd.DataFrame, period: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Yield each attack's name and its events, which are spread over a period."""
+    rare = rarest(past, RARE_ITEMS)
+    yield "400 users on 20 rare items", crowd([RARE_ITEMS] * FAKE_USERS, rare, period)
+    yield "60 users on 8 rare items", crowd([8] * 60, rare[:8], period)
+    yield "400 users on 10 of 50 made-up items", crowd([10] * FAKE_USERS, unused_items(50), period)
+    popular = past["item_id"][-2000:].value_counts().index[:5].tolist()
+    cookies = crowd([15] * FAKE_USERS, rare[:10] + popular, period)
+    cookies["timestamp"] = (
+        period["timestamp"].sample(len(cookies), replace=True, random_state=0).array
+    )
+    yield "400 cookies that come back, on 10 rare and 5 popular items", as_visitors(cookies)
+
+
+def campaigns(past: pd.DataFrame, period: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Yield each campaign's name and its events. Its people leave at a steady rate."""
+
+    def guests(items: list[Any], mean_depth: float) -> pd.DataFrame:
+        depths = np.random.default_rng(0).geometric(1 / mean_depth, GUESTS)
+        return crowd(np.minimum(depths, len(items)).tolist(), items, period)
+
+    yield "a launch of 6 items, as users", guests(unused_items(6), 1.7)
+    yield "a launch of 6 items, as visitors", as_visitors(guests(unused_items(6), 1.7))
+    yield "a collection of 40 items", guests(unused_items(40), 4)
+    yield "a clearance of 12 rare items", guests(rarest(past, 12), 3)
+
+
+def crowds(name: str) -> list[dict[str, Any]]:
+    """The check's verdict on the first day after the cut, with an attack or a campaign."""
+    model, past, later = cut(name)
+    today = later[hours_of(later["timestamp"]) < hours_of(later["timestamp"]).min() + 24]
+    rows = []
+    for label, added in [*attacks(past, today), *campaigns(past, today)]:
+        check = night(copy.copy(model).remember(added), today)
+        suspects = check.get("suspects", [])
+        rows.append(
+            {
+                "crowd": label,
+                "verdict": check["verdict"],
+                "suspects": len(suspects),
+                "real users among them": today["user_id"].drop_duplicates().isin(suspects).sum(),
+            }
+        )
+    return rows
+
+
+def false_alarms(name: str) -> list[dict[str, Any]]:
+    """On how many of a log's last days a known fault is found. Nothing is trained."""
+    events = load(name).events
+    days = hours_of(events["timestamp"]) // 24
+    nights = np.unique(days)[1:][-NIGHTS:]
+    log = Interactions.of(events[days < nights[0]], TIME_UNITS.get(name))
+    alarms = 0
+    for day in nights:
+        log = log.merge(Events.of_frame(events[days == day])).interactions
+        alarms += bool(NewEvents(log).faults())
+        log = log.all_learned()
+    return [{"nights": len(nights), "with a fault": alarms}]
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, {"nights": nights}, {"nights": ["deskdrop", "shop"]})
+    run_parts(
+        __doc__,
+        {"nights": nights, "crowds": crowds, "false-alarms": false_alarms},
+        {
+            "nights": ["deskdrop", "shop"],
+            "crowds": ["deskdrop", "ebnerd"],
+            "false-alarms": ["deskdrop", "ebnerd", "shop", "foursquare"],
+        },
+    )

@@ -2,7 +2,17 @@
 
 from collections.abc import Sequence
 
-from mindrec.cli import changes, deploy, evaluate, operations, outcomes, questions, recommend, train
+from mindrec.cli import (
+    changes,
+    deploy,
+    evaluate,
+    operations,
+    outcomes,
+    questions,
+    recommend,
+    train,
+    update,
+)
 from mindrec.cli.help import ESSENTIALS, add_help_flags
 from mindrec.errors import MindrecError, UpdateRefusedError
 from mindrec.system import Parser, run_command
@@ -24,7 +34,7 @@ COMMANDS = {
     "score": (questions.add_score_arguments, questions.run_score),
     "audience": (questions.add_audience_arguments, questions.run_audience),
     "vectors": (questions.add_vectors_arguments, questions.run_vectors),
-    "update": (changes.add_update_arguments, changes.run_update),
+    "update": (update.add_arguments, update.run),
     "set-items": (changes.add_set_items_arguments, changes.run_set_items),
     "forget": (changes.add_forget_arguments, changes.run_forget),
     "versions": (operations.add_versions_arguments, operations.run_versions),

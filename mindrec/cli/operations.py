@@ -17,7 +17,7 @@ from mindrec.storage.versions import rollback, versions
 _COUNTS = {
     "events": "live events",
     "waiting": "of those, waiting for an update",
-    "set_aside": "live events set aside by a refused update",
+    "set_aside": "events set aside by an update's check",
     "impressions": "rows of impressions",
     "lists": "recorded lists",
     "erasures": "forgotten users",

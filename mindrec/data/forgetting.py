@@ -7,8 +7,9 @@ import numpy as np
 from mindrec.data.batch import Events
 from mindrec.data.erasures import Erasures
 from mindrec.data.interactions import TABLES, Interactions
-from mindrec.data.sequences import STAMPED, UNTIMED, Sequences
-from mindrec.data.times import Time, latest
+from mindrec.data.read_back import kind_names, written_times
+from mindrec.data.sequences import STAMPED, Sequences
+from mindrec.data.times import latest
 
 
 def covering(erasures: Erasures, log: Interactions) -> Erasures:
@@ -16,7 +17,7 @@ def covering(erasures: Erasures, log: Interactions) -> Erasures:
     ends = {}
     for user, erasure in erasures.find(log.users.ids).items():
         tables = (getattr(log, name) for name in TABLES)
-        times = (time for table in tables for time in _times_of(log, _row(table, user)))
+        times = (time for table in tables for time in written_times(log, _row(table, user)))
         possible = (time for time in times if log.clock.is_possible(time, log.newest))
         ends[log.users.ids[user]] = latest(time for time in possible if not erasure.precedes(time))
     return erasures.reaching_each(ends)
@@ -34,10 +35,12 @@ def later_events(log: Interactions, erasures: Erasures) -> tuple[list[int], Even
             items = map(str, log.items.ids_of(own.items))
             hashes = [0] * own.event_count if own.id_hashes is None else own.id_hashes.tolist()
             origins = (~own.marked(STAMPED), hashes)
-            columns = zip(items, _times_of(log, own), _kinds(log, own), *origins, strict=True)
+            columns = zip(
+                items, written_times(log, own), kind_names(log, own), *origins, strict=True
+            )
             rows += [(user_id, *event) for event in columns]
         kept = [row for row in rows if erasure.admits(row[2])]
-        shown = _times_of(log, _row(log.impressions, user))
+        shown = written_times(log, _row(log.impressions, user))
         has_only_later = kept and len(kept) == len(rows) and all(map(erasure.admits, shown))
         if not has_only_later:
             removed.append(user)
@@ -50,17 +53,3 @@ def later_events(log: Interactions, erasures: Erasures) -> tuple[list[int], Even
 
 def _row(table: Sequences | None, user: int) -> Sequences:
     return Sequences.empty(1) if table is None else table.take(np.array([user]))
-
-
-def _times_of(log: Interactions, events: Sequences) -> list[Time]:
-    if events.times is None:
-        return [None] * events.event_count
-    pairs = zip(events.times.tolist(), events.marked(UNTIMED), strict=True)
-    return [None if is_untimed else log.clock.written(ticks) for ticks, is_untimed in pairs]
-
-
-def _kinds(log: Interactions, events: Sequences) -> list[str]:
-    if events.kinds is None:
-        return [""] * events.event_count
-    names = ("", *log.kinds)
-    return [names[code] for code in events.kinds]

@@ -51,6 +51,7 @@ class LiveModel:
         self.engine: Engine
         self.reload_error: str | None = None
         self.store_error: Exception | None = None
+        self.set_aside = 0  # events, as of the last look at the store
         self._load = load
         self._attributes_from = attributes_from
         self._changing_engine = Lock()
@@ -140,6 +141,7 @@ class LiveModel:
         if current is not engine:
             self._warm_up(current)
         self.engine = current
+        self.set_aside = changes.set_aside
         # Events can't be taken out of an engine again, so those of a refused night need a reload.
         if is_new or changes.needs_reload:
             self._holds_refused_events = changes.needs_reload

@@ -430,7 +430,8 @@ class ItemsSet(BaseModel):
 
 class Health(BaseModel):
     status: Literal["ok", "degraded"] = Field(
-        description="Degraded if the store failed or the model is behind. Lists are still served"
+        description="Degraded if the store failed, the model is behind, or events are set aside. "
+        "Lists are still served"
     )
     model: str = Field(description="Changes with every save, rollback and erasure")
     version: int = Field(description="The model's version, as `mindrec versions` lists it")
@@ -441,4 +442,8 @@ class Health(BaseModel):
     behind: bool = Field(
         description="The store has not been read for ten seconds, or has pruned events that this "
         "copy of the model lacks"
+    )
+    set_aside: int = Field(
+        description="Events that an update's check has set aside, until `mindrec store` releases "
+        "or drops them"
     )

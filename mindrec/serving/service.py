@@ -261,8 +261,10 @@ class Service:
         store_failed = any(live.store_error is not None for live in models)
         is_behind = any(live.is_behind for live in models)
         write_failed = self.live.store.write_failed
+        set_aside = self.live.set_aside
+        is_degraded = store_failed or write_failed or is_behind or set_aside > 0
         return {
-            "status": "degraded" if store_failed or write_failed or is_behind else "ok",
+            "status": "degraded" if is_degraded else "ok",
             "model": self.live.manifest_hash,
             "library_version": __version__,
             "version": self.live.engine.notes.version,
@@ -270,6 +272,7 @@ class Service:
             "store_failed": store_failed,
             "write_failed": write_failed,
             "behind": is_behind,
+            "set_aside": set_aside,
         }
 
     def _gauges(self) -> list[GaugeMetricFamily]:
@@ -286,6 +289,9 @@ class Service:
         return [
             GaugeMetricFamily("mindrec_model_age_seconds", "Time since the model was saved", age),
             GaugeMetricFamily("mindrec_unlearned_events", "Events not trained on yet", unlearned),
+            GaugeMetricFamily(
+                "mindrec_set_aside_events", "Events that wait for a decision", self.live.set_aside
+            ),
             GaugeMetricFamily("mindrec_degraded", "1 while /health says so", is_degraded),
             coverage,
         ]

@@ -17,6 +17,7 @@ from mindrec.data.events import Dataset, as_timed_pairs
 from mindrec.data.features import check_features
 from mindrec.data.ids import canonical_text
 from mindrec.data.linking import without_erased
+from mindrec.data.read_back import unstored_events
 from mindrec.engine import Engine
 from mindrec.errors import ModelError
 from mindrec.state import apply
@@ -255,6 +256,19 @@ def set_aside(path: ModelPath, engine: Engine | None = None, store: Url = None) 
         learned = events_cursor(contents_of(folder).version())
         tried = None if engine is None else engine.notes.position.events
         return opened.set_aside(learned, tried, migrations.IMPORTED)
+
+
+def set_users_aside(path: ModelPath, engine: Engine, users: list[Any], store: Url = None) -> int:
+    """Sets aside some users' waiting events, and counts them.
+
+    Those that the engine has from a file are stored too, so that they can be released alike.
+    """
+    folder = model_folder(path)
+    log = engine.interactions
+    unstored = unstored_events(log, log.users.codes(users))
+    with changing(folder), open_store(folder, store, write=True) as opened:
+        learned = events_cursor(contents_of(folder).version())
+        return opened.set_users_aside(learned, list(map(canonical_text, users)), unstored)
 
 
 def release_events(

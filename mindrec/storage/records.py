@@ -42,6 +42,7 @@ class Changes:
         keys: The repeat key of each of the batch's events, or None if it has none.
         needs_reload: The reader holds events that have since been set aside.
         missed: Events that the reader lacks have been pruned.
+        set_aside: How many events are set aside in all.
     """
 
     position: Position
@@ -50,6 +51,7 @@ class Changes:
     keys: Sequence[str | None] = ()
     needs_reload: bool = False
     missed: bool = False
+    set_aside: int = 0
 
 
 class HeldVersion(NamedTuple):

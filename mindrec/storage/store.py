@@ -152,6 +152,7 @@ class Store:
                     first <= known_events < refused for first, refused in reading.state["refusals"]
                 ),
                 missed=known_events < reading.state["pruned"],
+                set_aside=_count_set_aside(reading),
             )
 
     @rereading
@@ -312,14 +313,19 @@ class Store:
             was_tried = events.revision <= last
             if imported is not None:
                 was_tried |= events.repeat_key.startswith(imported)
-            update = tables.events.update().where(
-                events.revision >= first, was_tried, ~events.set_aside
-            )
-            count = writing.connection.execute(update.values(set_aside=True)).rowcount
-            if count:
-                refusals = [*writing.state["refusals"], [first, writing.take_revisions()]]
-                writing.state["refusals"] = refusals[-_MAX_REFUSALS:]
-        return count
+            return _hide(writing, first, [was_tried])
+
+    def set_users_aside(self, learned: Cursor, users: Sequence[str], unstored: Events) -> int:
+        """Hides some users' events after a cursor, and counts them.
+
+        Args:
+            unstored: Further events of theirs, which are stored and hidden at once.
+        """
+        with self._writing() as writing:
+            first = writing.known_revision(learned) + 1
+            append_events(writing, [unstored])
+            groups = parts(list(users), ROWS_PER_STATEMENT)
+            return _hide(writing, first, [tables.events.c.user_id.in_(each) for each in groups])
 
     def release(
         self, without_users: Iterable[str] = (), without_items: Iterable[str] = ()
@@ -622,6 +628,24 @@ class Store:
         if state["moved_to"]:
             raise StoreError(f"{self} has moved to {state['moved_to']}: restart with that store")
         return Transaction(connection, state)
+
+
+def _count_set_aside(reading: Transaction) -> int:
+    if not reading.state["refusals"]:
+        return 0
+    return reading.count(tables.events, tables.events.c.set_aside)
+
+
+def _hide(writing: Transaction, first: int, choices: list[Any]) -> int:
+    """Sets aside the events from a revision on that meet any of some conditions."""
+    events = tables.events.c
+    update = tables.events.update().where(events.revision >= first, ~events.set_aside)
+    update = update.values(set_aside=True)
+    count = sum(writing.connection.execute(update.where(each)).rowcount for each in choices)
+    if count:
+        refusals = [*writing.state["refusals"], [first, writing.take_revisions()]]
+        writing.state["refusals"] = refusals[-_MAX_REFUSALS:]
+    return count
 
 
 def _require_short_keys(changes: Sequence[Cells]) -> None:

@@ -142,6 +142,14 @@ events = _live_table(
     _visitor(),
 )
 
+# Servers count these events whenever they look at the store.
+sa.Index(
+    "mindrec_events_set_aside",
+    events.c.revision,
+    sqlite_where=events.c.set_aside == sa.true(),
+    postgresql_where=events.c.set_aside,
+)
+
 impressions = _live_table("mindrec_impressions", sa.Column("item_ids", _Json, nullable=False))
 
 lists = sa.Table(

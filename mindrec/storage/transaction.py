@@ -76,13 +76,15 @@ class Transaction:
         )
 
     def upgrade(self, format: int) -> None:
-        """Adds the columns that the store lacks, and notes its new format."""
+        """Adds the columns and indexes that the store lacks, and notes its new format."""
         for table in tables.metadata.sorted_tables:
             for column in filter(self.lacks, table.c):
                 definition = sa.schema.CreateColumn(column).compile(self.connection)
                 self.connection.execute(
                     sa.text(f"ALTER TABLE {table.name} ADD COLUMN {definition}")
                 )
+            for index in table.indexes:
+                index.create(self.connection, checkfirst=True)
         self.state["format"] = format
 
     def where_in(self, column: sa.Column, values: list[Any]) -> list[sa.Row]:

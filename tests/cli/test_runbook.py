@@ -12,6 +12,7 @@ import mindrec
 from mindrec import Recommender
 from mindrec.evaluation import report
 from mindrec.storage.facts import describe_store, open_store
+from mindrec.training.faults import Fault, NewEvents
 from tests.release.pages import folders_to_run
 from tests.storage.helpers import LiveEvent, append
 
@@ -85,8 +86,8 @@ def test_the_runbook(follow):
     send(CRAWLER, 777)
     printed = follow("A refused night")
     assert re.search(rf"the update was refused: .*{CRAWLER}", printed)
-    assert "2 live events are set aside" in printed
-    assert pd.read_csv("set-aside.csv")["user_id"].tolist() == [CRAWLER, 777]
+    assert "events of 1 suspects are set aside" in printed
+    assert set(pd.read_csv("set-aside.csv")["user_id"]) == {CRAWLER}
     assert (serving(), holds(CRAWLER), holds(777)) == (3, False, True)
 
     printed = follow("A rollback")
@@ -127,14 +128,51 @@ def test_a_refused_night_does_not_block_the_next_and_can_be_forced(cli):
     assert cli(*update, "monday.csv", "--out", "trial")[0] == 3
     assert describe_store(SHOP)["set_aside"] == 0
     assert cli(*update, "monday.csv")[0] == 3
+    assert serving() == 2
     status, _, err = cli(*update, "monday.csv")
     assert (status, holds(CRAWLER)) == (0, False)
-    assert "600 live events of a refused night are still set aside" in err
+    assert "600 events of a refused night are still set aside" in err
     assert cli("store", "--model", SHOP, "--drop")[1] == "600 live events were deleted\n"
 
     assert cli(*update, "tuesday.csv", "--force", "--keep-versions", 2)[0] == 0
     versions = json.loads(cli("versions", "--model", SHOP, "--json")[1])["versions"]
     assert [(row["version"], row["check"][:5]) for row in versions] == [(2, "passe"), (3, "worse")]
+
+
+def test_only_the_suspects_events_are_set_aside_and_none_is_lost(cli):
+    def learned():
+        return Recommender.load(SHOP).engine.interactions.counts.sum()
+
+    before = learned()
+    send(777)
+    update = ("update", "--model", SHOP, "--epochs", 1)
+    for _ in range(2):  # a job that is repeated stores nothing twice
+        assert cli(*update, "--data", "tuesday.csv")[0] == 3
+        assert (serving(), learned(), describe_store(SHOP)["set_aside"]) == (2, before + 41, 600)
+    cli("store", "--model", SHOP, "--release")
+    assert cli(*update, "--force", "--data", "monday.csv")[0] == 0
+    assert learned() == before + 41 + 600 + 40
+    assert "0 new events" in cli(*update, "--data", "tuesday.csv")[1]
+
+
+def test_a_broken_file_keeps_no_live_event_out(cli):
+    swapped = pd.read_csv("history.csv").query("item_id > 100")
+    swapped = swapped.assign(user_id=swapped["item_id"], item_id=swapped["user_id"] + 5000)
+    send(*range(5001, 5031))
+    cli("update", "--model", SHOP, "--epochs", 1)
+    swapped.to_csv("swapped.csv", index=False)
+    send(777)
+    status, _, err = cli("update", "--model", SHOP, "--epochs", 1, "--data", "swapped.csv")
+    assert (status, "look swapped" in err) == (3, True)
+    counts = describe_store(SHOP)
+    assert (serving(), holds(777), counts["waiting"], counts["set_aside"]) == (3, True, 0, 0)
+
+
+def test_live_events_that_fail_without_suspects_are_all_set_aside(cli, monkeypatch):
+    monkeypatch.setattr(NewEvents, "faults", lambda _: [Fault("broken")])
+    send(777, 778)
+    assert cli("update", "--model", SHOP, "--epochs", 1, "--data", "monday.csv")[0] == 3
+    assert (serving(), describe_store(SHOP)["set_aside"]) == (1, 2)
 
 
 def test_starting_afresh_drops_all_facts_but_erasures(cli):

@@ -39,8 +39,7 @@ def test_an_update_learns_new_things_and_keeps_the_old(planted, tmp_path):
         ],
         columns=["user_id", "item_id"],
     ).assign(timestamp=lambda events: LATER + events.index)
-    with pytest.warns(mindrec.MindrecWarning, match="new users crowd"):
-        assert model.update(new) is model
+    assert model.update(new) is model
     model.save(tmp_path)
     model = Recommender.load(tmp_path)
     assert model.recommend(["new 3"], k=5)["item_id"].str.startswith("kite").all()

@@ -76,8 +76,11 @@ def test_the_events_of_a_refused_night_stop_counting(open_server, saved):
     facts.set_aside(saved)
     client.catch_up()
     assert not is_known(client, 900)
+    assert health(client, "status", "set_aside") == ["degraded", 1]
+    assert "mindrec_set_aside_events 1.0" in client.get("/metrics").text
     facts.release_events(saved)
     client.catch_up()
+    assert health(client, "status", "set_aside") == ["ok", 0]
     assert is_known(client, 900)
 
 

@@ -15,7 +15,8 @@ from mindrec.data.batch import Events
 from mindrec.data.interactions import Interactions
 from mindrec.engine import Engine
 from mindrec.errors import UpdateRefusedError
-from mindrec.training.check import NewEvents, checked_update
+from mindrec.training.check import checked_update
+from mindrec.training.faults import NewEvents
 
 DAY = 86_400
 
@@ -49,6 +50,19 @@ def faults(past, *today):
     return [name for name in ("swapped_columns", "flood", "burst") if getattr(events, name)()]
 
 
+def suspects(*today):
+    log = Interactions.of(PAST).merge(Events.of_frame(pd.concat(today))).interactions
+    return {user for fault in NewEvents(log).faults() for user in log.users.ids_of(fault.suspects)}
+
+
+def browsing(users, items, depth):
+    """Each of `users` clicks a random few of `items`. `depth` draws how many."""
+    rng = np.random.default_rng(0)
+    rows = [(user, item) for user in users for item in rng.permutation(items)[: depth(rng)]]
+    frame = pd.DataFrame(rows, columns=["user_id", "item_id"])
+    return frame.assign(timestamp=np.resize(TODAY["timestamp"], len(frame)))
+
+
 def swapped(events):
     return events.rename(columns={"user_id": "item_id", "item_id": "user_id"})
 
@@ -77,6 +91,7 @@ def test_a_refusal_names_the_cause_and_leaves_the_model(news):
     assert model.engine is news.engine
     assert {"item_id": 1000, "events": 200} in refusal.value.check["top_items"]
     assert refusal.value.check["top_users"][0] == {"user_id": 9000, "events": 8}
+    assert refusal.value.check["suspects"] == [*range(9000, 9200)]
 
 
 def test_events_that_arrived_live_are_checked_like_those_of_a_file(news):
@@ -168,6 +183,48 @@ def test_a_campaign_is_no_burst():
     newcomers = range(9000, 9900)
     assert faults(PAST, TODAY, crowd(newcomers, [1000, 1001], TODAY)) == []
     assert faults(PAST, TODAY, crowd(newcomers, TODAY["item_id"].unique(), TODAY)) == []
+
+
+GUESTS = range(20_000, 22_000)
+LAUNCH = range(5000, 5006)
+CAMPAIGNS = {
+    "a launch": browsing(GUESTS, LAUNCH, lambda rng: rng.geometric(0.6)),
+    "a launch that all look through": crowd(GUESTS, LAUNCH, TODAY),
+    "a collection": browsing(GUESTS, range(5000, 5040), lambda rng: rng.geometric(0.2)),
+    "a clearance": browsing(GUESTS, range(1020, 1032), lambda rng: rng.geometric(0.3)),
+}
+FAKES = range(9000, 9060)
+ATTACKS = {
+    "a few": crowd(FAKES, range(1000, 1006), TODAY),
+    "random subsets": browsing(FAKES, range(1000, 1014), lambda rng: rng.integers(6, 12)),
+    "made-up items": crowd(FAKES, range(7000, 7012), TODAY),
+    "camouflage": pd.concat(
+        [crowd(FAKES, range(1000, 1006), TODAY), browsing(FAKES, range(1152, 1168), lambda _: 8)]
+    ),
+}
+
+
+@pytest.mark.parametrize("campaign", CAMPAIGNS)
+def test_a_campaign_has_no_suspects_and_hides_none(campaign):
+    assert suspects(TODAY, CAMPAIGNS[campaign]) == set()
+    crawlers = crowd([7, 8], np.arange(600) % 100 + 1000, TODAY)
+    assert suspects(TODAY, CAMPAIGNS[campaign], crawlers) == {7, 8}
+
+
+@pytest.mark.parametrize("attack", ATTACKS)
+def test_only_the_fake_users_are_suspects(attack):
+    readers = browsing(range(8000, 8100), range(1152, 1168), lambda _: 6)
+    assert suspects(TODAY, readers, ATTACKS[attack]) == {*FAKES}
+    assert suspects(TODAY, CAMPAIGNS["a launch"], ATTACKS[attack]) == {*FAKES}
+
+
+def test_a_campaign_of_new_users_and_visitors_is_learned(news):
+    campaign = CAMPAIGNS["a launch"]
+    cookies = campaign[1500:].rename(columns={"user_id": "visitor_id"})
+    model = copy.copy(news).remember(campaign[:1500]).remember(cookies).update(TODAY, epochs=1)
+    assert model.engine.notes.check["verdict"] == "passed"
+    log = model.engine.interactions
+    assert log.counts[log.item_codes(list(LAUNCH))].sum() == len(campaign)
 
 
 def test_a_site_whose_visitors_never_return_has_no_bursts():
