@@ -1,18 +1,19 @@
-"""Split, fit, compare, refit and save: what `mindrec train` does."""
+"""Split, fit, compare, learn the held-out events and save: what `mindrec train` does."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mindrec.config import Config
-from mindrec.data.clock import Clock
+from mindrec.data.clock import LONG_AGO, Clock
 from mindrec.data.events import (
     Dataset,
     as_events,
@@ -21,6 +22,7 @@ from mindrec.data.events import (
     kinds_of,
     with_linked_users,
 )
+from mindrec.data.holdouts import follows_history
 from mindrec.data.interactions import Interactions
 from mindrec.data.next_clicks import ReplayKind
 from mindrec.data.splits import MAX_FOLDS, Kinds, Moment, kind_of_split
@@ -41,6 +43,7 @@ from mindrec.evaluation.live_assessment import LiveAssessment, goes_stale_fast
 from mindrec.evaluation.scoring import checked_depths, encode_holdout
 from mindrec.limits import require_number
 from mindrec.models.recommender import Recommender
+from mindrec.notes import Trial
 from mindrec.storage.facts import drop_erased, require_storable
 from mindrec.storage.folder import (
     CHECKPOINTS,
@@ -57,13 +60,16 @@ from mindrec.training.job import assist, leading
 
 log = logging.getLogger(__name__)
 
+# An update is a short run at a low rate, so more of the log than this is learned by a refit.
+MAX_UPDATE_SHARE = 0.25
+
 
 @dataclass(frozen=True)
 class Experiment:
     """The result of `run_experiment`.
 
     Attributes:
-        model: The model that was saved. It knows all events.
+        model: The model that was saved. It has learned all events, the held-out ones too.
         comparison: `compare`'s frame for the newest cut, or None if nothing was held out.
         verdict: One sentence on the model and the best baseline, over all cuts.
         summary: The figures as JSON values, as `mindrec train --json` prints them. `when` is the
@@ -114,6 +120,9 @@ def run_experiment(
 ) -> Experiment:
     """Train a model, score it beside the tuned baselines, and save it with a report.
 
+    The saved model has then learned the held-out events too, as in an update. The folder also keeps
+    the model that was scored, for `mindrec evaluate`.
+
     A run that is interrupted or diverges leaves an earlier model in `out` as it is. Under torchrun
     every process calls this. Ranks other than 0 only help to train: they ignore `data`, and get an
     unfitted model.
@@ -143,7 +152,8 @@ def run_experiment(
             where a fifth of the newest targets or more are under a day old.
         replay_by: The `by` of `replay`. "click" implies `replay=True`.
         as_guest: As for `replay`.
-        refit: Keep a model that has the scored one's settings, trained again on all events.
+        refit: Learn the held-out events by training again on all events, with the scored model's
+            settings. That is done anyway if over a quarter of the log is held out.
         resume: Continue from the checkpoints in `out`.
         store: The URL of the store of `out`, as for `Recommender.save`.
         keep_facts: False drops the attributes and live events that `out` has from earlier models.
@@ -244,7 +254,7 @@ def run_experiment(
         index,
     )
     with run.keeping_work(model):
-        earlier_models, replayed, final = run.train(model, refit)
+        earlier_models, replayed, tested, final = run.train(model, refit)
         assessments = [
             Assessment.of(earlier, cut, protocol, {})
             for earlier, cut in zip(earlier_models, cuts[:-1], strict=True)
@@ -254,10 +264,26 @@ def run_experiment(
         live = None
         if replayed is not None:
             live = LiveAssessment.of(replayed, arrived, impressions, protocol, replay_kind)
-        if final is model:
-            run.remember_held_out(model)
         experiment = _summarized(final, model, data, assessments, live)
-    return run.saved(experiment, name)
+    if assessments:
+        final.note(trial=_trial(experiment))
+    return run.saved(experiment, tested, name)
+
+
+class _Models(NamedTuple):
+    """What an experiment trains, beside the model of the newest cut.
+
+    Attributes:
+        earlier: The models of the other cuts.
+        replayed: The one to replay.
+        tested: That of the newest cut, with the held-out events remembered but not learned.
+        final: The one that has learned all events.
+    """
+
+    earlier: list[Recommender]
+    replayed: Recommender | None
+    tested: Recommender | None
+    final: Recommender
 
 
 @dataclass
@@ -274,12 +300,9 @@ class _Run:
     resume: bool
     device: str
     index: str
-    _remembered: bool = False
 
-    def train(
-        self, model: Recommender, refit: bool
-    ) -> tuple[list[Recommender], Recommender | None, Recommender]:
-        """Fit `model`. Return the earlier cuts' models, the one to replay, and the one to keep."""
+    def train(self, model: Recommender, refit: bool) -> _Models:
+        """Fit `model` on the newest cut, and the other models."""
         # torchrun restarts a failed job with the same command line, which lacks --resume.
         self.resume = self.folder is not None and (self.resume or launched().size > 1)
         self._prepare_folder()
@@ -296,24 +319,40 @@ class _Run:
                 if self.replay_cut is not self.cuts[-1]:
                     log.info("training on a split by time, for the replay; --no-replay skips it")
                     replayed = self._fit(self._like(model), self.replay_cut.train, None)
-            if not refit or not self.cuts:
-                return earlier, replayed, model
-            log.info("training again, on all events")
-            final = self._fit(self._like(model), self.data.events, CHECKPOINTS[1])
-            return earlier, replayed, final
+            if not self.cuts:
+                return _Models(earlier, replayed, None, model)
+            tested = self._with_held_out(model)
+            if refit or not self._can_update(model):
+                log.info("training again, on all events")
+                final = self._fit(self._like(model), self.data.events, CHECKPOINTS[1])
+            else:
+                log.info("learning the held-out events")
+                final = copy(tested).learn_held_out()
+            return _Models(earlier, replayed, tested, final)
 
-    def remember_held_out(self, model: Recommender) -> None:
-        """Add the held-out events to the scored model's histories, once."""
-        if not self.cuts or self._remembered:
-            return
+    def _can_update(self, model: Recommender) -> bool:
+        """Tell whether an update of the scored model can make up for the held-out events."""
+        cut = self.cuts[-1]
+        # A model refuses the events of visitors that it has dropped, unless they are later.
+        has_dropped_visitors = max(model.engine.interactions.expired) > LONG_AGO
+        if has_dropped_visitors and not follows_history(cut.test):
+            return False
+        return len(cut.train) >= (1 - MAX_UPDATE_SHARE) * len(self.data.events)
+
+    def _with_held_out(self, model: Recommender) -> Recommender:
+        """Return a copy of the scored model that has the held-out events in its histories."""
+        if not self.cuts:
+            return model
         events = self.data.events
         # `remember` skips the events that the model holds, but only times let it recognise them.
         if "timestamp" not in events:
             events = events.drop(self.cuts[-1].train.index)
-        model.remember(events, impressions=self._impressions_around(self.cuts[-1].train)[1])
-        self._remembered = True
+        _, impressions = self._impressions_around(self.cuts[-1].train)
+        return copy(model).remember(events, impressions=impressions)
 
-    def saved(self, experiment: Experiment, name: str | None) -> Experiment:
+    def saved(
+        self, experiment: Experiment, tested: Recommender | None, name: str | None
+    ) -> Experiment:
         """Write the model and its report, and return the experiment with the model as it serves."""
         folder = self.folder
         if folder is None:
@@ -324,7 +363,7 @@ class _Run:
         # The lock keeps a `forget` from coming between the save and the report, whose example
         # users would then outlive their erasure.
         with changing(folder):
-            model.save(folder, **self.save_options)
+            model.save(folder, tested=tested, **self.save_options)
             for outdated in (REPORT, *CHECKPOINTS):
                 (folder / outdated).unlink(missing_ok=True)
             saved = model.last_save
@@ -359,8 +398,7 @@ class _Run:
             if (self.folder / MANIFEST).exists():
                 message = f"the model in {self.folder} is left as it is"
             elif _is_fitted(model):
-                self.remember_held_out(model)
-                model.save(self.folder, **self.save_options)
+                self._with_held_out(model).save(self.folder, **self.save_options)
                 message = f"the best model so far is saved in {self.folder}"
             else:
                 message = "no model is saved"
@@ -441,7 +479,7 @@ def _summarized(
     assessments: list[Assessment],
     live: LiveAssessment | None,
 ) -> Experiment:
-    """Gather the results. `final` is the model that is kept, which a refit makes a new one."""
+    """Gather the results. `final` is the model that is kept."""
     curve = scored.learning_curve
     summary: dict[str, Any] = {
         "data": summarize_events(data.events),
@@ -467,6 +505,17 @@ def _summarized(
         lines = headline(pooled, f"the events of the newest {len(assessments)} periods")
     frame = newest.comparison.frame()
     return Experiment(final, frame, summary["verdict"], summary, assessments, live, lines)
+
+
+def _trial(experiment: Experiment) -> Trial:
+    """Return what the model keeps of its test, so that `evaluate` needs no file."""
+    newest = experiment.assessments[-1]
+    figures = {"data": experiment.summary["data"], **newest.to_json()}
+    sheets = [newest.sheet()]
+    if experiment.live is not None:
+        figures["replay"] = experiment.live.to_json()
+        sheets.append(experiment.live.sheet())
+    return {"split": newest.protocol.split_json(), "figures": figures, "sheets": sheets}
 
 
 def _is_fitted(model: Recommender) -> bool:

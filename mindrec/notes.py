@@ -36,6 +36,28 @@ class Check(TypedDict):
     period: list[float] | None
 
 
+class Sheet(TypedDict):
+    """The results of a test as they are printed: a table's columns, and the lines around it."""
+
+    above: list[str]
+    table: dict[str, list[str]]
+    below: list[str]
+
+
+class Trial(TypedDict):
+    """The test that `train` ran. It holds no id that `forget` would have to erase.
+
+    Attributes:
+        split: The `by`, `fraction`, `at` and `test_clicks` with which the log was split.
+        figures: The results as JSON values.
+        sheets: The results as text: the split's, and then any replay's.
+    """
+
+    split: dict[str, Any]
+    figures: dict[str, Any]
+    sheets: list[Sheet]
+
+
 @dataclass(frozen=True)
 class Notes:
     """Facts about an engine that no list depends on.
@@ -43,6 +65,7 @@ class Notes:
     Attributes:
         reading: The reader's options for the training log, by name, for reading later files alike.
         check: The check of the update that made it.
+        trial: The test by the `train` that it stems from.
         seconds: The CPU time of its `fit`, if a benchmark measured that.
         imported: For each writer of events outside the store, the number of the last that it holds.
         position: How far it has followed a store.
@@ -53,6 +76,7 @@ class Notes:
 
     reading: dict[str, Any] | None = None
     check: Check | None = None
+    trial: Trial | None = None
     seconds: float = 0.0
     imported: dict[str, int] = field(default_factory=dict)
     position: Position = field(default_factory=lambda: Position({}, {}))
@@ -65,6 +89,7 @@ class Notes:
         values = {
             "reading": self.reading,
             "check": self.check,
+            "trial": self.trial,
             "seconds": self.seconds,
             "live_events": self.imported,
             "store": {"events": self.position.events},
@@ -77,6 +102,7 @@ class Notes:
         return cls(
             reading=values.get("reading"),
             check=values.get("check"),
+            trial=values.get("trial"),
             seconds=values.get("seconds", 0.0),
             imported=values.get("live_events", {}),
             position=Position(values.get("store", {}).get("events", {}), {}),

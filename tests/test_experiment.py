@@ -12,12 +12,14 @@ from mindrec import (
     Recommender,
     TrainingError,
     experiment,
+    expiry,
     run_experiment,
 )
 from mindrec.evaluation import report
 from mindrec.models import recommender
 from mindrec.models.baselines import tuning
 from mindrec.training.step import TrainingStep
+from tests.storage.helpers import places_that_hold
 
 QUICK = Config(dim=8, epochs=2, window=8, batch_size=512)
 
@@ -117,7 +119,34 @@ def test_the_model_knows_every_event_once(small, untimed, timed, by):
     interactions = run_experiment(
         doubled, replace(QUICK, epochs=1), by=by, exclude_seen=False
     ).model.engine.interactions
-    assert len(interactions.histories.items) == len(doubled)
+    assert len(interactions.histories.items) == interactions.learned.sum() == len(doubled)
+
+
+def test_a_large_holdout_is_learned_by_a_refit(untimed):
+    result = run_experiment(untimed, QUICK, by="user", fraction=0.5)
+    assert result.model.engine.table.equal(
+        Recommender(result.model.config).fit(untimed).engine.table
+    )
+
+
+@pytest.mark.parametrize("most_singles", [5, 50_000])
+def test_no_visitors_held_out_event_is_lost(small, monkeypatch, most_singles):
+    monkeypatch.setattr(expiry, "MAX_SINGLES", most_singles)
+    monkeypatch.setattr(expiry, "EXPIRY_DAYS", 0)
+    pairs = small.events.groupby("user_id").head(2)[:40]
+    guests = pairs.assign(visitor_id="c" + pairs["user_id"].astype(str), user_id=None)
+    events = pd.concat([small.events, guests])
+    model = run_experiment(events, replace(QUICK, epochs=1)).model
+    assert model.engine.interactions.learned.sum() == len(events)
+    model.recommend(visitors=guests["visitor_id"].unique(), on_unknown="raise")
+
+
+def test_forget_reaches_the_tested_model(untimed, tmp_path):
+    events = untimed.assign(user_id=untimed["user_id"].astype(str).replace("7", "o'brien"))
+    run_experiment(events, replace(QUICK, epochs=1), out=tmp_path)
+    Recommender.load(tmp_path).forget(["o'brien"]).save(tmp_path)
+    assert not places_that_hold("o'brien", tmp_path)
+    assert len(Recommender.load(tmp_path, version="tested").engine.interactions.users) == 119
 
 
 def test_a_refit_has_the_settings_that_were_scored(untimed, monkeypatch):

@@ -3,7 +3,9 @@
 import argparse
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -14,7 +16,7 @@ from mindrec.data.events import chosen_kinds, kinds_of
 from mindrec.data.next_clicks import REPLAYS, ReplayKind
 from mindrec.data.splits import SPLITS, kind_of_split, split
 from mindrec.errors import ConfigError, DataError, quote_values
-from mindrec.evaluation.assessment import MAX_TEST_CLICKS, Assessment, Protocol
+from mindrec.evaluation.assessment import MAX_TEST_CLICKS, Assessment, Cut, Protocol
 from mindrec.evaluation.live_assessment import LiveAssessment
 from mindrec.evaluation.past import newest_trained
 from mindrec.evaluation.replay import VISITS
@@ -25,10 +27,15 @@ from mindrec.io.columns import plain, usual_column
 from mindrec.io.tables import Table, read_tables
 from mindrec.limits import MAX_K
 from mindrec.models.recommender import Recommender
+from mindrec.notes import Sheet
+from mindrec.storage.versions import TESTED, contents_of
 from mindrec.system import between
 
 log = logging.getLogger(__name__)
 
+DEFAULT_SPLIT: dict[str, Any] = {"by": "last", "fraction": 0.1, "at": None, "test_clicks": 1}
+# The flags that do not describe a test, and so need no --data.
+_WITHOUT_DATA = {"store", "device", "index", "json"}
 SPLIT_HELP = (
     "what to hold out for the test: each user's last click (last, the default), the newest events "
     "(time), or the last fifth of some users' clicks (user)"
@@ -43,7 +50,7 @@ TEST_HELP = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags of `evaluate`."""
     add_model_arguments(parser)
-    add_data_arguments(parser, features=False, impressions=True)
+    add_data_arguments(parser, required=False, features=False, impressions=True)
     add = add_test_arguments(parser, SPLITS).add_argument
     add(
         "--replay",
@@ -65,15 +72,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="labels to measure separation by; best are ones that the model did not see",
     )
     add("--items-id-col", metavar="COLUMN", help="that file's id column")
+    # Without a flag, the split is the one that `train` made.
+    parser.set_defaults(test_fraction=None, test_clicks=None)
 
 
 def run(args: argparse.Namespace) -> None:
-    """Score a saved model beside the baselines, on a split of its log or on a later file."""
+    """Score a saved model beside the baselines, on events that it has not learned.
+
+    Without --data, it prints the figures of the test that `train` ran.
+    """
+    if args.data is None:
+        _print_trial(args)
+        return
     if args.items is None and args.items_id_col is not None:
         raise ConfigError("--items-id-col describes the file given as --items")
     replay_kind = ReplayKind(args.replay_by, args.as_guest)
     is_replay = args.replay or replay_kind.is_by_click
-    has_other_split = args.split not in (None, "time") or args.test_clicks > 1
+    has_other_split = args.split not in (None, "time") or args.test_clicks not in (None, 1)
     if is_replay and (args.lists or args.items or has_other_split):
         raise ConfigError(
             "--replay goes by time, and takes no --lists, --items, --test-clicks or other --split"
@@ -84,24 +99,22 @@ def run(args: argparse.Namespace) -> None:
     lists = load_lists(args.lists)
     data, impressions = load_log(args, model.engine.notes.reading)
     events = data.events
-    is_later = _follows_training(events, model) and args.split is None and args.at is None
     kinds = model.engine.trained.target_events if args.target_events is None else args.target_events
     kinds_in_file = kinds_of(events)[1]
     negative = model.engine.interactions.negative_kinds
     protocol = Protocol(
-        by="time" if is_later else kind_of_split(args.split or "last", args.at),
-        fraction=args.test_fraction,
-        at=args.at,
+        **_split_options(args, model),
         seed=model.config.seed if args.seed is None else args.seed,
         target_events=chosen_kinds(kinds, kinds_in_file),
         negative_events=tuple(kind for kind in negative if kind in kinds_in_file),
         depths=checked_depths(args.k),
         exclude_seen=not args.repeats,
         test_users=args.test_users,
-        test_clicks=args.test_clicks,
     )
+    models = _models(args, model, events)
     result: Assessment | LiveAssessment
     if is_replay:
+        model = next((each for each in models if _ends_before(each, events)), model)
         if args.at is not None:
             earlier, _ = split(events, at=args.at)
             model.remember(earlier)
@@ -111,20 +124,91 @@ def run(args: argparse.Namespace) -> None:
         labels = data.items
         if args.items is not None:
             labels = read_features(args.items, "item", id=args.items_id_col)
-        if is_later:
-            log.info("all of these events came after the model's training, so all are targets")
-        cut = protocol.cut_before(events, model) if is_later else protocol.cuts(events)[0]
+        model, cut, protocol = _unlearned_cut(args, models, events, protocol)
         result = Assessment.of(model, cut, protocol, lists, labels)
+    if model is not models[0]:
+        log.info("the model has learned these events, so it was scored as train tested it")
 
     summary = summarize_events(data.events)
     if args.json:
         print(json.dumps({"data": summary, **result.to_json()}))
         return
-    if isinstance(result, LiveAssessment):
-        _print_replay(result)
-    else:
-        _print_assessment(result)
+    _print_sheet(result.sheet())
     print_lines(["", *describe_data(summary)])
+
+
+def _print_trial(args: argparse.Namespace) -> None:
+    """Print the results of the test that `train` ran."""
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    defaults = vars(parser.parse_args([f"--model={args.model}"]))
+    if any(getattr(args, name) != defaults[name] for name in defaults.keys() - _WITHOUT_DATA):
+        raise ConfigError("a test other than train's needs --data: the log, or a later file")
+    trial = load_model(args).engine.notes.trial
+    if trial is None:
+        raise ConfigError(f"{args.model} keeps no test by train: pass later events as --data")
+    if args.json:
+        print(json.dumps(trial["figures"]))
+        return
+    for sheet in trial["sheets"]:
+        _print_sheet(sheet)
+        print_lines([""])
+    print_lines(describe_data(trial["figures"]["data"]))
+    print_lines(["This is train's test. To score today's model, pass later events as --data."])
+
+
+def _split_options(args: argparse.Namespace, model: Recommender) -> dict[str, Any]:
+    """Return the split that the flags name, or else the one that `train` made."""
+    flags = {
+        "by": args.split,
+        "fraction": args.test_fraction,
+        "at": args.at,
+        "test_clicks": args.test_clicks,
+    }
+    given = {name: value for name, value in flags.items() if value is not None}
+    trial = model.engine.notes.trial
+    options = trial["split"] if trial and not given else DEFAULT_SPLIT | given
+    if args.lists and args.test_clicks is None:
+        options = options | {"test_clicks": 1}  # finished lists can't follow a user's clicks
+    return options | {"by": kind_of_split(options["by"], options["at"])}
+
+
+def _models(
+    args: argparse.Namespace, serving: Recommender, events: pd.DataFrame
+) -> list[Recommender]:
+    """Return the model that serves and, if it may have learned the events, its tested model."""
+    if _follows_training(events, serving) or TESTED not in contents_of(args.model).version():
+        return [serving]
+    options = {"device": args.device, "index": args.index, "store": args.store}
+    return [serving, Recommender.load(args.model, version=TESTED, **options)]
+
+
+def _unlearned_cut(
+    args: argparse.Namespace, models: list[Recommender], events: pd.DataFrame, protocol: Protocol
+) -> tuple[Recommender, Cut, Protocol]:
+    """Return the first model that has not learned its cut's targets, that cut and its protocol."""
+    model = next((each for each in models if _follows_training(events, each)), None)
+    if model is not None and args.split is None and args.at is None:
+        log.info("all of these events came after the model's training, so all are targets")
+        protocol = replace(protocol, by="time", at=None, test_clicks=args.test_clicks or 1)
+        return model, protocol.cut_before(events, model), protocol
+    (cut,) = protocol.cuts(events)
+    if model is not None:
+        return model, cut, protocol
+    for model in models:
+        learned = cut.learned_by(model, protocol.exclude_seen)
+        if not learned:
+            return model, cut, protocol
+    raise DataError(
+        f"the model has learned {learned:,} of this split's targets, so its score would be too "
+        "high: pass later events as --data, or test its settings by train with this split"
+    )
+
+
+def _ends_before(model: Recommender, events: pd.DataFrame) -> bool:
+    """Tell whether any event is later than those that the model was trained on."""
+    times = model.engine.interactions.clock.read(events)
+    return times is not None and bool(times.max() > newest_trained(model))
 
 
 def _follows_training(events: pd.DataFrame, model: Recommender) -> bool:
@@ -208,24 +292,11 @@ def add_test_arguments(
     return group
 
 
-def _print_assessment(result: Assessment) -> None:
-    """Print a split's verdict and table."""
-    print_lines([result.verdict, *result.against_lists(), "", result.heading()])
-    print_table(result.table().reset_index(names=""))
-    diagnostics = [
-        f"{name} {value:.2f}" for name, value in result.diagnostics.items() if name != "separation"
-    ]
-    print_lines([", ".join(diagnostics)])
-    if result.separation:
-        print_lines([result.separation.describe()])
-    print_lines([*result.notes(), f"the lists that were scored: {result.call()}"])
-
-
-def _print_replay(result: LiveAssessment) -> None:
-    """Print a replay's verdict and table."""
-    print_lines([result.verdict, "", result.heading()])
-    print_table(result.table().reset_index(names=""))
-    print_lines([*result.notes(), f"the lists that were scored: {result.call()}"])
+def _print_sheet(sheet: Sheet) -> None:
+    """Print a verdict, its table and its notes."""
+    print_lines(sheet["above"])
+    print_table(pd.DataFrame(sheet["table"]))
+    print_lines(sheet["below"])
 
 
 def load_lists(paths: list[str]) -> dict[str, pd.DataFrame]:

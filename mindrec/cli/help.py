@@ -14,13 +14,13 @@ class Essentials(NamedTuple):
 _WHOSE = "--model --user --history"
 ESSENTIALS = {
     "train": Essentials(
-        "--data --user-col --item-col --time-col --where --items --out --split --repeats --refit "
+        "--data --user-col --item-col --time-col --where --items --out --split --repeats "
         "--time-budget --device",
         ("--data demo", "--data orders.csv --items catalogue.csv --split time --out runs/shop"),
     ),
     "evaluate": Essentials(
         "--model --data --split --at -k --repeats --lists --replay --replay-by --json",
-        ("--model runs/shop --data next-week.csv",),
+        ("--model runs/shop", "--model runs/shop --data next-week.csv"),
     ),
     "recommend": Essentials(
         f"{_WHOSE} --all -k --when --repeats --where --exclude --attributes --json --out",

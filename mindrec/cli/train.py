@@ -73,7 +73,11 @@ def _add_saving_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("saving")
     add = group.add_argument
     add("--out", type=Path, metavar="DIR", help="where to save the model (default: runs/NAME)")
-    add("--refit", action="store_true", help="after the test, train again on all events")
+    add(
+        "--refit",
+        action="store_true",
+        help="learn the held-out events by training again from scratch, and not by an update",
+    )
     add("--resume", action="store_true", help="continue from the checkpoint in --out")
     add(
         "--start-afresh",

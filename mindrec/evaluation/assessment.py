@@ -25,11 +25,12 @@ from mindrec.data.splits import (
 from mindrec.errors import ConfigError, DataError
 from mindrec.evaluation.comparison import METRICS, Comparison
 from mindrec.evaluation.past import events_until, just_before
-from mindrec.evaluation.scoring import encode_holdout
+from mindrec.evaluation.scoring import count_trained, encode_holdout
 from mindrec.evaluation.separation import Separation, separation
 from mindrec.limits import require_number
 from mindrec.models.baselines import tuned_baselines
 from mindrec.models.recommender import Recommender
+from mindrec.notes import Sheet
 from mindrec.ranking.whens import LATER
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,6 @@ _NOTES = {
     "users_without_history": "users have no clicks before the cut, and are not scored",
     "users_with_only_repeats": "users only repeat earlier items, and are not scored",
     "new_item_targets": "targets are new to the catalogue, and count as misses",
-    "trained_targets": "targets were trained on, so mindrec's scores are too high",
 }
 
 
@@ -74,6 +74,12 @@ class Cut(NamedTuple):
     test: Holdout
     fraction: float
     earlier: tuple[Holdout, ...] = ()
+
+    def learned_by(self, model: Recommender, exclude_seen: bool) -> int:
+        """Count the targets that a model was trained on."""
+        log = model.engine.interactions
+        holdouts = (encode_holdout(log, test, exclude_seen) for test in (self.test, *self.earlier))
+        return sum(count_trained(log, holdout) for holdout in holdouts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +101,12 @@ class Protocol:
         require_number("test_clicks", self.test_clicks, 1, MAX_TEST_CLICKS, whole=True)
         if self.test_clicks > 1 and self.by != "last":
             raise ConfigError("test_clicks counts each user's last clicks: split by last")
+
+    def split_json(self) -> dict[str, Any]:
+        """Return the options that say what is held out, as JSON values."""
+        at = None if self.at is None else str(self.at)
+        fraction = float(self.fraction)
+        return {"by": self.by, "fraction": fraction, "at": at, "test_clicks": int(self.test_clicks)}
 
     def cuts(self, events: pd.DataFrame, folds: int = 1) -> list[Cut]:
         """Split the log, and return the cuts, oldest first."""
@@ -201,6 +213,29 @@ class Results(ABC):
         """Return a row for each metric and a column for each model, as text with intervals."""
         return text_table(self.comparison, self.metrics)
 
+    def sheet(self) -> Sheet:
+        """Return the results as `mindrec evaluate` prints them."""
+        return {
+            "above": [self.verdict, *self.against_lists(), "", self.heading()],
+            "table": self.table().reset_index(names="").to_dict("list"),
+            "below": [
+                *self.measures(),
+                *self.notes(),
+                f"the lists that were scored: {self.call()}",
+            ],
+        }
+
+    def against_lists(self) -> list[str]:
+        """Return a sentence on the model and each set of finished lists."""
+        names = [name for name in self.comparison.scores if name not in LABELS]
+        return [
+            self.comparison.sentence(LABELS[MODEL], name, f"the lists of {name}") for name in names
+        ]
+
+    def measures(self) -> list[str]:
+        """List what was measured of the model alone."""
+        return []
+
     def call(self) -> str:
         """Return the Python call that gives the kind of list that was scored."""
         k = self.comparison.depths[-1]
@@ -273,19 +308,10 @@ class Assessment(Results):
         fairer_tests = _fairer_tests(cut, protocol, comparison.counts)
         return cls(comparison, protocol, cut, separated, remarks, fairer_tests)
 
-    @property
-    def verdict(self) -> str:
-        sentence = super().verdict
-        if self.counts["trained_targets"]:
-            sentence += " But it was trained on targets of this test, so its score is too high."
-        return sentence
-
-    def against_lists(self) -> list[str]:
-        """Return a sentence on the model and each set of finished lists."""
-        names = [name for name in self.comparison.scores if name not in LABELS]
-        return [
-            self.comparison.sentence(LABELS[MODEL], name, f"the lists of {name}") for name in names
-        ]
+    def measures(self) -> list[str]:
+        means = self.diagnostics.items()
+        line = ", ".join(f"{name} {value:.2f}" for name, value in means if name != "separation")
+        return [line, self.separation.describe()] if self.separation else [line]
 
     @property
     def metrics(self) -> list[str]:
@@ -320,9 +346,7 @@ class Assessment(Results):
         return _HELD_OUT[self.protocol.by]
 
     def advice(self) -> list[str]:
-        trained = self.counts["trained_targets"]
-        warnings = [f"{trained:,} {_NOTES['trained_targets']}"] if trained else []
-        return warnings + self.fairer_tests
+        return self.fairer_tests
 
     def notes(self) -> list[str]:
         texts = {**_NOTES, "repeat_targets": "targets repeat an earlier click"}

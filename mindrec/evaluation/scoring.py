@@ -127,7 +127,7 @@ def evaluate(
         scores = scores.assign(**diagnose(ranker, holdout.query, lists, depths))
     counts = _counts(test, holdout)
     counts["new_item_targets"] = int((holdout.targets.items >= interactions.catalogue_size).sum())
-    counts["trained_targets"] = _count_trained(interactions, holdout)
+    counts["trained_targets"] = count_trained(interactions, holdout)
     if counts["trained_targets"]:
         warn(
             f"the model was trained on {counts['trained_targets']:,} of these "
@@ -317,7 +317,7 @@ def _new_item_recall(
     return {"users": len(rows), "targets": len(targets.items), **recalls}
 
 
-def _count_trained(interactions: Interactions, holdout: EncodedHoldout) -> int:
+def count_trained(interactions: Interactions, holdout: EncodedHoldout) -> int:
     """Count the targets that the model was trained on.
 
     A target may repeat an item of the history. So it counts only if the model learned that user's

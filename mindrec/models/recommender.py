@@ -248,25 +248,26 @@ class Recommender(Model[Engine]):
             # What an engine has counted from its log would only be counted again after training.
             grown = apply(old.with_interactions(old.interactions), batch)
             old, interactions = expiry.without_singles_in_both(old, grown)
-            weighted = reweighted(old, interactions)
-            side = SideInformation(
-                interactions,
-                old.trained.item_features,
-                old.trained.user_features,
-                old.rules.attributes,
-            )
-            side = side.with_frames(item_features, user_features, is_new=False)
-            if titles is not None:
-                titles = missing_titles(old, titles, item_features)
-                side = side if titles.empty else side.with_titles(titles)
-            trained = updated(old.trained, side.interactions, side.items, side.users, epochs)
-            interactions = pruned(side.interactions.all_learned())
-            ranking = weighted and weighted.after_learning(side.interactions)
-            new = Engine.of(trained, interactions, side.attributes, ranking)
+            new, side = _learned(old, interactions, item_features, user_features, titles, epochs)
             check = checked_update(old, new, side.interactions, on_worse)
             new = expiry.without_absent_ids(new)
             self._adopt(new, replace(old.notes, check=check), side, started_at, from_scratch=False)
             self._unsaved = self._unsaved.after(batch, started_at)
+        return self
+
+    def learn_held_out(self) -> Self:
+        """Finish a `fit` by learning the remembered events. It may change in any release.
+
+        It is for mindrec's own commands. Unlike `update`, it checks nothing and no visitor expires.
+
+        Returns:
+            This model.
+        """
+        with self._writing:
+            started_at = time.time()
+            old = self.engine
+            new, side = _learned(old, old.interactions)
+            self._adopt(new, old.notes, side, started_at, from_scratch=False)
         return self
 
     # Questions. Each reads `engine` once, so a change in another thread can't reach it halfway.
@@ -804,6 +805,7 @@ class Recommender(Model[Engine]):
         store: str | None = None,
         keep_facts: bool = True,
         keep_versions: int | None = None,
+        tested: "Recommender | None" = None,
     ) -> None:
         """Write a model folder. Whatever happens, it then serves this model or the earlier one.
 
@@ -819,6 +821,8 @@ class Recommender(Model[Engine]):
             keep_facts: False drops the folder's item attributes and live events, as for a new
                 catalogue. Forgotten users stay forgotten.
             keep_versions: How many versions the folder keeps from now on; 5 at first.
+            tested: For mindrec's own commands: the model that was scored in this one's place,
+                which the version keeps for `mindrec evaluate`.
 
         Raises:
             ConfigError: `path` is a URL, or another argument is invalid.
@@ -834,6 +838,7 @@ class Recommender(Model[Engine]):
                 store=store,
                 keep_facts=keep_facts,
                 keep_versions=keep_versions,
+                tested=None if tested is None else tested.engine,
             )
 
     @classmethod
@@ -856,6 +861,7 @@ class Recommender(Model[Engine]):
                 `MINDREC_STORE`, or else the store that the folder records, or else SQLite in the
                 folder. The model holds no connection, and its pickle no password.
             version: A number from `mindrec.versions`. The default is the version that serves.
+                "tested" is that version as `train` scored it, without the held-out events.
 
         Returns:
             The model.
@@ -925,3 +931,29 @@ class Recommender(Model[Engine]):
         phrases.append(f"{architecture.interests} interests of {architecture.dim} dimensions")
         phrases.append(f"on {self._device}")
         return phrases
+
+
+def _learned(
+    old: Engine,
+    interactions: Interactions,
+    item_features: pd.DataFrame | None = None,
+    user_features: pd.DataFrame | None = None,
+    titles: pd.DataFrame | None = None,
+    epochs: int | None = None,
+) -> tuple[Engine, SideInformation]:
+    """Return `old` trained on the unlearned events of `interactions`, and what it learned from."""
+    weighted = reweighted(old, interactions)
+    side = SideInformation(
+        interactions,
+        old.trained.item_features,
+        old.trained.user_features,
+        old.rules.attributes,
+    )
+    side = side.with_frames(item_features, user_features, is_new=False)
+    if titles is not None:
+        titles = missing_titles(old, titles, item_features)
+        side = side if titles.empty else side.with_titles(titles)
+    trained = updated(old.trained, side.interactions, side.items, side.users, epochs)
+    interactions = pruned(side.interactions.all_learned())
+    ranking = weighted and weighted.after_learning(side.interactions)
+    return Engine.of(trained, interactions, side.attributes, ranking), side

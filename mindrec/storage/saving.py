@@ -43,7 +43,7 @@ from mindrec.storage.folder import (
 from mindrec.storage.model_files import INDEX, Stored
 from mindrec.storage.store import Store
 from mindrec.storage.unsaved import Origin, Unsaved, random_id
-from mindrec.storage.versions import Contents, contents_of, events_cursor, read_contents
+from mindrec.storage.versions import TESTED, Contents, contents_of, events_cursor, read_contents
 
 MAX_KEPT_VERSIONS = 1000
 # If the folder has attributes for less of a new model's catalogue, it may be another shop's.
@@ -81,9 +81,10 @@ def load_model(
     `store` may be an open store of another folder, as for a challenger.
     """
     folder = model_folder(path)
+    is_tested = version == TESTED
 
     def read(contents: Contents) -> tuple[Contents, Manifest, Stored]:
-        fields = contents.version(version)
+        fields = contents.tested() if is_tested else contents.version(version)
         files = contents.files_of(fields)
         snapshot = contents.attributes(), contents.erasures()
         stored = model_files.read_version(fields, files, *snapshot, device)
@@ -102,7 +103,7 @@ def load_model(
     engine = migrations.with_unmoved_events(replace(stored.engine, notes=notes), folder)
 
     def applied(engine: Engine, source: Store) -> Engine:
-        changes = source.changes_since(engine.notes.position)
+        changes = source.changes_since(engine.notes.position, events=not is_tested)
         # A save that was cut off may have left erasures that the snapshot's cursor has passed.
         erasures = source.erasures()
         return facts.apply_changes(engine, changes, erasures=erasures, reached=contents.newest())
@@ -115,11 +116,14 @@ def load_model(
             with Store(folder) as own:
                 engine = applied(engine, own)
         engine = applied(engine, main)
-    if engine.notes.missed:
+    if engine.notes.missed and not is_tested:
         warn(
             f"version {fields['version']} of {folder} is too old for its store, which has pruned "
             "live events that the version lacks: use a newer copy of the folder"
         )
+    if is_tested:
+        # It is no version, so a save must not take it for one.
+        return stored._replace(engine=engine), Unsaved(training_id=random_id())
     state = Unsaved(
         is_changed=stored.index_kind != fields["index"],
         training_id=fields["training_id"],
@@ -141,6 +145,7 @@ def save_model(
     store: Url = None,
     keep_facts: bool = True,
     keep_versions: int | None = None,
+    tested: Engine | None = None,
 ) -> tuple[Unsaved, Saved]:
     """Saves a model as the serving version; `Recommender.save` explains the arguments."""
     folder = model_folder(path)
@@ -156,7 +161,7 @@ def save_model(
             save = _Save(change, opened, _intact_contents(folder))
             save.contents.keep_versions = keep_versions or save.contents.keep_versions
             writes_version = not keep_facts or _needs_version(save, state, origin, overwrite)
-            saved = save.run(stored, state, origin, writes_version, keep_facts)
+            saved = save.run(stored, state, origin, writes_version, keep_facts, tested)
         _erase_from_challengers(folder, opened, save.erasures)
     if origin is None:
         # The facts go on waiting, since the next folder that it is saved to may lack them.
@@ -233,6 +238,7 @@ class _Save:
         origin: Origin | None,
         writes_version: bool,
         keep_facts: bool,
+        tested: Engine | None,
     ) -> Saved:
         """Saves a model. Erasures come first, so that no server can bring the users back."""
         log = stored.engine.interactions
@@ -253,6 +259,8 @@ class _Save:
             elif state.origin is None:
                 engine = self._with_settled_events(engine)
             self._add_version(stored._replace(engine=engine), state, origin)
+            if tested is not None:
+                self._add_tested(stored._replace(engine=tested), Batch(links=links))
         saved = Saved(self.contents.serving, erased_users=erased_users)
 
         if keep_facts:
@@ -286,7 +294,7 @@ class _Save:
         unapplied = (self.erasures | new) - contents.erasures()
         if not unapplied:
             return set()
-        versions = list(contents.versions.values())
+        versions = contents.models()
         known = [contents.links_of(fields) for fields in versions]
         known += [] if log is None else [links_of(log)]
         severed = Events.stack([NO_EVENTS, *(severed_links(each, unapplied) for each in known)])
@@ -348,8 +356,11 @@ class _Save:
             found = {str(ids[place]) for place in erasures.find(ids)}
             files = contents.files_of(fields) if found or has_links else {}
         except OSError as error:
-            warn(f"version {fields['version']} is damaged ({error}), so it is deleted")
-            del contents.versions[fields["version"]]
+            name = f"version {fields['version']}"
+            if fields is not contents.versions.get(fields["version"]):
+                name = f"the tested model of {name}"
+            warn(f"{name} is damaged ({error}), so it is deleted")
+            contents.delete(fields)
             return set()
         if files:
             # The index holds only items, so it is neither built nor changed.
@@ -390,6 +401,14 @@ class _Save:
         fields["state"] = random_id()
         contents.versions[fields["version"]] = fields
         contents.serving = fields["version"]
+
+    def _add_tested(self, stored: Stored, links: Batch) -> None:
+        """Keeps a tested model with the serving version. `links` find erased users' visitors."""
+        engine = apply(stored.engine, links)
+        missing = self.erasures - engine.interactions.erasures.salted_like(self.erasures)
+        engine = apply(engine, Batch(erasures=missing))
+        fields = self._written(stored._replace(engine=engine))
+        self.contents.version()[TESTED] = fields | {"version": self.contents.serving}
 
     def _written(self, stored: Stored) -> Manifest:
         writers = model_files.version_writers(stored.engine)

@@ -3,6 +3,8 @@
 A *version* is what one `fit` or `update` produced. The manifest describes the serving version at
 its top level, and the others in `other_versions`. All of them share one *snapshot* of the item
 attributes and the erasures, which stands in for the store in a folder that was copied without it.
+
+A version from `train` also keeps the *tested* model, which has not learned the held-out events.
 """
 
 from collections.abc import Callable
@@ -39,6 +41,7 @@ from mindrec.storage.migrations import migrate
 from mindrec.storage.model_files import ATTRIBUTES, ERASURES, LINKS, clock_of
 
 KEPT_VERSIONS = 5
+TESTED = "tested"
 _FOLDER_FIELDS = (
     "format",
     "format_version",
@@ -110,8 +113,28 @@ class Contents:
 
     def entries(self) -> list[Entry]:
         """Returns the files of the snapshot and of all versions, each once."""
-        groups = [self.snapshot, *(each["files"] for each in self.versions.values())]
+        groups = [self.snapshot, *(each["files"] for each in self.models())]
         return list({each["name"]: each for files in groups for each in files.values()}.values())
+
+    def models(self) -> list[Manifest]:
+        """Returns the fields of every version, and of every tested model."""
+        versions = list(self.versions.values())
+        return [*versions, *(each[TESTED] for each in versions if TESTED in each)]
+
+    def tested(self) -> Manifest:
+        """Returns the fields of the serving version's tested model."""
+        serving = self.version()
+        if TESTED not in serving:
+            raise ConfigError(f"version {self.serving} of {self.folder} has no tested model")
+        return serving[TESTED]
+
+    def delete(self, fields: Manifest) -> None:
+        """Removes a version, or only a tested model."""
+        version = self.versions.get(fields["version"], {})
+        if fields is version:
+            del self.versions[fields["version"]]
+        else:
+            version.pop(TESTED, None)
 
     def version(self, number: Any = None) -> Manifest:
         """Returns the fields of a kept version, or of the serving one."""

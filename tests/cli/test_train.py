@@ -38,17 +38,20 @@ def train(cli, monkeypatch):
 
 
 @pytest.mark.parametrize("by", ["last", "time", "user"])
-def test_train_and_evaluate_agree_and_the_model_knows_whole_histories(cli, train, small, by):
+def test_train_and_evaluate_agree_and_the_model_has_learned_every_event(cli, train, small, by):
     trained = train("--split", by, "--json")
     assert (trained["data"]["users"], trained["data"]["events"]) == (120, len(small.events))
     assert set(trained["metrics"]) == {"mind", "ease", "item_knn", "trending", "popular"}
     assert "replay" not in trained
     low, high = trained["intervals"]["mind"]["recall@50"]
     assert low < trained["metrics"]["mind"]["recall@50"] < high
-    _, out, err = cli(*SCORE, "--split", by, "--json")
-    assert json.loads(out)["metrics"] == trained["metrics"]
-    assert "trained on" not in err
-    unseen = Recommender.load("runs/clicks").recommend(range(1, 121), k=999, on_unknown="raise")
+    for command in (SCORE, SCORE[:3]):
+        scored = json.loads(cli(*command, "--json")[1])
+        assert scored["metrics"] == trained["metrics"]
+        assert scored["evaluation"]["trained_targets"] == 0
+    model = Recommender.load("runs/clicks")
+    assert model.engine.interactions.learned.sum() == len(small.events)
+    unseen = model.recommend(range(1, 121), k=999, on_unknown="raise")
     assert unseen.merge(small.events).empty
 
 
@@ -74,7 +77,7 @@ def test_several_last_clicks_are_each_predicted_from_all_before(cli, small, monk
     assert (scored["evaluation"]["users"], scored["evaluation"]["targets"]) == (120, 360)
     assert scored["evaluation"]["trained_targets"] == 0
 
-    model = Recommender.load("runs/clicks")
+    model = Recommender.load("runs/clicks", version="tested")
     events = small.events
     recalls = []
     for _ in range(3):
@@ -94,12 +97,25 @@ def test_several_last_clicks_are_each_predicted_from_all_before(cli, small, monk
     assert scored["verdict"] in html.unescape(Path("runs/clicks/report.html").read_text())
 
 
-@pytest.mark.parametrize("options", [["--refit"], ["--split", "none"]])
-def test_a_model_trained_on_everything_says_so_when_scored(cli, train, options):
-    assert "too high" not in train(*options)
-    out = cli(*SCORE)[1]
-    assert "too high" in out.splitlines()[0]
-    assert "120 targets were trained on" in out
+@pytest.mark.parametrize("options", [["--refit", "--split", "time"], ["--split", "none"]])
+def test_no_model_is_scored_on_events_that_it_learned(cli, train, options):
+    train(*options)
+    status, out, err = cli(*SCORE, "--split", "last")
+    assert (status, out) == (2, "")
+    assert "of this split's targets, so its score would be too high" in err
+    has_test = "--refit" in options
+    assert [cli(*command)[0] for command in (SCORE, SCORE[:3])] == [0 if has_test else 2] * 2
+
+
+def test_without_a_file_evaluate_prints_trains_test_even_after_an_update(cli, train, small):
+    train()
+    table = cli(*SCORE)[1].split("\n\n")[1]
+    newest = small.events["timestamp"].max()
+    small.events[:9].assign(timestamp=newest + 1).to_csv("day.csv", index=False)
+    assert cli("update", "--model", "runs/clicks", "--data", "day.csv", "--epochs", 1)[0] == 0
+    assert table in cli(*SCORE[:3])[1]
+    assert cli(*SCORE)[0] == 2
+    assert "needs --data" in cli(*SCORE[:3], "-k", 5)[2]
 
 
 def test_a_baseline_that_wins_is_named_as_the_winner(cli, train, monkeypatch):
@@ -221,10 +237,17 @@ def next_day(train, small):
 
 def test_a_later_file_is_the_whole_test(cli, next_day):
     _, trained = next_day
-    scored = json.loads(cli(*SCORE[:-1], "day.csv", "--json")[1])
+    _, out, err = cli(*SCORE[:-1], "day.csv", "--json")
+    assert "as train tested it" in err
+    scored = json.loads(out)
     assert scored["evaluation"] == trained["evaluation"]
     assert scored["metrics"]["mind"] == pytest.approx(trained["metrics"]["mind"])
     assert "split by last" in cli(*SCORE[:-1], "day.csv", "--split", "last")[1]
+
+    day = pd.read_csv("day.csv")
+    day.assign(item_id=9999, timestamp=day["timestamp"] + 10**7).to_csv("day.csv", index=False)
+    status, _, err = cli(*SCORE[:-1], "day.csv")
+    assert (status, "as train tested it" in err) == (0, False)
 
 
 def test_a_replay_scores_what_followed_the_training(cli, next_day, monkeypatch):
