@@ -104,7 +104,7 @@ def assert_same(found, expected):
     pd.testing.assert_frame_equal(found, expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("when", ["now", "live", "later"])
+@pytest.mark.parametrize("when", ["vectors", "now", "live", "later"])
 @pytest.mark.parametrize("name", TIMED_QUESTIONS)
 def test_a_timed_question(name, when, on_gpu, on_cpu):
     with pretend_gpu():
@@ -123,7 +123,7 @@ def test_another_question(name, on_gpu, on_cpu):
 def test_a_loaded_model_is_on_the_gpu_and_lists_new_items(index, folder, gpu):
     model = Recommender.load(folder, device="cuda", index=index)
     assert is_on_gpu(model.engine.table)
-    assert len(model.recommend(USERS, when="now")) == 40
+    assert len(model.recommend(USERS, when="vectors")) == 40
     assert bool(gpu.depths) == (index != "exact")
     assert {900, 901} <= set(model.recommend([30], k=150, when="live")["item_id"])
 
@@ -184,8 +184,8 @@ def test_another_architecture_trains(preset, settings, small, gpu):
 def test_a_catalogue_of_several_blocks_is_searched(on_gpu, on_cpu, monkeypatch):
     monkeypatch.setattr("mindrec.retrieval.index.ITEMS_PER_BLOCK", 16)
     with pretend_gpu():
-        found = TIMED_QUESTIONS["filter"](on_gpu, "now")
-    assert_same(found, TIMED_QUESTIONS["filter"](on_cpu, "now"))
+        found = TIMED_QUESTIONS["filter"](on_gpu, "vectors")
+    assert_same(found, TIMED_QUESTIONS["filter"](on_cpu, "vectors"))
 
 
 def test_the_train_command_writes_its_report(cli, small, gpu, tmp_path):
@@ -234,5 +234,5 @@ def test_a_planted_error_is_caught(owner, method, right, wrong, on_gpu, small, g
     monkeypatch.setattr(owner, method, changed[method])
     with pytest.raises(DeviceError):
         for name in ("profile", "filter", "history"):
-            TIMED_QUESTIONS[name](on_gpu, "now")
+            TIMED_QUESTIONS[name](on_gpu, "vectors")
         Recommender(Config(**TINY, negatives=16), device="cuda").fit(small.events[:600])
