@@ -33,7 +33,7 @@ class TrainingError(MindrecError, RuntimeError):
 
 
 class UpdateRefusedError(TrainingError):
-    """An update made the lists worse, so the model was left as it was.
+    """An update or a new model failed its check, so the earlier model was left as it was.
 
     Args:
         message: What got worse, and what was unusual about the new events.

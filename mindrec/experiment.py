@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from mindrec.config import Config
+from mindrec.data.batch import Events
 from mindrec.data.clock import LONG_AGO, Clock
 from mindrec.data.events import (
     Dataset,
@@ -27,7 +28,7 @@ from mindrec.data.interactions import Interactions
 from mindrec.data.next_clicks import ReplayKind
 from mindrec.data.splits import MAX_FOLDS, Kinds, Moment, kind_of_split
 from mindrec.data.visitors import are_tokens
-from mindrec.errors import ConfigError, ModelError, TrainingError
+from mindrec.errors import ConfigError, ModelError, TrainingError, warn
 from mindrec.evaluation.assessment import (
     Assessment,
     Cut,
@@ -41,7 +42,7 @@ from mindrec.evaluation.comparison import Comparison
 from mindrec.evaluation.lists import encode_lists
 from mindrec.evaluation.live_assessment import LiveAssessment, goes_stale_fast
 from mindrec.evaluation.scoring import checked_depths, encode_holdout
-from mindrec.limits import require_number
+from mindrec.limits import require_choice, require_number
 from mindrec.models.recommender import Recommender
 from mindrec.notes import Trial
 from mindrec.storage.facts import drop_erased, require_storable
@@ -50,11 +51,13 @@ from mindrec.storage.folder import (
     MANIFEST,
     REPORT,
     changing,
+    has_model,
     model_folder,
     prepare_folder,
 )
 from mindrec.storage.saving import MAX_KEPT_VERSIONS
 from mindrec.system import choose_device, replacing
+from mindrec.training.check import ON_WORSE, checked_retraining
 from mindrec.training.distributed import launched
 from mindrec.training.job import assist, leading
 
@@ -114,6 +117,7 @@ def run_experiment(
     store: str | None = None,
     keep_facts: bool = True,
     keep_versions: int | None = None,
+    on_worse: str = "raise",
     device: str = "auto",
     index: str = "auto",
     name: str | None = None,
@@ -156,9 +160,12 @@ def run_experiment(
             settings. That is done anyway if over a quarter of the log is held out.
         resume: Continue from the checkpoints in `out`.
         store: The URL of the store of `out`, as for `Recommender.save`.
-        keep_facts: False drops the attributes and live events that `out` has from earlier models.
-            Either way, users who were forgotten there are left out of `data`.
+        keep_facts: False drops the attributes and live events that `out` has from earlier models,
+            as for a new catalogue, and so skips the check. Either way, users who were forgotten
+            there are left out of `data`.
         keep_versions: How many versions `out` keeps from now on.
+        on_worse: What to do if the model fails its check against the version that serves in `out`.
+            "raise" saves nothing, "warn" saves it, and "ignore" skips the check.
         device: As for `Recommender`.
         index: As for `Recommender`.
         name: The report's title. By default the folder's name.
@@ -171,6 +178,7 @@ def run_experiment(
         DataError: If the events can't be split or scored, or `lists` don't match their ids.
         ModelError: If `out` can't be written, or holds something other than a model.
         TrainingError: If training diverges.
+        UpdateRefusedError: If the check objected, and `on_worse` is "raise".
     """
     model = Recommender(config, device=device, index=index)
     if launched().rank:
@@ -194,6 +202,7 @@ def run_experiment(
     data = data._replace(events=with_linked_users(arrived).reset_index(drop=True))
     kinds = kinds_of(data.events)[1]
     require_number("folds", folds, 1, MAX_FOLDS, whole=True)
+    require_choice("on_worse", on_worse, ON_WORSE)
     replay_kind = ReplayKind(replay_by, as_guest)
     if replay_kind.is_by_click:
         if replay is False:
@@ -252,6 +261,7 @@ def run_experiment(
         resume,
         device,
         index,
+        on_worse if keep_facts else "ignore",
     )
     with run.keeping_work(model):
         earlier_models, replayed, tested, final = run.train(model, refit)
@@ -300,6 +310,7 @@ class _Run:
     resume: bool
     device: str
     index: str
+    on_worse: str
 
     def train(self, model: Recommender, refit: bool) -> _Models:
         """Fit `model` on the newest cut, and the other models."""
@@ -363,6 +374,7 @@ class _Run:
         # The lock keeps a `forget` from coming between the save and the report, whose example
         # users would then outlive their erasure.
         with changing(folder):
+            self._check(model, folder)
             model.save(folder, tested=tested, **self.save_options)
             for outdated in (REPORT, *CHECKPOINTS):
                 (folder / outdated).unlink(missing_ok=True)
@@ -386,6 +398,20 @@ class _Run:
                 scratch.write_text(page, "utf-8")
         summary = experiment.summary | {"saved": saved._asdict()}
         return replace(experiment, model=model, summary=summary)
+
+    def _check(self, model: Recommender, folder: Path) -> None:
+        """Check the model against the version that serves, if there is one."""
+        if self.on_worse == "ignore" or not has_model(folder):
+            return
+        store = self.save_options["store"]
+        try:
+            serving = Recommender.load(folder, device=self.device, index="exact", store=store)
+        except ModelError as error:
+            # Training anew is how such a folder is mended.
+            warn(f"the new model is not checked, as the serving version can't be loaded: {error}")
+            return
+        events = Events.of_frame(self.data.events)
+        model.note(check=checked_retraining(serving.engine, model.engine, events, self.on_worse))
 
     @contextmanager
     def keeping_work(self, model: Recommender) -> Iterator[None]:

@@ -23,6 +23,8 @@ MACHINE_MEMORY = usable_memory()
 MAX_K = 100_000
 MAX_HISTORY = 1_000_000
 MAX_RULES = 64
+# A catalogue that shares less of its items with a folder's may be another shop's.
+MIN_ITEM_OVERLAP = 0.2
 MAX_LINE_BYTES = 16 * 2**20
 MAX_UNPACKED_BYTES = 32 * 2**30
 MAX_COMPRESSION_RATIO = 200

@@ -64,7 +64,7 @@ class Notes:
 
     Attributes:
         reading: The reader's options for the training log, by name, for reading later files alike.
-        check: The check of the update that made it.
+        check: The check of the update or the `train` that made it.
         trial: The test by the `train` that it stems from.
         seconds: The CPU time of its `fit`, if a benchmark measured that.
         imported: For each writer of events outside the store, the number of the last that it holds.

@@ -105,7 +105,7 @@ def test_an_interrupted_refit_resumes_to_the_same_model(untimed, saved, stop_in)
     stop_in("refit", signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         run_experiment(untimed, QUICK, out=saved, refit=True)
-    run_experiment(untimed, QUICK, out=saved, refit=True, resume=True)
+    run_experiment(untimed, QUICK, out=saved, refit=True, resume=True, on_worse="ignore")
     whole = run_experiment(untimed, QUICK, refit=True).model
     assert Recommender.load(saved).engine.table.equal(whole.engine.table)
     assert list(saved.glob("checkpoint*")) == []

@@ -20,6 +20,7 @@ from mindrec.cli.printing import print_lines, print_shelves
 from mindrec.config import PRESETS, Config
 from mindrec.data.clock import TIME_UNITS
 from mindrec.data.splits import MAX_FOLDS, SPLITS
+from mindrec.errors import UpdateRefusedError
 from mindrec.evaluation.assessment import scored_options
 from mindrec.evaluation.examples import example_users, top_with_reasons
 from mindrec.experiment import Experiment, run_experiment, summarize_events
@@ -82,8 +83,10 @@ def _add_saving_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--start-afresh",
         action="store_true",
-        help="drop the item attributes and live events that --out has from earlier models",
+        help="for a new catalogue: drop the item attributes and live events that --out has from "
+        "earlier models, and skip the check",
     )
+    add("--force", action="store_true", help="save the new version even if it fails the check")
     add_keep_versions_argument(group)
     add_store_argument(group)
 
@@ -127,7 +130,10 @@ def _help_of(setting: Field[Any]) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Train a model, score it beside the baselines, and save it with a report."""
+    """Train a model, score it beside the baselines, and save it with a report.
+
+    A model that fails its check against the version that serves is refused with exit status 3.
+    """
     flags = {setting.name: getattr(args, setting.name) for setting in fields(Config)}
     given = {name: value for name, value in flags.items() if value is not None}
     config = Config.preset(args.preset, **given)
@@ -148,35 +154,40 @@ def run(args: argparse.Namespace) -> None:
             log.info("%s", line)
         else:
             print_lines([line])
-    experiment = run_experiment(
-        data,
-        config,
-        out=out,
-        by=None if args.split == "none" else args.split or "last",
-        fraction=args.test_fraction,
-        at=args.at,
-        folds=args.folds,
-        impressions=impressions,
-        target_events=args.target_events,
-        negative_events=args.negative_events,
-        time_unit=args.time_unit,
-        k=args.k,
-        exclude_seen=not args.repeats,
-        test_users=args.test_users,
-        test_clicks=args.test_clicks,
-        lists=lists,
-        replay=args.replay,
-        replay_by=args.replay_by,
-        as_guest=args.as_guest,
-        refit=args.refit,
-        resume=args.resume,
-        store=args.store,
-        keep_facts=not args.start_afresh,
-        keep_versions=args.keep_versions,
-        device=str(device),
-        index=args.index or "auto",
-        name=name,
-    )
+    try:
+        experiment = run_experiment(
+            data,
+            config,
+            out=out,
+            by=None if args.split == "none" else args.split or "last",
+            fraction=args.test_fraction,
+            at=args.at,
+            folds=args.folds,
+            impressions=impressions,
+            target_events=args.target_events,
+            negative_events=args.negative_events,
+            time_unit=args.time_unit,
+            k=args.k,
+            exclude_seen=not args.repeats,
+            test_users=args.test_users,
+            test_clicks=args.test_clicks,
+            lists=lists,
+            replay=args.replay,
+            replay_by=args.replay_by,
+            as_guest=args.as_guest,
+            refit=args.refit,
+            resume=args.resume,
+            store=args.store,
+            keep_facts=not args.start_afresh,
+            keep_versions=args.keep_versions,
+            on_worse="warn" if args.force else "raise",
+            device=str(device),
+            index=args.index or "auto",
+            name=name,
+        )
+    except UpdateRefusedError:
+        log.warning("nothing was saved; if the new model is right, add --force --resume")
+        raise
     if args.json:
         print(json.dumps({**experiment.summary, "model": str(out)}))
         return

@@ -21,7 +21,7 @@ from mindrec.data.linking import links_of, severed_links
 from mindrec.data.times import Time, latest
 from mindrec.engine import Engine
 from mindrec.errors import ModelError, warn
-from mindrec.limits import require_number
+from mindrec.limits import MIN_ITEM_OVERLAP, require_number
 from mindrec.notes import Cursor, Position
 from mindrec.state import apply
 from mindrec.storage import facts, migrations, model_files
@@ -46,8 +46,6 @@ from mindrec.storage.unsaved import Origin, Unsaved, random_id
 from mindrec.storage.versions import TESTED, Contents, contents_of, events_cursor, read_contents
 
 MAX_KEPT_VERSIONS = 1000
-# If the folder has attributes for less of a new model's catalogue, it may be another shop's.
-MIN_ITEM_OVERLAP = 0.2
 
 
 class Saved(NamedTuple):

@@ -267,7 +267,7 @@ def versions(path: str | PathLike[str]) -> pd.DataFrame:
         - `time`: when it was first saved, in UTC.
         - `events`: how many events it holds.
         - `newest_event`: the time of the newest one, as text; empty for a log without times.
-        - `check`: what the check of its update found.
+        - `check`: what its check found.
         - `serving`: whether it is the one that `load` and the servers use.
 
     Raises:

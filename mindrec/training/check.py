@@ -1,4 +1,4 @@
-"""The check that keeps a bad update from serving.
+"""The check that keeps a bad update, or a bad new model, from serving.
 
 It has two parts. The first compares how well the models before and after the update serve returning
 users, on events that they were trained on. That catches large damage, whatever its cause. The
@@ -6,15 +6,19 @@ second looks in the new events for the known `faults`.
 """
 
 import logging
+import warnings
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from mindrec.data.batch import Events
 from mindrec.data.interactions import Interactions
 from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
 from mindrec.engine import Engine
 from mindrec.errors import UpdateRefusedError, warn
+from mindrec.limits import MIN_ITEM_OVERLAP
 from mindrec.metrics import find_hits, ranking_metrics
 from mindrec.notes import Check
 from mindrec.ranking.rules import Options
@@ -35,6 +39,9 @@ HISTORY = 50  # the events of a user that are read, which bounds the cost
 HIDDEN = 3  # the events of a user that are hidden, to be found again
 DEPTH = 10
 STANDARD_ERRORS = 3.0  # wider than the usual 2, since the check runs every night
+
+# A new model's log, as a share of the serving one's. A moving window of time may well halve it.
+MIN_LOG_SHARE = 0.25
 
 _NO_CODES = np.zeros(0, np.int64)
 
@@ -104,6 +111,134 @@ def checked_update(old: Engine, new: Engine, merged: Interactions, on_worse: str
     return result
 
 
+def checked_retraining(old: Engine, new: Engine, events: Events, on_worse: str) -> Check:
+    """Check a newly fitted engine against the one that serves, and warn or raise as for an update.
+
+    Args:
+        old: The engine that serves.
+        new: The engine that is to replace it, which has codes of its own.
+        events: The log that `new` has learned.
+        on_worse: "warn" or "raise".
+
+    Returns:
+        What the check found, which is saved with the model.
+
+    Raises:
+        UpdateRefusedError: There is an objection, and `on_worse` is "raise".
+    """
+    old = old.as_of(-np.inf)
+    with warnings.catch_warnings(action="ignore"):  # they are about a log that is not kept
+        added = NewEvents(old.interactions.merge(events).interactions)
+    faults = added.faults()
+    objections = [fault.description for fault in faults]
+    if other_log := _other_log(old, new):
+        objections.append(other_log)
+    result: Check = {
+        "verdict": "unchecked",
+        "summary": f"not checked: fewer than {MIN_USERS} returning users to score",
+        "before": None,
+        "after": None,
+        "users": 0,
+        "new_events": added.count,
+        "period": None,
+    }
+    # A model does far better on events that it has learned, so both must have learned them.
+    clicks = _shared_clicks(old.interactions, new.interactions)
+    if clicks["row"].nunique() >= MIN_USERS:
+        before = _scores_on(old, clicks["old_user"], clicks["old_age"])
+        after = _scores_on(new, clicks["new_user"], clicks["new_age"])
+        change = _change(before, after, VECTORS.name)
+        result["verdict"] = "passed"
+        result["summary"] = f"passed: {change}"
+        result["before"] = float(before.mean())
+        result["after"] = float(after.mean())
+        result["users"] = len(after)
+        if _is_clear_drop(before, after, NETWORK_DROP):
+            objections.append(change)
+    if old.answers(LATER.name) and new.answers(LATER.name):
+        before, after = map(_ranking_scores, (old, new))
+        has_users = min(len(before), len(after)) >= MIN_USERS
+        if has_users and _is_clear_drop(before, after, RANKING_DROP):
+            objections.append(_change(before, after, LATER.name))
+    if objections:
+        result["verdict"] = "worse"
+        result["summary"] = "worse: " + "; ".join(objections)
+        suspects = added.interactions.users.ids_of(_suspects(faults, added)).tolist()
+        details = {**result, **added.most_active(), "suspects": suspects}
+        _object(objections, details, on_worse, "the new model")
+    else:
+        log.info("check: %s", result["summary"])
+    return result
+
+
+def _other_log(old: Engine, new: Engine) -> str | None:
+    """Find a log that can't stand in for the serving version's, however well it was learned."""
+    before = old.interactions
+    after = new.interactions
+    shared = np.count_nonzero(after.items.codes(before.items.ids) >= 0)
+    if shared < MIN_ITEM_OVERLAP * min(len(before.items), len(after.items)):
+        return (
+            f"it has only {shared:,} of the serving version's {len(before.items):,} items: for "
+            "another catalogue, pass --start-afresh (keep_facts=False)"
+        )
+    if after.histories.event_count < MIN_LOG_SHARE * before.histories.event_count:
+        return (
+            f"its log has {after.histories.event_count:,} events, and the serving version has "
+            f"learned {before.histories.event_count:,}"
+        )
+    if old.answers(LATER.name) and not new.answers(LATER.name):
+        return f'its log has no times, so it can\'t answer "{LATER.name}" as the serving one does'
+    return None
+
+
+def _shared_clicks(before: Interactions, after: Interactions) -> pd.DataFrame:
+    """Sample clicks that both logs have, with each log's code of the user and age of the click.
+
+    They come from anywhere in a history, since updates have dwelt on the newest.
+    """
+    rng = np.random.default_rng(0)
+    new_users = after.users.codes(before.users.ids)
+    old_users = np.flatnonzero((new_users >= 0) & (before.histories.lengths > 1))
+    old_users = rng.permutation(old_users)[: 10 * NETWORK_USERS]
+    old_clicks = _first_clicks(before, old_users, "old")
+    old_clicks["item"] = after.items.codes(before.items.ids)[old_clicks["item"]]
+    new_clicks = _first_clicks(after, new_users[old_users], "new")
+    clicks = old_clicks.merge(new_clicks, on=["row", "item"])
+    clicks = clicks[clicks["row"].isin(clicks["row"].unique()[:NETWORK_USERS])]
+    return clicks.sample(frac=1, random_state=rng).groupby("row").head(HIDDEN)
+
+
+def _first_clicks(interactions: Interactions, users: np.ndarray, name: str) -> pd.DataFrame:
+    """List these users' first clicks on each item, but for those that begin a history."""
+    histories = interactions.histories.take(users)
+    rows = histories.rows()
+    ages = histories.ages()
+    clicks = pd.DataFrame(
+        {"row": rows, "item": histories.items, f"{name}_user": users[rows], f"{name}_age": ages}
+    )
+    has_earlier = ages + 1 < histories.lengths[rows]
+    return clicks[has_earlier & ~clicks.duplicated(["row", "item"])].copy()
+
+
+def _scores_on(engine: Engine, users: pd.Series, ages: pd.Series) -> np.ndarray:
+    """Return each user's NDCG for their clicks of these ages, each found from those before it."""
+    codes = users.to_numpy()
+    histories = engine.interactions.histories.take(codes, last=ages.to_numpy() + 1 + HISTORY)
+    steps_back = histories.ages() - ages.to_numpy()[histories.rows()]
+    targets = histories.keep(steps_back == 0).items_only()
+    query = Query(codes, codes, histories.keep(steps_back > 0))
+    lists = engine.lists(query, Options(DEPTH, when=VECTORS.name))
+    scores = ranking_metrics(find_hits(lists.items, targets), targets.lengths, DEPTH)["ndcg"]
+    return pd.Series(scores).groupby(codes).mean().to_numpy()
+
+
+def _ranking_scores(engine: Engine) -> np.ndarray:
+    """Score an engine's ranking on its own most recent returning users."""
+    returning = np.flatnonzero(engine.interactions.histories.lengths > 1)
+    users = _most_recent(engine.interactions, returning)[:RANKING_USERS]
+    return _scores(engine, engine, users, LATER.name) if len(users) else np.zeros(0)
+
+
 def _suspects(faults: list[Fault], events: NewEvents) -> np.ndarray:
     """Return the users without whose new events a failed update may pass."""
     if not faults:
@@ -113,7 +248,9 @@ def _suspects(faults: list[Fault], events: NewEvents) -> np.ndarray:
     return np.unique(np.concatenate([fault.suspects for fault in faults]))
 
 
-def _object(objections: list[str], check: dict[str, Any], on_worse: str) -> None:
+def _object(
+    objections: list[str], check: dict[str, Any], on_worse: str, subject: str = "the update"
+) -> None:
     """Warn or raise, naming the users and the items with the most new events."""
     reasons = "; ".join(objections)
     for name in ("user", "item"):
@@ -122,8 +259,8 @@ def _object(objections: list[str], check: dict[str, Any], on_worse: str) -> None
             listed = ", ".join(f"{row[f'{name}_id']!r:.60} ({row['events']:,})" for row in rows)
             reasons += f". The {name}s with the most new events are {listed}"
     if on_worse == "raise":
-        raise UpdateRefusedError(f"the update was refused: {reasons}", check)
-    warn(f"the update failed its check, but was applied: {reasons}")
+        raise UpdateRefusedError(f"{subject} was refused: {reasons}", check)
+    warn(f"{subject} failed its check, but was applied: {reasons}")
 
 
 def _returning_users(before: Interactions, after: Interactions) -> tuple[np.ndarray, np.ndarray]:

@@ -96,7 +96,8 @@ def test_the_runbook(follow):
     assert (serving(), holds(777), is_listed(WITHDRAWN)) == (4, True, False)
 
     follow("An erasure")
-    printed = follow("Retraining", {"--split none": "--split none --epochs 1 --dim 8"})
+    # This history is a small part of the log, to be quick, and so fails the check.
+    printed = follow("Retraining", {"--split none": "--split none --epochs 1 --dim 8 --force"})
     assert "kept from before: the attributes of 140 items, and 1 live events" in printed
     assert (serving(), holds(17), holds(18), is_listed(WITHDRAWN)) == (5, False, True, False)
 
