@@ -34,9 +34,13 @@ def example_users(model: Recommender, count: int) -> list[Any]:
 
 
 def titles_of(model: Recommender, items: Any) -> list[str]:
-    """Return each item's title, or its id if it has none."""
+    """Return each item's title, or its id if it has none or is not on offer."""
     engine = model.engine.widest_view()
-    return engine.rules.titles(engine.interactions.item_codes(items))
+    log = engine.interactions
+    codes = log.item_codes(items)
+    is_on_offer = engine.rules.on_offer(codes, engine.rules.embargo(log.clock, log.newest))
+    titles = zip(engine.rules.titles(codes), items, is_on_offer, strict=True)
+    return [title if is_named else str(item) for title, item, is_named in titles]
 
 
 def as_shelves(model: Recommender, rows: pd.DataFrame) -> list[TitledShelf]:

@@ -112,6 +112,15 @@ def test_explain_gives_reasons_on_request(ask, model):
     assert ask("explain", "--user", 1, "--reasons")["reason"].tolist() == reasons.tolist()
 
 
+def test_explain_shows_a_withdrawn_click_by_its_id_alone(cli, saved, small):
+    title = small.items.set_index("item_id")["title"][5]
+    explain = ("explain", "--model", saved, "--history", "5,6")
+    assert f"%  {title} [5]\n" in cli(*explain)[1]
+    Path("stock.csv").write_text("item_id,available\n5,false\n")
+    cli("set-items", "--model", saved, "--items", "stock.csv")
+    assert "%  5\n" in cli(*explain)[1]
+
+
 def test_similar_and_audience(ask, model):
     similar = model.similar_items([1, 2], where="topic=jazz")
     assert (
