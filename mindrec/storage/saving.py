@@ -160,7 +160,8 @@ def save_model(
             save.contents.keep_versions = keep_versions or save.contents.keep_versions
             writes_version = not keep_facts or _needs_version(save, state, origin, overwrite)
             saved = save.run(stored, state, origin, writes_version, keep_facts, tested)
-        _erase_from_challengers(folder, opened, save.erasures)
+        is_forgetting = any(batch.erasures for batch in state.facts)
+        _erase_from_challengers(folder, opened, save.erasures, is_forgetting=is_forgetting)
     if origin is None:
         # The facts go on waiting, since the next folder that it is saved to may lack them.
         return replace(state, events_since=math.inf), saved
@@ -484,7 +485,7 @@ def forget_users(path: ModelPath, users: Iterable[Any], store: Url = None) -> in
     contents_of(folder)
     with facts.open_store(folder, store) as opened:
         found, erasures = _erase_in(folder, opened, Erasures.of_users(users, None))
-        return len(found | _erase_from_challengers(folder, opened, erasures))
+        return len(found | _erase_from_challengers(folder, opened, erasures, is_forgetting=True))
 
 
 def _erase_in(folder: Path, store: Store, erasures: Erasures) -> tuple[set[str], Erasures]:
@@ -496,8 +497,14 @@ def _erase_in(folder: Path, store: Store, erasures: Erasures) -> tuple[set[str],
     return found, save.erasures
 
 
-def _erase_from_challengers(main: Path, store: Store, erasures: Erasures) -> set[str]:
-    """Applies erasures to the other folders on this machine that have been challengers."""
+def _erase_from_challengers(
+    main: Path, store: Store, erasures: Erasures, *, is_forgetting: bool
+) -> set[str]:
+    """Applies erasures to the other folders on this machine that have been challengers.
+
+    A folder that can't be changed fails the `forget` itself. Later saves only try again.
+    """
+    failures = []
     found: set[str] = set()
     folders = {each.folder for each in store.challengers()} if erasures else set()
     for folder in sorted(folders - {main.resolve()}):
@@ -508,7 +515,12 @@ def _erase_from_challengers(main: Path, store: Store, erasures: Erasures) -> set
                 with facts.own_store(folder, store) as own:
                     found |= _erase_in(folder, own, erasures)[0]
         except ModelError as error:
-            warn(f"forgotten users may remain in the files of the challenger {folder}: {error}")
+            failures.append(f"{folder}: {error}")
+    if failures:
+        message = f"forgotten users may remain in the files of a challenger, {'; '.join(failures)}"
+        if is_forgetting:
+            raise ModelError(f"{message}. Mend or delete that folder, and forget them again")
+        warn(message)
     return found
 
 

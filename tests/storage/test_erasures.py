@@ -179,6 +179,24 @@ def test_forget_reaches_a_challengers_folder(folder, named, tmp_path):
     assert places_that_hold("brien", tmp_path / "other") == []
 
 
+@pytest.mark.parametrize("in_python", [False, True])
+def test_forget_fails_while_a_challenger_holds_the_user(folder, named, tmp_path, in_python):
+    named.save(tmp_path / "other")
+    with facts.open_store(folder, write=True) as store:
+        facts.hold_challenger(store, tmp_path / "other")
+    (tmp_path / "other/model.json").write_text("damaged")
+
+    def forget():
+        if in_python:
+            load(folder).forget([USER]).save(folder)
+        else:
+            saving.forget_users(folder, [USER])
+
+    with pytest.raises(ModelError, match="may remain in the files of a challenger"):
+        forget()
+    assert places_that_hold("brien", folder) == []
+
+
 def test_forgetting_deletes_nothing_in_someone_elses_folder(folder, tmp_path):
     (tmp_path / REPORT).write_text("mine")
     with pytest.raises(ModelError, match="not a model folder"):
