@@ -78,7 +78,7 @@ class Engine:
         stored_interests: None if they would take more than `MAX_STORED_BYTES`.
         notes: How it was made, and how far it has followed its store.
         question: Whose weights it ranks by. Any but `LATER` marks another engine's `view`.
-        for_accounts: Marks a `view` in which first visits count only within bounds.
+        for_accounts: Marks a `view` in which `Newcomers` count only within bounds.
     """
 
     interactions: Interactions
@@ -249,13 +249,11 @@ class Engine:
         new since the last update. Its `table` does not; `vectors` does.
 
         Args:
-            for_accounts: The question names a user. Visitors on their first visit then count only
-                within bounds, here and in any further view, as anyone can make cookies.
+            for_accounts: The question names a user. `Newcomers` then count only within bounds,
+                here and in any further view, as anyone can make cookies and accounts.
         """
         if for_accounts and not self.for_accounts and self.activity is not None:
-            return (
-                self._for_accounts.view(when) if self.activity.has_first_visits else self.view(when)
-            )
+            return self._for_accounts.view(when) if self.activity.has_newcomers else self.view(when)
         if when is None or when == self.question.name or not self.is_ranked(when):
             return self
         if when not in self._views:

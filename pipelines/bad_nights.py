@@ -3,21 +3,27 @@
 import copy
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import pandas as pd
-from common import TIME_UNITS, fitted, load, run_parts
+from common import TIME_UNITS, fitted, gain, load, run_parts
 from freshness import before_last_hours, hours_of
 from live import cut
 
 import mindrec
-from mindrec.data.batch import Events
+from mindrec.data.batch import Batch, Events
 from mindrec.data.interactions import Interactions
-from mindrec.models import recommender
+from mindrec.evaluation.replay import Period
+from mindrec.models import answers, recommender
+from mindrec.models.request import Request
+from mindrec.ranking import newcomers
+from mindrec.state import apply
 from mindrec.training.check import checked_update
 from mindrec.training.faults import NewEvents
+from mindrec.training.walk import NOTHING, Timeline
 
 NIGHTS = 30
 SPOILED_EVERY = 15  # nights
@@ -25,6 +31,9 @@ FAKE_USERS = 400
 RARE_ITEMS = 20
 FLOOD_EVENTS = 5000
 GUESTS = 2000
+VISITS = 300
+ATTACKED_EVENTS = 1000
+ATTACKED_VISITS = 100
 UNUSED_ID = 10**9
 
 
@@ -182,13 +191,93 @@ def false_alarms(name: str) -> list[dict[str, Any]]:
     return [{"nights": len(nights), "with a fault": alarms}]
 
 
+@contextmanager
+def unbounded() -> Iterator[None]:
+    """Let new accounts count in full."""
+    with mock.patch.object(newcomers, "MIN_NEW_ACCOUNTS", np.inf):
+        yield
+
+
+def live_recalls(
+    model: mindrec.Recommender, period: Period, added: pd.DataFrame | None = None
+) -> pd.Series:
+    """Recall@10 for each of a period's visits. The model also hears `added`, in its time."""
+    fakes = NOTHING
+    if added is not None:
+        fakes = Timeline.of(Batch.of_frames(added).events, np.asarray(period.log.clock.read(added)))
+    visits = period.visits
+    state = model.engine
+    recalls = []
+    steps = zip(period.events.steps(visits.starts), fakes.steps(visits.starts), strict=True)
+    for row, (real, fake) in enumerate(steps):
+        state = apply(apply(state, Batch(real)), Batch(fake))
+        asked = Request(users=[period.people[row].user], when="live", on_unknown="ignore")
+        listed = answers.recommend(state, asked.encode(state))["item_id"]
+        recalls.append(np.isin(period.log.items.ids_of(visits.targets[row]), listed).mean())
+    return pd.Series(recalls)
+
+
+def live_attacks(name: str) -> list[dict[str, Any]]:
+    """Returning users' live Recall@10, while an attack goes on among the next events."""
+    model, past, later = cut(name)
+    during = later.sort_values("timestamp", kind="stable")[:ATTACKED_EVENTS]
+    period = Period.of({"mindrec": model}, during, True, (), ATTACKED_VISITS, seed=0)
+    with unbounded():
+        results = {"none": live_recalls(model, period)}
+        label, added = next(attacks(past, during))
+        results[f"{label}, without the bound"] = live_recalls(model, period, added)
+    for label, added in attacks(past, during):
+        results[label] = live_recalls(model, period, added)
+    return [
+        {"attack": label, "Recall@10": recalls.mean(), "change": gain(recalls, results["none"])}
+        for label, recalls in results.items()
+    ]
+
+
+def live_cost(name: str) -> list[dict[str, Any]]:
+    """What the bound on new accounts does to live Recall@10 when nobody attacks."""
+    model, _, later = cut(name)
+    period = Period.of({"mindrec": model}, later, True, (), VISITS, seed=0)
+    with unbounded():
+        plain = live_recalls(model, period)
+    bounded = live_recalls(model, period)
+    return [{"Recall@10": bounded.mean(), "change": gain(bounded, plain)}]
+
+
+def new_hit(name: str) -> list[dict[str, Any]]:
+    """The share of recent users whose live list has a new item that 400 new users just took."""
+    model, past, _ = cut(name)
+    past = past.sort_values("timestamp", kind="stable")
+    recent = past["user_id"][::-1].unique()
+    hit = crowd([1] * FAKE_USERS, unused_items(1), past[-1:])
+    rows = []
+    for count in (0, 3, 10):
+        regulars = hit[:count].assign(user_id=recent[:count])
+        told = copy.copy(model).remember(pd.concat([hit, regulars]))
+        listed = told.recommend(recent[10:110], when="live")
+        rows.append(
+            {"returning users": count, "lists": (listed["item_id"] == UNUSED_ID).sum() / 100}
+        )
+    return rows
+
+
 if __name__ == "__main__":
     run_parts(
         __doc__,
-        {"nights": nights, "crowds": crowds, "false-alarms": false_alarms},
+        {
+            "nights": nights,
+            "crowds": crowds,
+            "false-alarms": false_alarms,
+            "live-attacks": live_attacks,
+            "live-cost": live_cost,
+            "new-hit": new_hit,
+        },
         {
             "nights": ["deskdrop", "shop"],
             "crowds": ["deskdrop", "ebnerd"],
             "false-alarms": ["deskdrop", "ebnerd", "shop", "foursquare"],
+            "live-attacks": ["deskdrop", "ebnerd"],
+            "live-cost": ["deskdrop", "ebnerd"],
+            "new-hit": ["deskdrop", "ebnerd"],
         },
     )

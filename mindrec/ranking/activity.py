@@ -10,9 +10,9 @@ import numpy as np
 
 from mindrec.data.interactions import Interactions
 from mindrec.data.sequences import Sequences
-from mindrec.data.visits import visit_pause
 from mindrec.ranking.changes import HistoryChange
 from mindrec.ranking.features import FEATURES, Basis, Feature
+from mindrec.ranking.newcomers import Newcomers
 from mindrec.ranking.signals import FeatureT
 from mindrec.ranking.tables import RowTable
 from mindrec.ranking.weights import Ranking
@@ -83,7 +83,7 @@ class Activity:
         return replace(self, features=features)
 
     def bounded(self, everyone: "Activity") -> "Activity":
-        """Return this activity, which lacks first visits, with as much of them as is safe."""
+        """Return this activity, which lacks the newcomers, with as much of them as is safe."""
         features = {kind: each.bounded(everyone[kind]) for kind, each in self.features.items()}
         return replace(self, features=features, touched=np.union1d(self.touched, everyone.touched))
 
@@ -97,17 +97,21 @@ def _basis(log: Interactions, vectors: np.ndarray, ranking: Ranking, now: float)
 class LazyActivity:
     """Counts a log's `Activity` when it is first needed, since not every use of a model does.
 
-    A log with visitors is counted twice: in full, and without the visitors on their first visit.
+    A log with `Newcomers` is counted twice: in full, and without them.
     """
 
     def __init__(self, interactions: Interactions, vectors: np.ndarray, ranking: Ranking) -> None:
         self._interactions = interactions
         self._vectors = vectors
         self._ranking = ranking
+        self.newcomers = Newcomers(interactions, ranking.day)
 
     @property
-    def has_first_visits(self) -> bool:
-        return self._interactions.users.has_visitors or len(self._ranking.departed.items) > 0
+    def has_newcomers(self) -> bool:
+        has_visitors = (
+            self._interactions.users.has_visitors or len(self._ranking.departed.items) > 0
+        )
+        return has_visitors or self.newcomers.has_accounts
 
     @cached_property
     def value(self) -> Activity:
@@ -115,39 +119,43 @@ class LazyActivity:
 
     @cached_property
     def for_accounts(self) -> Activity:
-        """The activity by which users' lists are ranked, which new cookies alone can't sway."""
-        return self.returning.bounded(self.value) if self.has_first_visits else self.value
+        """The activity by which users' lists are ranked, which newcomers alone can't sway."""
+        return self.returning.bounded(self.value) if self.has_newcomers else self.value
 
     @cached_property
     def returning(self) -> Activity:
-        """The activity of users, and of the visitors who have come more than once."""
+        """The activity of everyone but the newcomers."""
         log = self._interactions
-        histories = self._without_first_visits(log.histories, np.arange(len(log.users)))
+        histories = self.newcomers.left_out_of(log.histories, np.arange(len(log.users)))
         return Activity.of(log, self._vectors, self._ranking, histories)
 
     def after(self, interactions: Interactions, users: np.ndarray) -> "LazyActivity":
         """Return the activity of a log in which only these users' histories have changed."""
         later = LazyActivity(interactions, self._vectors, self._ranking)
+        later.newcomers = self.newcomers.after(interactions, users)
         if "value" not in vars(self):
             return later
         tables = self._interactions.histories, interactions.histories
         change = HistoryChange.between(*tables, users, interactions.newest)
         later.value = self.value.after(change)
-        if later.has_first_visits and (returning := self._counted_returning()):
-            before = later._without_first_visits(change.before, users)
-            after = later._without_first_visits(change.after, users)
+        if later.newcomers.has_accounts != self.newcomers.has_accounts:
+            return later  # the earlier new accounts can't be taken out of the counts
+        if later.has_newcomers and (returning := self._counted_returning()):
+            before = later.newcomers.left_out_of(change.before, users)
+            after = later.newcomers.left_out_of(change.after, users)
             later.returning = returning.after(HistoryChange(users, before, after, change.now))
         return later
 
     def after_impressions(self, interactions: Interactions, users: np.ndarray) -> "LazyActivity":
         """Return the activity of a log in which only these users' impressions have changed."""
         later = LazyActivity(interactions, self._vectors, self._ranking)
+        later.newcomers = self.newcomers.after(interactions, users[:0])
         held = self._interactions.impressions
         if "value" in vars(self) and held is not None and interactions.impressions is not None:
             tables = held, interactions.impressions
             change = HistoryChange.between(*tables, users, interactions.newest_shown)
             later.value = self.value.after_impressions(change)
-            if later.has_first_visits and (returning := self._counted_returning()):
+            if later.has_newcomers and (returning := self._counted_returning()):
                 later.returning = returning.after_impressions(change)
         return later
 
@@ -170,18 +178,7 @@ class LazyActivity:
             yield lazy
 
     def _counted_returning(self) -> Activity | None:
-        """Return `returning` if that takes no counting. Without visitors it equals `value`."""
-        if self.has_first_visits:
+        """Return `returning` if that takes no counting. Without newcomers it equals `value`."""
+        if self.has_newcomers:
             return vars(self).get("returning")
         return replace(self.value, shortlists={})
-
-    def _without_first_visits(self, events: Sequences, users: np.ndarray) -> Sequences:
-        """Empty the rows of the visitors whose events are all of one visit."""
-        is_returning = ~self._interactions.users.are_visitors(users)
-        rows = events.rows()
-        if self._ranking.has_times:
-            is_pause = np.diff(np.asarray(events.times, np.float64)) >= visit_pause(
-                self._ranking.day
-            )
-            is_returning[rows[1:][is_pause & (rows[1:] == rows[:-1])]] = True
-        return events.keep(is_returning[rows])

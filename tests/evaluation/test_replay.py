@@ -59,7 +59,9 @@ def test_a_future_event_cannot_change_a_list(models, halves, name):
     honest = lists_by_visit(models[name], later, users)
     moment = honest.index[len(honest) // 2]
     # At the very start of a visit, a crowd takes one old item and one new one.
-    rush = pd.DataFrame({"user_id": [*range(1000, 1500)] * 2, "item_id": [7] * 500 + [999] * 500})
+    others = sorted(set(halves[0]["user_id"]) - set(users))
+    crowd = [*others, *range(1000, 1500 - len(others))]
+    rush = pd.DataFrame({"user_id": crowd * 2, "item_id": [7] * 500 + [999] * 500})
     changed = pd.concat([later, rush.assign(timestamp=moment, event="purchase")])
     model = models[name]
     if name == "ours":

@@ -112,9 +112,8 @@ def test_a_stranger_gets_what_is_in_fashion_and_follows_what_is_remembered(own_g
 
 def test_a_remembered_rush_reaches_other_users_lists(own_grocer):
     before = own_grocer.recommend(USERS, k=3)
-    rush = pd.DataFrame(
-        {"user_id": range(1000, 1400), "item_id": 125, "timestamp": pd.Timestamp("2024-04-11")}
-    )
+    crowd = [*range(101, 201), *range(1000, 1300)]
+    rush = pd.DataFrame({"user_id": crowd, "item_id": 125, "timestamp": pd.Timestamp("2024-04-11")})
     after = own_grocer.remember(rush).recommend(USERS, k=3)
     assert (after["item_id"] == 125).sum() > (before["item_id"] == 125).sum() + 10
 

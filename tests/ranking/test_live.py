@@ -239,7 +239,7 @@ def test_a_rush_reaches_lists_from_beyond_the_hot_items(grocer_model, monkeypatc
     model = copy.copy(grocer_model)
     model._engine = model.engine.with_interactions(model.engine.interactions)
     assert 121 not in model.recommend(USERS, k=1, when="live")["item_id"].tolist()
-    model.remember(events_of(range(1000, 4000), 121))
+    model.remember(events_of([*range(41, 201), *range(1000, 4000)], 121))
     assert (model.recommend(USERS, k=1, when="live")["item_id"] == 121).sum() > 10
     for_guest = model.recommend(history=[], k=140, when="live")
     assert for_guest["item_id"].iloc[0] == 121

@@ -92,9 +92,9 @@ class Feature:
         return self
 
     def bounded(self, everyone: Self) -> Self:
-        """Return the feature for users' lists, where this one has left out all first visits.
+        """Return the feature for users' lists, where this one has left out the `Newcomers`.
 
-        Anyone can make cookies, so `everyone`, which has those visits, may add only so much.
+        Anyone can make cookies and accounts, so `everyone`, which has them, may add only so much.
         """
         return self
 

@@ -11,6 +11,7 @@ from mindrec.ranking.changes import HistoryChange
 from mindrec.ranking.columns import Columns
 from mindrec.ranking.counts import DecayedCounts
 from mindrec.ranking.features.base import POSITIVE, Basis, Feature
+from mindrec.ranking.newcomers import NEWCOMER_FACTOR
 from mindrec.ranking.signals import Items, Listed, cached_on_argument
 from mindrec.ranking.tables import RowTable
 
@@ -18,8 +19,6 @@ from mindrec.ranking.tables import RowTable
 # of those at 4.5 days. For an item with steady demand the share is 1 in 36.
 RISING_USERS = 3
 RISING_SHARE = 0.25
-# In users' lists, visitors on their first visit can at most multiply an item's count by this.
-FIRST_VISIT_FACTOR = 4
 _HOURS = 2
 _DAYS = 4
 
@@ -50,7 +49,7 @@ class Trend(Feature):
 
     users: DecayedCounts
     is_learned: RowTable
-    with_first_visits: DecayedCounts | None = None
+    with_newcomers: DecayedCounts | None = None
 
     @classmethod
     def empty(cls, basis: Basis) -> Self:
@@ -65,7 +64,7 @@ class Trend(Feature):
         return replace(self, users=self.users.after(change.by_user, change.now))
 
     def bounded(self, everyone: Self) -> Self:
-        return replace(self, with_first_visits=everyone.users)
+        return replace(self, with_newcomers=everyone.users)
 
     @cached_on_argument
     def counts(self, items: Items) -> np.ndarray:
@@ -74,9 +73,9 @@ class Trend(Feature):
 
     def _counts_of(self, items: np.ndarray) -> np.ndarray:
         counts = self.users.at(items)
-        if self.with_first_visits is None:
+        if self.with_newcomers is None:
             return counts
-        return np.minimum(self.with_first_visits.at(items), FIRST_VISIT_FACTOR * counts)
+        return np.minimum(self.with_newcomers.at(items), NEWCOMER_FACTOR * counts)
 
     def all_users(self, items: Items) -> np.ndarray:
         """Return how many users each item has ever had."""
