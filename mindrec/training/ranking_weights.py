@@ -93,7 +93,8 @@ def _contenders(choices: Choices, weights: dict[str, float], when: When) -> Choi
 
 def _beats_vectors(fit: Callable[[Choices], dict[str, float]], choices: Choices) -> bool:
     """Tell whether weights from each half of the examples rank the other half's targets higher."""
-    is_first_half = choices.pairs.rows() < len(choices.pairs) / 2
+    targets_so_far = choices.totals(choices.shares).cumsum()
+    is_first_half = (targets_so_far <= targets_so_far[-1] / 2)[choices.pairs.rows()]
     gain = 0.0
     for is_scored in (is_first_half, ~is_first_half):
         scored = choices.keep(is_scored)

@@ -210,6 +210,8 @@ def test_weights_that_do_not_beat_the_vectors_are_dropped(signal, keeps_vectors)
     pairs = Sequences.from_table(np.tile(np.arange(items), (examples, 1)))
     columns = Columns(["interest.best", *(f"other.{n}" for n in range(30))], values)
     unseen = Choices(pairs, columns, shares, np.zeros(len(shares)))
-    data = FittingData(unseen, unseen.keep(shares < 0), ["other.0"])
+    # Examples without an unseen target must not make up one of the halves.
+    unseen = Choices.stack([unseen, unseen._replace(shares=0 * shares)])
+    data = FittingData(unseen, unseen.keep(unseen.shares < 0), ["other.0"])
     weights = fit_question(NOW, data, Weights({}, {}), {}).personal
     assert (weights == BY_VECTORS) == keeps_vectors
