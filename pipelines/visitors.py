@@ -18,7 +18,7 @@ from mindrec.evaluation.scoring import score_lists
 
 LOGS = ["deskdrop", "ebnerd", "shop"]
 CLICKS = 2000
-LOGIN_CLICKS = 1000
+LOGIN_CLICKS = 500
 K = 10
 METRIC = f"recall@{K}"
 PAUSE = 1800  # seconds

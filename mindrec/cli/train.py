@@ -212,10 +212,12 @@ def _print_headlines(experiment: Experiment) -> None:
     """Print how the model did, in a few lines. The report has the tables."""
     # A replay is only run where live lists are what matters, so it leads.
     if experiment.live is not None:
-        print_lines(["", *experiment.live.headline(), *experiment.live.advice()])
+        print_lines(["", *experiment.live.headline()])
+        print_lines(f"Note: {text}." for text in experiment.live.advice())
     if experiment.assessments:
         newest = experiment.assessments[-1]
-        print_lines(["", *experiment.headline, *newest.against_lists(), *newest.advice()])
+        print_lines(["", *experiment.headline, *newest.against_lists()])
+        print_lines(f"Note: {text}." for text in newest.advice())
 
 
 def _print_example(model: Recommender, options: dict[str, Any]) -> None:
