@@ -131,7 +131,7 @@ def genres(name: str) -> list[dict[str, Any]]:
         genre = labels.iloc[rng.integers(len(labels))]
         seen = train.loc[train["user_id"] == user, "item_id"]
         unseen = popularity[popularity.index.isin(genre) & ~popularity.index.isin(seen)]
-        clicks = unseen.sample(GENRE_CLICKS, weights=unseen, random_state=rng).index
+        clicks = rng.choice(unseen.index, GENRE_CLICKS, replace=False, p=unseen / unseen.sum())
         times = train["timestamp"].max() + 60 * np.arange(1, GENRE_CLICKS + 1)
         visit = pd.DataFrame({"visitor_id": "cookie", "item_id": clicks, "timestamp": times})
         told = copy.copy(model).remember(visit)
