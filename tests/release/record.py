@@ -1,7 +1,7 @@
 """Record what a release promises: `python -m tests.release.record WHAT DESTINATION`.
 
-WHAT is routes, examples, folders, shop or versions. Run it on the commit that is being released,
-and never over an earlier record. A release's `names.json` is written from its user docs.
+WHAT is routes, examples, folders, shop, versions or visitors. Run it on the commit that is being
+released, and never over an earlier record. A release's `names.json` is written from its user docs.
 """
 
 import json
@@ -230,6 +230,38 @@ def write_versions(folder):
     kept_lists(path).to_csv(folder / "lists.csv", index=False, float_format="%.4f")
 
 
+def visitor_lists(folder):
+    """Return the lists that the folder of `write_visitors` gives."""
+    model = mindrec.Recommender.load(folder, device="cpu")
+    people = {"users": [1, "ann", None, None], "visitors": [None, "shared", "shared", "c-70"]}
+    lists = [
+        model.recommend(**people, k=5, when=when).assign(when=when)
+        for when in ("now", "live", "later", "vectors")
+    ]
+    return pd.concat(lists, ignore_index=True)[["when", "item_id", "score"]]
+
+
+def write_visitors(folder):
+    """Record visitors, links, expired visitors and a text id. User 5 is forgotten."""
+    path = folder / "model"
+    log = mindrec.demo_data(users=80, items_per_topic=8).events.sort_values("timestamp")
+    log["visitor_id"] = "c-" + log["user_id"].astype(str)
+    is_logged_in = (log["user_id"] < 60) & (log.groupby("user_id").cumcount() % 3 == 2)
+    log["user_id"] = log["user_id"].where(is_logged_in)
+    singles = log[:5].assign(user_id=None, visitor_id=[f"once-{n}" for n in range(5)])
+    model = mindrec.Recommender(mindrec.Config(dim=4, epochs=3), device="cpu")
+    model.fit(pd.concat([singles, log[:-100]])).update(log[-100:], on_worse="ignore")
+    model.forget([5]).save(path)
+    events = [
+        {"visitor": "shared", "item": 17, "event_id": "first"},
+        {"visitor": "shared", "user": "ann", "item": 18},
+        {"visitor": "shared", "item": 40},
+    ]
+    with serving(path) as client:
+        client.post("/events", json={"events": events}).raise_for_status()
+    visitor_lists(path).to_csv(folder / "lists.csv", index=False, float_format="%.4f")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     destination = Path(sys.argv[2])
@@ -240,5 +272,6 @@ if __name__ == "__main__":
         "folders": write_folders,
         "shop": write_shop,
         "versions": write_versions,
+        "visitors": write_visitors,
     }
     writers[sys.argv[1]](destination)

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import mindrec
 from mindrec import MindrecWarning, Recommender
-from tests.release.record import HISTORY, USERS, kept_lists, shop_lists
+from tests.release.record import HISTORY, USERS, kept_lists, shop_lists, visitor_lists
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FOLDERS = sorted(path.parent for path in FIXTURES.glob("format-*-variants/*/model.json"))
@@ -112,3 +113,18 @@ def test_a_version_of_format_2_lists_the_same_after_a_newer_one_is_saved_beside_
     before = shop_lists(Recommender.load(folder, device="cpu"))
     Recommender.load(folder, device="cpu").update(epochs=1, on_worse="ignore").save(folder)
     pd.testing.assert_frame_equal(shop_lists(Recommender.load(folder, version=1)), before)
+
+
+def test_the_visitors_and_links_of_format_4(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-4-visitors/model", tmp_path / "model")
+    expected = pd.read_csv(FIXTURES / "format-4-visitors/lists.csv")
+    pd.testing.assert_frame_equal(visitor_lists(folder), expected, check_dtype=False, atol=1e-3)
+
+    model = Recommender.load(folder)
+    assert set(model.interests(["ann"])["item_id"]) == {17, 18}
+    assert set(model.interests(visitors=["shared"])["item_id"]) == {40}
+    assert len(model.engine.ranking.departed.items)
+    first = mindrec.demo_data(users=80, items_per_topic=8).events.query("user_id == 5")
+    first = first.nsmallest(1, "timestamp").drop(columns="user_id").assign(visitor_id="c-5")
+    with pytest.warns(MindrecWarning, match="linked to forgotten users"):
+        model.remember(first)
