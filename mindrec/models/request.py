@@ -16,6 +16,7 @@ import pandas as pd
 from mindrec.data.events import as_pairs, is_frame
 from mindrec.data.ids import as_id_list, canonical_text
 from mindrec.data.queries import Query
+from mindrec.data.visits import visit_pause
 from mindrec.engine import Engine
 from mindrec.errors import ConfigError, warn
 from mindrec.io.filters import Unmatched
@@ -36,6 +37,7 @@ from mindrec.models.options import (
     option,
 )
 from mindrec.ranking.listing import Ranker
+from mindrec.ranking.recent import visit_lengths
 from mindrec.ranking.rules import Boost, Exploration, Options, Rule, rule_at
 from mindrec.ranking.whens import LATER, LIVE, NOW, SHOWN, VECTORS, WHENS
 from mindrec.retrieval.index import Eligible
@@ -98,9 +100,9 @@ class Request:
         Choice(WHENS),
         None,
         "; ".join(f'"{name}" {when.help}' for name, when in WHENS.items())
-        + '. The default is "shown" if all `candidates` will be listed, "live" for a visitor, '
-        '"later" for stored users, and "now" for a history, with a context or where the model '
-        "has no other.",
+        + '. The default is "shown" if all `candidates` will be listed; "now" for a history, with '
+        "a context, for one visitor in the middle of a visit, or where the model has no other; "
+        '"live" for other visitors; and "later" for stored users.',
     )
     exclude_seen: bool | str = option(
         SwitchOrDuration(),
@@ -176,7 +178,8 @@ class Request:
     def encode(self, ranker: Ranker) -> EncodedRequest:
         """Check the request, and translate it into the codes of this ranker's view for it."""
         if self.when is None:
-            return self.with_default_when(ranker).encode(ranker)
+            encoded = self.with_default_when(ranker).encode(ranker)
+            return following_the_visit(encoded, ranker, self.now)
         ranker = ranker.view(self.when)
         lookup = IdLookup(self.on_unknown)
         options = self.options(ranker, lookup)
@@ -344,6 +347,23 @@ def unmatched_values(
     if where is None and not boost:
         return []
     return ranker.rules.unmatched((*as_texts(where, "where"), *(boost or ())))
+
+
+def following_the_visit(asked: EncodedRequest, ranker: Ranker, now: float | None) -> EncodedRequest:
+    """Turn the default "live" into "now", for one visitor who is in the middle of a visit.
+
+    Only the encoded history shows that. The two questions have the same catalogue.
+    """
+    query = asked.query
+    is_one_visitor = query.visitors is not None and len(query) == 1
+    if not is_one_visitor or asked.options.when != LIVE.name:
+        return asked
+    if not isinstance(ranker, Engine) or not ranker.is_ranked(NOW.name):
+        return asked
+    now = ranker.interactions.newest if now is None else now
+    if not visit_lengths(query.histories, visit_pause(ranker.day), float(now)).item():
+        return asked
+    return asked._replace(options=replace(asked.options, when=NOW.name))
 
 
 def default_when(

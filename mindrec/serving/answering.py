@@ -17,7 +17,7 @@ from mindrec.data.sequences import Sequences
 from mindrec.engine import Engine
 from mindrec.models import answers
 from mindrec.models.lookup import IdLookup
-from mindrec.models.request import OPTIONS, EncodedRequest, Request
+from mindrec.models.request import OPTIONS, EncodedRequest, Request, following_the_visit
 from mindrec.questions.terms import terms_of
 from mindrec.serving import schemas
 from mindrec.serving.intake import Snapshot
@@ -171,10 +171,12 @@ def encode(snapshot: Snapshot, body: Any) -> EncodedRequest:
     request = asked.encode(snapshot.engine)
     if not unmerged and visitors is None:
         return request
-    return request._replace(
+    request = request._replace(
         query=snapshot.with_unmerged(request.query, users, visitors),
         unknown=tuple(each for each in request.unknown if each not in unmerged),
     )
+    is_default = vars(body).get("when") is None
+    return following_the_visit(request, snapshot.engine, snapshot.now) if is_default else request
 
 
 def _without_ids(rows: pd.DataFrame) -> pd.DataFrame:

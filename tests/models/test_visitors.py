@@ -58,6 +58,17 @@ def test_an_event_with_only_a_visitor_counts_at_once_for_them_and_in_the_trends(
     assert trend(own, 7, visitor_id="someone else") != before
 
 
+def test_the_default_is_the_next_click_during_a_visit_and_live_after_it(own):
+    def default_is(when, *users):
+        asked = (own.recommend(*users, visitors=["c"], when=each) for each in (None, when))
+        return next(asked).equals(next(asked))
+
+    own.remember(clicks(own, (None, "c", 7), (None, "c", 8)))
+    assert [default_is("now"), default_is("now", [1]), default_is("live")] == [True, True, False]
+    own.remember(clicks(own, *((user, None, 1) for user in range(2, 6)), after=3600))
+    assert [default_is("live"), default_is("live", [1]), default_is("now")] == [True, True, False]
+
+
 def test_visitors_and_users_are_separate_sets_of_ids(own):
     before = history(own, 1)
     own.remember(clicks(own, (None, 1, 7)))

@@ -51,6 +51,8 @@ def test_a_guest_from_the_first_page_to_the_logout(folder, open_server, merges):
         click(client, item, visitor="c-1")
         step()
     assert clicked(client, visitor="c-1") == {first, second}
+    assert client.listed(visitor="c-1") == client.listed(visitor="c-1", when="now")
+    assert client.listed(visitor="c-1") != client.listed(visitor="c-1", when="live")
     assert clicked(client, visitor="c-1", user=1) == own | {first, second}
     assert clicked(client, user=1) == own
     click(client, third, visitor="c-1", user=1)
