@@ -63,7 +63,7 @@ def all_cells(attributes: Attributes, written: float | None = None) -> list[Cell
     """Returns every value as a cell, by default one that only fills a gap in a store."""
     if written is None:
         written = -time.time()  # older than any real write, and than the cells of any earlier call
-    ids = _as_array(attributes.items)
+    ids = attributes.items.to_arrow()
     return [
         Cells(name, ids, column, written, if_different=True).keep(np.asarray(column.is_valid()))
         for name, column in attributes.columns.items()
@@ -352,10 +352,6 @@ def _changed(column: pa.Array, placed: list[tuple[np.ndarray, Cells]]) -> pa.Arr
     return joined(parts).take(source)
 
 
-def _as_array(items: Vocabulary) -> pa.Array:
-    return pa.array(items.ids, pa.int64() if items.is_integer else pa.string())
-
-
 def _with_items(items: Vocabulary, ids: pa.Array) -> tuple[Vocabulary, np.ndarray]:
     """Adds the ids that are new, and returns the row of each."""
     if not len(ids):
@@ -364,7 +360,7 @@ def _with_items(items: Vocabulary, ids: pa.Array) -> tuple[Vocabulary, np.ndarra
         ids = parse_ids(ids)
         # `Vocabulary.extended` would do this with a warning, which only a model's own ids deserve.
         if ids.type == pa.string():
-            items = Vocabulary(_as_array(items).cast(pa.string()).to_pylist())
+            items = Vocabulary(items.to_arrow().cast(pa.string()).to_pylist())
     column = ids.to_pandas()
     items = items.extended(column)
     return items, items.codes(column)

@@ -197,7 +197,7 @@ class Interactions:
 
     def merge_links(self, links: Events) -> Merged:
         """Adds another log's links, and gives their users the events that they claim."""
-        log, _, moved = with_links(self, links)
+        log, moved = with_links(self, links)
         return Merged(log, _NO_ROWS).including(moved)
 
     def _ready_for(self, events: Events) -> "Interactions":

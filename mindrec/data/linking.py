@@ -105,11 +105,11 @@ def with_owners(log: "Interactions", events: Events) -> Linked:
     return Linked(log, _given_to(events, owner_of_row, log), changed)
 
 
-def with_links(log: "Interactions", links: Events) -> Linked:
-    """Adds the links of another log, as `links_of` returns them, that concern this one."""
+def with_links(log: "Interactions", links: Events) -> tuple["Interactions", np.ndarray]:
+    """Adds the links of another log that concern this one. Also returns whose events changed."""
     if not len(links) or links.visitors is None:
-        return Linked(log, NO_EVENTS)
-    ticks = _ticks_of(links, log.clock)
+        return log, _NO_ROWS
+    ticks, _ = _ticks_of(links, log.clock, LONG_AGO)
     is_named = links.users.places >= 0
     is_named[is_named] = links.take(is_named).admitted(log.erasures)
     is_known = log.users.codes(links.visitors.values)[links.visitors.places] >= 0
@@ -121,7 +121,7 @@ def with_links(log: "Interactions", links: Events) -> Linked:
     order = np.where(is_named, _TIMED_EVENT - 1, _KNOWN_LINK)
     entries = Entries(visitors, ticks, order, users).keep(is_wanted)
     grown, changed = _with_moved_events(grown, entries, claims_untimed=False)
-    return Linked(_with_new_links(grown, entries), NO_EVENTS, changed)
+    return _with_new_links(grown, entries), changed
 
 
 def links_of(log: "Interactions") -> Events:
@@ -162,7 +162,7 @@ def without_erased(events: pd.DataFrame, links: Events) -> pd.DataFrame:
     visitors, tokens = tokens_of(events["visitor_id"])
     is_link = ~are_tokens(ids)[users]
     times = clock.read(events)
-    link_times = _ticks_of(links, clock)
+    link_times, _ = _ticks_of(links, clock, LONG_AGO)
     if times is None:
         # Without times, only a link of the frame's own shows that a row is somebody else's.
         times = np.arange(len(events))
@@ -183,13 +183,15 @@ def _warn_of_erased(is_erased: np.ndarray) -> None:
         warn(f"left out {is_erased.sum():,} anonymous events that were linked to forgotten users")
 
 
-def _ticks_of(links: Events, clock: Clock) -> np.ndarray:
-    """Returns the links' times on a clock. One that doesn't suit it is before all events."""
-    times, is_timed = clock.read_times(links.times)
-    ticks = np.full(len(links), float(LONG_AGO))
-    if times is not None:
-        ticks[slice(None) if is_timed is None else is_timed] = times
-    return ticks
+def _ticks_of(events: Events, clock: Clock, otherwise: float) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each row's time, or `otherwise` if none suits the clock; and which rows had one."""
+    given, is_timed = clock.read_times(events.times)
+    if is_timed is None:
+        is_timed = np.full(len(events), given is not None)
+    times = np.full(len(events), float(otherwise))
+    if given is not None:
+        times[is_timed] = given
+    return times, is_timed
 
 
 def _known_links(log: "Interactions", visitors: np.ndarray) -> Entries:
@@ -205,12 +207,7 @@ def _times_of(
 
     A row without one happens now, but not before any earlier row or link of its visitor.
     """
-    given, is_timed = log.clock.read_times(events.times)
-    if is_timed is None:
-        is_timed = np.full(len(events), given is not None)
-    times = np.full(len(events), float(log.newest))
-    if given is not None:
-        times[is_timed] = given
+    times, is_timed = _ticks_of(events, log.clock, log.newest)
     if not is_timed.all():
         both = pd.Series(np.concatenate([known.times, times]))
         latest = both.groupby(np.concatenate([known.visitors, visitors])).cummax().to_numpy()

@@ -85,11 +85,7 @@ def checked_update(old: Engine, new: Engine, merged: Interactions, on_worse: str
     else:
         before = _scores(old, old, old_users[:NETWORK_USERS], VECTORS.name)
         after = _scores(new, old, old_users[:NETWORK_USERS], VECTORS.name, launched)
-        result["verdict"] = "passed"
-        result["summary"] = f"passed: {_change(before, after, VECTORS.name)}"
-        result["before"] = float(before.mean())
-        result["after"] = float(after.mean())
-        result["users"] = len(after)
+        _record_pass(result, before, after)
         if _is_clear_drop(before, after, NETWORK_DROP):
             # A network that has only moved on from the old events does well on its own newest.
             on_newest = _scores(new, new, new_users[:NETWORK_USERS], VECTORS.name, launched)
@@ -147,14 +143,9 @@ def checked_retraining(old: Engine, new: Engine, events: Events, on_worse: str) 
     if clicks["row"].nunique() >= MIN_USERS:
         before = _scores_on(old, clicks["old_user"], clicks["old_age"])
         after = _scores_on(new, clicks["new_user"], clicks["new_age"])
-        change = _change(before, after, VECTORS.name)
-        result["verdict"] = "passed"
-        result["summary"] = f"passed: {change}"
-        result["before"] = float(before.mean())
-        result["after"] = float(after.mean())
-        result["users"] = len(after)
+        _record_pass(result, before, after)
         if _is_clear_drop(before, after, NETWORK_DROP):
-            objections.append(change)
+            objections.append(_change(before, after, VECTORS.name))
     if old.answers(LATER.name) and new.answers(LATER.name):
         before, after = map(_ranking_scores, (old, new))
         has_users = min(len(before), len(after)) >= MIN_USERS
@@ -312,6 +303,15 @@ def _change(before: np.ndarray, after: np.ndarray, when: str) -> str:
         f'returning users\' NDCG@{DEPTH} for "{when}" went from {before.mean():.3f} '
         f"to {after.mean():.3f}"
     )
+
+
+def _record_pass(result: Check, before: np.ndarray, after: np.ndarray) -> None:
+    """Note two networks' scores as a pass, which any later objection overrules."""
+    result["verdict"] = "passed"
+    result["summary"] = f"passed: {_change(before, after, VECTORS.name)}"
+    result["before"] = float(before.mean())
+    result["after"] = float(after.mean())
+    result["users"] = len(after)
 
 
 def _is_clear_drop(before: np.ndarray, after: np.ndarray, large_drop: float) -> bool:

@@ -12,6 +12,7 @@ from mindrec.data.visits import visit_pause
 from mindrec.ranking.changes import HistoryChange, times_of
 from mindrec.ranking.columns import Columns
 from mindrec.ranking.features.base import Basis, Feature
+from mindrec.ranking.recent import visit_lengths
 from mindrec.ranking.signals import Items, Listed, Pairs, Users, cached_on_argument
 from mindrec.ranking.tables import RowTable
 
@@ -96,10 +97,9 @@ class Age(Feature):
         """Return the time since each user's last finished visit, or minus infinity if none is."""
         histories = users.histories
         now = users.signals.now
-        times = np.asarray(histories.times).astype(np.float64)
-        next_times = np.where(histories.ages() == 0, now, np.roll(times, -1))
-        is_last = next_times - times >= visit_pause(users.signals.ranking.day)
+        in_visit = visit_lengths(histories, visit_pause(users.signals.ranking.day), now)
+        has_finished = in_visit < histories.lengths
+        last_events = (histories.offsets[1:] - 1 - in_visit)[has_finished]
         away = np.full(len(users), -np.inf)
-        # A user's visits are in order, so the last of these assignments is the newest.
-        away[histories.rows()[is_last]] = now - times[is_last]
+        away[has_finished] = now - np.asarray(histories.times)[last_events].astype(np.float64)
         return away
