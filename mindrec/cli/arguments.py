@@ -46,14 +46,9 @@ def add_keep_versions_argument(parser: Flags) -> None:
     )
 
 
-def add_folder_argument(parser: argparse.ArgumentParser) -> None:
-    """Add the flag that names a model folder."""
-    parser.add_argument("--model", type=Path, required=True, metavar="DIR", help="a saved model")
-
-
 def add_folder_and_store_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags that name a model folder and its store."""
-    add_folder_argument(parser)
+    parser.add_argument("--model", type=Path, required=True, metavar="DIR", help="a saved model")
     add_store_argument(parser)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from mindrec.cli import arguments
 from mindrec.cli.printing import print_lines
+from mindrec.data.clock import parse_duration
 from mindrec.errors import ConfigError, needing_extra
 from mindrec.models.recommender import Recommender
 from mindrec.serving.arms import Challenger
@@ -59,6 +60,12 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="processes, each of which holds the model and uses one core (default: 1)",
     )
+    add(
+        "--worker-timeout",
+        default="30s",
+        metavar="DURATION",
+        help="replace a worker that has hung for so long (default: 30s)",
+    )
     add("--events", action="store_true", help="take POST /events, which writes to the store")
     add("--set-items", action="store_true", help="take POST /items, which writes to the store")
     add(
@@ -105,7 +112,21 @@ def run_serve(args: argparse.Namespace) -> None:
         raise ConfigError("MINDREC_API_KEY is set: unset it, or leave out --no-key")
     build_app = partial(_build_app, args, api_key)
     loopback_only = api_key is None and not args.no_key
-    serve(build_app, args.host, args.port, workers=args.workers, loopback_only=loopback_only)
+    serve(
+        build_app,
+        args.host,
+        args.port,
+        workers=args.workers,
+        worker_timeout=_seconds(args.worker_timeout, "--worker-timeout"),
+        loopback_only=loopback_only,
+    )
+
+
+def _seconds(duration: str, flag: str) -> float:
+    seconds = parse_duration(duration, flag)
+    if seconds < 1:
+        raise ConfigError(f"{flag} must be at least 1s")
+    return seconds
 
 
 def _build_app(args: argparse.Namespace, api_key: str | None) -> Any:

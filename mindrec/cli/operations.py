@@ -2,9 +2,10 @@
 
 import argparse
 import json
+import os
 from pathlib import Path
 
-from mindrec.cli.arguments import add_folder_and_store_arguments, add_folder_argument, comma_list
+from mindrec.cli.arguments import add_folder_and_store_arguments, comma_list
 from mindrec.cli.output import require_usable_output, write_file
 from mindrec.cli.printing import print_lines, print_table
 from mindrec.cli.requests import IDS
@@ -25,12 +26,13 @@ _COUNTS = {
 
 
 def add_versions_arguments(parser: argparse.ArgumentParser) -> None:
-    add_folder_argument(parser)
+    add_folder_and_store_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run_versions(args: argparse.Namespace) -> None:
     """List the versions that a folder keeps, and mark the one that serves."""
+    _require_own_store(args)
     rows = versions(args.model)
     if args.json:
         print(json.dumps({"versions": records(rows)}))
@@ -42,7 +44,7 @@ def run_versions(args: argparse.Namespace) -> None:
 
 
 def add_rollback_arguments(parser: argparse.ArgumentParser) -> None:
-    add_folder_argument(parser)
+    add_folder_and_store_arguments(parser)
     parser.add_argument(
         "--to", metavar="VERSION", help="a number from `mindrec versions` (default: the one before)"
     )
@@ -50,7 +52,18 @@ def add_rollback_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_rollback(args: argparse.Namespace) -> None:
     """Serve an earlier version again, and name the period whose files the next update needs."""
+    _require_own_store(args)
     print_lines([str(rollback(args.model, args.to))])
+
+
+def _require_own_store(args: argparse.Namespace) -> None:
+    """Refuse a store that is named, and can't be reached or does not hold the folder's facts.
+
+    Versions are files, so without a name these commands work while the database is away.
+    """
+    if args.store or os.environ.get(facts.STORE_VARIABLE):
+        with facts.open_store(args.model, args.store) as store:
+            store.identity()
 
 
 def add_store_arguments(parser: argparse.ArgumentParser) -> None:

@@ -20,6 +20,7 @@ from mindrec.serving.gate import (
     ROUTES_WITHOUT_KEY,
     Gate,
     error_response,
+    has_key,
     json_response,
     unavailable_response,
 )
@@ -156,9 +157,19 @@ def create_app(
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health", response_model=schemas.Health)
-    async def health() -> Response:
-        """Says which model is served, and whether it is current. It needs no key."""
-        return json_response(service.health())
+    async def health(request: Request) -> Response:
+        """Says which model is served, and whether it is current. Only `details` needs the key."""
+        status = service.status()
+        if not has_key(request.scope, api_key):
+            del status["details"]
+        return json_response(status)
+
+    @app.head("/ready", include_in_schema=False)
+    @app.get("/ready", response_model=schemas.Ready, responses={503: ERRORS[503]})
+    async def ready() -> Response:
+        """Makes a list, and fails if that can't be done in time. It needs no key."""
+        await service.require_ready()
+        return json_response({"ready": True})
 
     @app.get("/metrics", response_class=Response, responses={401: ERRORS[401]})
     async def metrics() -> Response:

@@ -18,7 +18,7 @@ from mindrec.serving.metrics import Metrics
 from mindrec.serving.scheduling import Unavailable, WorkQueue
 from mindrec.serving.schemas import MAX_BODY_BYTES
 
-ROUTES_WITHOUT_KEY = ("/health", "/docs", "/openapi.json")
+ROUTES_WITHOUT_KEY = ("/health", "/ready", "/docs", "/openapi.json")
 PAGE_ASSETS = "/docs/assets"  # the API page's scripts and styles, which need no key either
 ROUTES_WITHOUT_LIMIT = ("/health", "/metrics")  # an overloaded server must still report on itself
 BODY_SECONDS = 10.0
@@ -45,6 +45,16 @@ def error_response(detail: object, status: int, headers: dict[str, str] | None =
 def unavailable_response(error: Exception) -> Response:
     """Returns a 503 that asks the client to try again in a second."""
     return error_response(error, 503, {"Retry-After": "1"})
+
+
+def has_key(scope: Scope, api_key: str | None) -> bool:
+    """Says whether a request has the server's key, or the server has none."""
+    if not api_key:
+        return True
+    headers = dict(scope["headers"])
+    _, _, bearer_token = headers.get(b"authorization", b"").partition(b" ")
+    offered = headers.get(b"x-api-key") or bearer_token
+    return hmac.compare_digest(offered, api_key.encode())
 
 
 class Gate:
@@ -111,12 +121,8 @@ class Gate:
 
     def _is_authorised(self, scope: Scope) -> bool:
         path = scope["path"]
-        if not self.api_key or path in ROUTES_WITHOUT_KEY or path.startswith(f"{PAGE_ASSETS}/"):
-            return True
-        headers = dict(scope["headers"])
-        _, _, bearer_token = headers.get(b"authorization", b"").partition(b" ")
-        offered = headers.get(b"x-api-key") or bearer_token
-        return hmac.compare_digest(offered, self.api_key.encode())
+        is_open = path in ROUTES_WITHOUT_KEY or path.startswith(f"{PAGE_ASSETS}/")
+        return is_open or has_key(scope, self.api_key)
 
     def _require_room(self, body: bytes) -> None:
         if self.in_flight >= MAX_IN_FLIGHT:

@@ -1,58 +1,67 @@
-"""Runs the server: opens its socket, and starts and stops its workers."""
+"""Runs the server: opens its socket, and starts its workers and its trainer under a supervisor."""
 
 import gc
 import ipaddress
 import logging
-import multiprocessing
 import os
-import signal
 import socket
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 import uvicorn
 from fastapi import FastAPI
-from uvicorn.supervisors import Multiprocess
+from prometheus_client import values
 
-from mindrec.errors import ConfigError, MindrecError
+from mindrec.errors import ConfigError
 from mindrec.serving.connection import KEEP_ALIVE_SECONDS, Connection
 from mindrec.serving.metrics import SHARED_FOLDER
+from mindrec.serving.service import Service
+from mindrec.serving.supervisor import CONTEXT, Pulse, Supervised, supervise
 
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 20
-# uvicorn kills a worker that is silent for this long, and a new one is silent while it imports.
-WORKER_SILENCE_SECONDS = 120
+TICKS_PER_BEAT = 3  # uvicorn ticks ten times a second
+TRAINER_TIMEOUT_SECONDS = 120  # longer than any wait for the store
 GIL_SWITCH_SECONDS = 0.0002
 
 
-class _Workers(Multiprocess):
-    """uvicorn's supervisor, which here looks at the workers only once one of them has exited.
+class _Worker(uvicorn.Server):
+    """uvicorn's server, whose pulse beats while its event loop and its scoring threads go on."""
 
-    It would otherwise often ping a worker that is just dying, and wait `WORKER_SILENCE_SECONDS`
-    for the answer before it starts a new one.
-    """
+    def __init__(self, config: uvicorn.Config, service: Service, pulse: Pulse) -> None:
+        super().__init__(config)
+        self._service = service
+        self._pulse = pulse
 
-    def keep_subprocess_alive(self) -> None:
-        if any(worker.exitcode is not None for worker in self.processes):
-            super().keep_subprocess_alive()
-
-    def terminate_all(self) -> None:
-        # While any process holds the socket, the port accepts connections that nobody will answer.
-        for listener in self.sockets:
-            listener.close()
-        super().terminate_all()
+    async def on_tick(self, counter: int) -> bool:
+        if counter % TICKS_PER_BEAT == 0 and not self._service.is_stuck:
+            self._pulse.beat()
+        return await super().on_tick(counter)
 
 
 def serve(
-    build_app: Callable[[], FastAPI], host: str, port: int, *, workers: int, loopback_only: bool
+    build_app: Callable[[], FastAPI],
+    host: str,
+    port: int,
+    *,
+    workers: int,
+    worker_timeout: float,
+    loopback_only: bool,
+    trainer: Callable[[Pulse], None] | None = None,
 ) -> None:
-    """Serves until the process is told to stop. Each worker calls `build_app`, which is pickled."""
+    """Serves until the process is told to stop.
+
+    Args:
+        build_app: Each worker calls it.
+        worker_timeout: The seconds after which a worker that hangs is replaced.
+        trainer: Runs in a process of its own, beside the workers.
+    """
     with _naming_the_address(host, port):
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     if loopback_only and not ipaddress.ip_address(address[0]).is_loopback:
@@ -60,16 +69,37 @@ def serve(
             f"without a key, anyone who can reach {host} could read users' clicks and make any "
             "write that is on: set MINDREC_API_KEY, or pass --no-key if something else guards it"
         )
+    with _naming_the_address(host, port):
+        listener = _bound(family, address)
+    replaced = CONTEXT.RawValue("Q")
+    work = partial(_work, build_app, listener, replaced)
+    children = [Supervised("worker", work, worker_timeout) for _ in range(workers)]
+    if trainer is not None:
+        train = partial(_without_the_port, trainer, listener)
+        children.append(Supervised("trainer", train, TRAINER_TIMEOUT_SECONDS))
+
+    def count_a_loss() -> None:
+        replaced.value += 1
+
+    with _shared_metrics() if workers > 1 else nullcontext():
+        # A collection in a fork would write to every object, and so copy the pages that it shares.
+        gc.freeze()
+        # While any process holds the socket, the port accepts connections that nobody will answer.
+        supervise(children, partial(_announce, listener), count_a_loss, on_stop=listener.close)
+
+
+def _work(
+    build_app: Callable[[], FastAPI], listener: socket.socket, replaced: Any, pulse: Pulse
+) -> None:
+    """Loads the model, and answers requests until SIGTERM."""
     # Threads that wait for one another stall as soon as anything else wants a core, and a server's
     # batches are too small to gain from them.
     torch.set_num_threads(1)
-    # With several workers this app is not served, but building it reports a fault once, and before
-    # the port is taken.
     app = build_app()
-    with _naming_the_address(host, port):
-        listener = _listen(family, address)
-    configure = partial(
-        uvicorn.Config,
+    service: Service = app.state.service
+    service.count_replaced = lambda: replaced.value
+    config = uvicorn.Config(
+        app,
         http=Connection,
         ws="none",
         log_level="warning",
@@ -77,44 +107,24 @@ def serve(
         proxy_headers=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=DRAIN_SECONDS,
-        timeout_worker_healthcheck=WORKER_SILENCE_SECONDS,
     )
-    if workers == 1:
-        _tune_interpreter()
-        uvicorn.Server(configure(app)).run([listener])
-        return
-    del app
-    gc.collect()
+    _tune_interpreter()
+    _Worker(config, service, pulse).run([listener])
+
+
+def _without_the_port(run: Callable[[Pulse], None], listener: socket.socket, pulse: Pulse) -> None:
+    listener.close()
+    run(pulse)
+
+
+@contextmanager
+def _shared_metrics() -> Iterator[None]:
+    """Has the workers keep their counters in files, so that any of them can report the sums."""
     with tempfile.TemporaryDirectory(prefix="mindrec-metrics-") as shared:
         os.environ[SHARED_FOLDER] = shared
-        config = configure(partial(_start_worker, build_app), factory=True, workers=workers)
-        _Workers(config, [listener]).run()
-
-
-def _start_worker(build_app: Callable[[], FastAPI]) -> FastAPI:
-    """Sets up one of several worker processes, and returns its app."""
-    logging.basicConfig(format="worker %(process)d: %(message)s")
-    logging.captureWarnings(True)
-    logging.getLogger("mindrec").setLevel(logging.INFO)
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
-    torch.set_num_threads(1)
-    try:
-        app = build_app()
-    except MindrecError as error:
-        # uvicorn replaces a worker that exits, so this one is tried again while the others serve.
-        log.error("can't start: %s", error)
-        sys.exit(1)
-    _tune_interpreter()
-    log.info("ready")
-    return app
-
-
-def _stop_with_parent() -> None:
-    """Keeps a worker from holding on to the port after its parent has been killed."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    signal.raise_signal(signal.SIGTERM)
+        # The client reads that variable when it is imported, which a fork does not repeat.
+        values.ValueClass = values.get_value_class()
+        yield
 
 
 def _tune_interpreter() -> None:
@@ -136,10 +146,22 @@ def _naming_the_address(host: str, port: int) -> Iterator[None]:
         ) from error
 
 
-def _listen(family: socket.AddressFamily, address: tuple) -> socket.socket:
-    listener = socket.create_server(address, family=family, backlog=2048)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+def _bound(family: socket.AddressFamily, address: tuple) -> socket.socket:
+    """Returns a socket that refuses connections until the first worker listens on it."""
+    listener = socket.socket(family)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if family == socket.AF_INET6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        listener.bind(address)
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def _announce(listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     url_host = f"[{host}]" if ":" in host else host
     log.info("serving on http://%s:%d (API page: /docs)", url_host, port)
-    return listener

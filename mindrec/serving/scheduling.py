@@ -1,6 +1,7 @@
 """Runs requests' work: in batches on the event loop, or in a thread with a bounded queue."""
 
 import asyncio
+import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -28,6 +29,13 @@ class WorkQueue:
         self._capacity = capacity
         self._length = 0
         self._thread = ThreadPoolExecutor(1, name)
+        self._busy_since: float | None = None
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long its thread has been at the current piece of work, or 0."""
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
 
     def require_room(self) -> None:
         """Raises `Unavailable` if the queue is full."""
@@ -42,9 +50,16 @@ class WorkQueue:
         self.require_room()
         self._length += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+            return await asyncio.get_running_loop().run_in_executor(self._thread, self._do, work)
         finally:
             self._length -= 1
+
+    def _do(self, work: Callable[[], T]) -> T:
+        self._busy_since = time.monotonic()
+        try:
+            return work()
+        finally:
+            self._busy_since = None
 
 
 class Batcher:

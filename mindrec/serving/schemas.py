@@ -428,6 +428,10 @@ class ItemsSet(BaseModel):
     items: int
 
 
+class Ready(BaseModel):
+    ready: Literal[True]
+
+
 class Health(BaseModel):
     status: Literal["ok", "degraded"] = Field(
         description="Degraded if the store failed, the model is behind, or events are set aside. "
@@ -446,4 +450,8 @@ class Health(BaseModel):
     set_aside: int = Field(
         description="Events that an update's check has set aside, until `mindrec store` releases "
         "or drops them"
+    )
+    replaced: int = Field(description="Processes that died or hung since the server started")
+    details: dict[str, Any] | None = Field(
+        None, description="Counts of events, and messages, for callers who have the key"
     )

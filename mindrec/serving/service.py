@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from mindrec.errors import ConfigError, DataError, MindrecError, quote_values
 from mindrec.models.request import default_when, unmatched_values
@@ -20,7 +20,7 @@ from mindrec.serving.defaults import Defaults
 from mindrec.serving.intake import Intake, Snapshot
 from mindrec.serving.live_model import LiveModel
 from mindrec.serving.metrics import Metrics
-from mindrec.serving.scheduling import Batcher, WorkQueue
+from mindrec.serving.scheduling import Batcher, Unavailable, WorkQueue
 from mindrec.serving.served import ListRecorder, ServedLists
 from mindrec.serving.workload import Workload, max_batched_clicks, shared_options, workload_of
 from mindrec.storage import facts
@@ -32,6 +32,11 @@ FOLLOW_SECONDS = 0.5  # between two looks at the store, and at the folder
 RECORD_SECONDS = 1.0
 RETRY_SECONDS = 5.0  # between two trial writes to a store that has failed one
 UPKEEP_SECONDS = 600.0
+# A scoring thread counts as stuck once it has been at one request for so long.
+STUCK_ORDINARY_SECONDS = 2.0
+STUCK_HEAVY_SECONDS = 90.0
+READY_SECONDS = 5.0  # for the list that /ready makes
+READY_AGAIN_SECONDS = 1.0  # anyone can ask /ready, so one list answers for so long
 MAX_ORDINARY = 128
 MAX_HEAVY = 8
 MAX_ITEM_WRITES = 32
@@ -51,7 +56,11 @@ class Route(NamedTuple):
 
 
 class Service:
-    """The state of one worker. Its coroutines run on the event loop."""
+    """The state of one worker. Its coroutines run on the event loop.
+
+    Attributes:
+        count_replaced: Returns how many processes the supervisor has had to replace.
+    """
 
     def __init__(
         self,
@@ -73,6 +82,9 @@ class Service:
         self._histories = Batcher(
             lambda key, requests: answering.recommend_encoded(key[0], requests)
         )
+        self.count_replaced: Callable[[], int] = lambda: 0
+        self._trial_list: asyncio.Task[None] | None = None
+        self._trial_started = 0.0
         self._challenger = challenger
         self._defaults = defaults
         self._recorder = ListRecorder(live.store, self.metrics) if record_lists else None
@@ -203,15 +215,22 @@ class Service:
 
     def _check_defaults(self) -> None:
         """Refuses, before any request comes, defaults with which every list would fail."""
-        request = schemas.RecommendRequest.model_validate({"history": []})
-        body = self._defaults.applied_to(request)
+        body = self._trial_request()
         try:
-            for arm in self.arms.all:
-                answering.recommend(self._snapshot(arm, body), body)
+            self._try_a_list()
         except MindrecError as error:
             raise ConfigError(f"the defaults don't suit the model: {error}") from error
         for unmatched in unmatched_values(self.live.engine, body.where, body.boost):
             log.warning("in the defaults, %s", unmatched)
+
+    def _trial_request(self) -> schemas.RecommendRequest:
+        return self._defaults.applied_to(schemas.RecommendRequest.model_validate({"history": []}))
+
+    def _try_a_list(self) -> None:
+        """Makes a guest's list in each arm, which counts in no metric and is not recorded."""
+        body = self._trial_request()
+        for arm in self.arms.all:
+            answering.recommend(self._snapshot(arm, body), body)
 
     # Writes.
 
@@ -255,8 +274,33 @@ class Service:
 
     # Reports.
 
-    def health(self) -> Content:
-        """Returns the content of /health."""
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a scoring thread has been at one request for much longer than any should take."""
+        return (
+            self._ordinary.busy_seconds > STUCK_ORDINARY_SECONDS
+            or self.heavy.busy_seconds > STUCK_HEAVY_SECONDS
+        )
+
+    async def require_ready(self) -> None:
+        """Raises `Unavailable` unless this worker can make a list in time."""
+        if self.is_stuck:
+            raise Unavailable("a scoring thread is stuck")
+        is_outdated = time.monotonic() - self._trial_started > READY_AGAIN_SECONDS
+        if self._trial_list is None or (is_outdated and self._trial_list.done()):
+            self._trial_list = asyncio.create_task(self._ordinary.run(self._try_a_list))
+            self._trial_started = time.monotonic()
+        trial = self._trial_list
+        await asyncio.wait([trial], timeout=READY_SECONDS)
+        if not trial.done():
+            raise Unavailable(f"a list took over {READY_SECONDS:g} seconds")
+        if (error := trial.exception()) is not None:
+            # The cause may name the business's rules, and this route needs no key.
+            log.warning("not ready: %s", error)
+            raise Unavailable("a list could not be made: the server's log says why")
+
+    def status(self) -> Content:
+        """Returns how the server is doing, as /health gives it to a caller with the key."""
         models = [arm.live for arm in self.arms.all]
         store_failed = any(live.store_error is not None for live in models)
         is_behind = any(live.is_behind for live in models)
@@ -273,13 +317,30 @@ class Service:
             "write_failed": write_failed,
             "behind": is_behind,
             "set_aside": set_aside,
+            "replaced": self.count_replaced(),
+            "details": self._details(),
         }
 
-    def _gauges(self) -> list[GaugeMetricFamily]:
-        interactions = self.live.engine.interactions
-        unlearned = interactions.histories.event_count - int(interactions.counts.sum())
+    def _details(self) -> Content:
+        """Returns the part of the status that tells of the business, and so needs the key."""
+        engine = self.live.engine
+        interactions = engine.interactions
+        events = interactions.histories.event_count
+        check = engine.notes.check
+        errors = (self.live.store_error, self.live.reload_error)
+        return {
+            "events": int(events),
+            "unlearned_events": int(events - interactions.counts.sum()),
+            "newest_event": interactions.clock.written(interactions.newest) if events else None,
+            "check": check and check["summary"],
+            "errors": [str(error) for error in errors if error is not None],
+        }
+
+    def _gauges(self) -> list[Metric]:
+        status = self.status()
+        unlearned = status["details"]["unlearned_events"]
         age = time.time() - self.live.saved_at
-        is_degraded = self.health()["status"] != "ok"
+        is_degraded = status["status"] != "ok"
         coverage = GaugeMetricFamily(
             "mindrec_catalogue_coverage", "Share of items listed in the last hour", labels=["arm"]
         )
@@ -293,6 +354,9 @@ class Service:
                 "mindrec_set_aside_events", "Events that wait for a decision", self.live.set_aside
             ),
             GaugeMetricFamily("mindrec_degraded", "1 while /health says so", is_degraded),
+            CounterMetricFamily(
+                "mindrec_replaced", "Processes that died or hung", status["replaced"]
+            ),
             coverage,
         ]
 

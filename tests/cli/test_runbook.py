@@ -106,7 +106,7 @@ def test_the_runbook(follow):
     assert holds(777, "backups/shop")
 
 
-def test_the_move_to_postgresql(follow, postgres_url, monkeypatch, cli):
+def test_the_move_to_postgresql(follow, postgres, postgres_url, monkeypatch, cli):
     send(777)
     password = re.search(r"(:[^:]*)@", postgres_url)[1]
     urls = {
@@ -119,6 +119,13 @@ def test_the_move_to_postgresql(follow, postgres_url, monkeypatch, cli):
     monkeypatch.delenv("MINDREC_STORE")
     assert cli("recommend", "--model", SHOP, "--user", 777)[0] == 2
     flags = ("--model", SHOP, "--store", postgres_url)
+    assert cli("update", *flags, "--epochs", 1)[0] == 0
+    other = ("--model", SHOP, "--store", postgres.new_store())
+    for command in ("versions", "rollback"):
+        assert "does not hold the facts" in cli(command, *other)[2]
+        assert serving() == 2
+        assert cli(command, *flags)[0] == 0
+    assert serving() == 1
     assert cli("set-items", *flags, "--items", "stock.csv")[0] == 0
     assert cli("recommend", *flags, "--user", 777, "--on-unknown", "raise")[0] == 0
 

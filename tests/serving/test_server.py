@@ -17,11 +17,6 @@ from mindrec.serving import connection, gate
 gate.BODY_SECONDS = 1
 connection.HEADER_SECONDS = 1
 """
-# New workers would spend seconds on their imports.
-FORKING = """
-import multiprocessing, uvicorn._subprocess
-uvicorn._subprocess.spawn = multiprocessing.get_context("fork")
-"""
 JAVA_CLIENT = """
 import java.net.URI;
 import java.net.http.*;
@@ -211,7 +206,7 @@ def test_sigterm_closes_the_port_and_finishes_the_request_in_flight(
         except ConnectionError:
             return True
 
-    server = server_process(folder, "--workers", workers, setup=FORKING)
+    server = server_process(folder, "--workers", workers)
     with server as (client, process), connect(client) as connection:
         connection.sendall(START + KEY + b"Expect: 100-continue\r\n\r\n")
         assert connection.recv(1000).startswith(b"HTTP/1.1 100")
@@ -252,7 +247,6 @@ def test_a_new_model_is_picked_up_and_a_damaged_one_is_not(client, folder, model
 
 
 def test_a_taken_port_and_an_empty_key_are_refused(client, folder, cli, monkeypatch):
-    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
     assert "can't listen" in cli("serve", "--model", folder, "--port", client.base_url.port)[2]
     monkeypatch.setenv("MINDREC_API_KEY", "")
     assert "is empty" in cli("serve", "--model", folder)[2]
@@ -272,12 +266,10 @@ def test_a_taken_port_and_an_empty_key_are_refused(client, folder, cli, monkeypa
     ],
 )
 def test_only_loopback_is_served_without_a_key(cli, monkeypatch, tmp_path, flags, key, outcome):
-    def refuse(address, **_):
+    def refuse(_, address):
         raise OSError(f"would bind {address[0]}")
 
-    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
-    monkeypatch.setattr("mindrec.cli.deploy._build_app", lambda *_: None)
-    monkeypatch.setattr(socket, "create_server", refuse)
+    monkeypatch.setattr("mindrec.serving.process._bound", refuse)
     monkeypatch.delenv("MINDREC_API_KEY", raising=False)
     if key:
         monkeypatch.setenv("MINDREC_API_KEY", key)
