@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,6 @@ import numpy as np
 import pandas as pd
 
 from mindrec.config import Config
-from mindrec.data.batch import Events
 from mindrec.data.clock import LONG_AGO, Clock
 from mindrec.data.events import (
     Dataset,
@@ -28,7 +28,7 @@ from mindrec.data.interactions import Interactions
 from mindrec.data.next_clicks import ReplayKind
 from mindrec.data.splits import MAX_FOLDS, Kinds, Moment, kind_of_split
 from mindrec.data.visitors import are_tokens
-from mindrec.errors import ConfigError, ModelError, TrainingError, warn
+from mindrec.errors import ConfigError, ModelError, TrainingError
 from mindrec.evaluation.assessment import (
     Assessment,
     Cut,
@@ -51,13 +51,13 @@ from mindrec.storage.folder import (
     MANIFEST,
     REPORT,
     changing,
-    has_model,
     model_folder,
     prepare_folder,
 )
-from mindrec.storage.saving import MAX_KEPT_VERSIONS
+from mindrec.storage.saving import MAX_KEPT_VERSIONS, intact_contents
 from mindrec.system import choose_device, replacing
-from mindrec.training.check import ON_WORSE, checked_retraining
+from mindrec.training.check import ON_WORSE
+from mindrec.training.checkpoints import OtherRunError
 from mindrec.training.distributed import launched
 from mindrec.training.job import assist, leading
 
@@ -158,7 +158,8 @@ def run_experiment(
         as_guest: As for `replay`.
         refit: Learn the held-out events by training again on all events, with the scored model's
             settings. That is done anyway if over a quarter of the log is held out.
-        resume: Continue from the checkpoints in `out`.
+        resume: Refuse checkpoints in `out` that are from a run with other data or settings, where
+            the default is to start over. Those of the same run are continued either way.
         store: The URL of the store of `out`, as for `Recommender.save`.
         keep_facts: False drops the attributes and live events that `out` has from earlier models,
             as for a new catalogue, and so skips the check. Either way, users who were forgotten
@@ -261,7 +262,7 @@ def run_experiment(
         resume,
         device,
         index,
-        on_worse if keep_facts else "ignore",
+        on_worse,
     )
     with run.keeping_work(model):
         earlier_models, replayed, tested, final = run.train(model, refit)
@@ -374,8 +375,7 @@ class _Run:
         # The lock keeps a `forget` from coming between the save and the report, whose example
         # users would then outlive their erasure.
         with changing(folder):
-            self._check(model, folder)
-            model.save(folder, tested=tested, **self.save_options)
+            model.save(folder, tested=tested, on_worse=self.on_worse, **self.save_options)
             for outdated in (REPORT, *CHECKPOINTS):
                 (folder / outdated).unlink(missing_ok=True)
             saved = model.last_save
@@ -399,20 +399,6 @@ class _Run:
         summary = experiment.summary | {"saved": saved._asdict()}
         return replace(experiment, model=model, summary=summary)
 
-    def _check(self, model: Recommender, folder: Path) -> None:
-        """Check the model against the version that serves, if there is one."""
-        if self.on_worse == "ignore" or not has_model(folder):
-            return
-        store = self.save_options["store"]
-        try:
-            serving = Recommender.load(folder, device=self.device, index="exact", store=store)
-        except ModelError as error:
-            # Training anew is how such a folder is mended.
-            warn(f"the new model is not checked, as the serving version can't be loaded: {error}")
-            return
-        events = Events.of_frame(self.data.events)
-        model.note(check=checked_retraining(serving.engine, model.engine, events, self.on_worse))
-
     @contextmanager
     def keeping_work(self, model: Recommender) -> Iterator[None]:
         """If the run ends early, save its best model so far, unless that would replace one."""
@@ -430,7 +416,7 @@ class _Run:
                 message = "no model is saved"
             # A run that diverged would only diverge again.
             if (self.folder / CHECKPOINTS[0]).exists() and not isinstance(error, TrainingError):
-                message += "; --resume continues the run"
+                message += "; the same command continues the run"
             log.warning("%s", message)
             raise
 
@@ -438,12 +424,8 @@ class _Run:
         if self.folder is None:
             return
         prepare_folder(self.folder)
-        if (self.folder / CHECKPOINTS[0]).exists() and not self.resume:
-            log.warning(
-                "starting over, though %s holds an unfinished run that --resume would continue",
-                self.folder,
-            )
-            (self.folder / CHECKPOINTS[1]).unlink(missing_ok=True)
+        if self.save_options["keep_facts"]:
+            intact_contents(self.folder, may_replace=False)
 
     def _like(self, model: Recommender) -> Recommender:
         """Make an unfitted model with the settings that `model` chose from its training events."""
@@ -471,13 +453,20 @@ class _Run:
 
     def _fit(self, model: Recommender, events: pd.DataFrame, checkpoint: str | None) -> Recommender:
         path = self.folder / checkpoint if self.folder and checkpoint else None
-        model.fit(
+        fit = partial(
+            model.fit,
             events,
             impressions=self._impressions_around(events)[0],
             checkpoint=path,
-            resume=self.resume and path is not None,
             **self.fit_options,
         )
+        try:
+            fit(resume=path is not None and (self.resume or path.exists()))
+        except OtherRunError as error:
+            if self.resume:
+                raise
+            log.warning("starting over, since %s", error.cause)
+            fit()
         # `fit` returns normally after Ctrl-C, but the rest of the experiment must not run.
         if model.engine.trained.record["outcome"] == "interrupted":
             raise KeyboardInterrupt

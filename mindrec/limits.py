@@ -25,6 +25,8 @@ MAX_HISTORY = 1_000_000
 MAX_RULES = 64
 # A catalogue that shares less of its items with a folder's may be another shop's.
 MIN_ITEM_OVERLAP = 0.2
+# The least time for which a store keeps live events and impressions.
+EVENT_DAYS = 7
 MAX_LINE_BYTES = 16 * 2**20
 MAX_UNPACKED_BYTES = 32 * 2**30
 MAX_COMPRESSION_RATIO = 200

@@ -64,7 +64,8 @@ class Notes:
 
     Attributes:
         reading: The reader's options for the training log, by name, for reading later files alike.
-        check: The check of the update or the `train` that made it.
+        fit_id: Identifies the `fit` that it stems from. Updates keep it.
+        check: The check of the update that made it, or of the save with which it replaced a model.
         trial: The test by the `train` that it stems from.
         seconds: The CPU time of its `fit`, if a benchmark measured that.
         imported: For each writer of events outside the store, the number of the last that it holds.
@@ -75,6 +76,7 @@ class Notes:
     """
 
     reading: dict[str, Any] | None = None
+    fit_id: str = ""
     check: Check | None = None
     trial: Trial | None = None
     seconds: float = 0.0
@@ -88,6 +90,7 @@ class Notes:
         """Returns what a version's entry in the manifest keeps."""
         values = {
             "reading": self.reading,
+            "fit_id": self.fit_id,
             "check": self.check,
             "trial": self.trial,
             "seconds": self.seconds,
@@ -101,6 +104,7 @@ class Notes:
         """Reverses `to_json`."""
         return cls(
             reading=values.get("reading"),
+            fit_id=values.get("fit_id", ""),
             check=values.get("check"),
             trial=values.get("trial"),
             seconds=values.get("seconds", 0.0),

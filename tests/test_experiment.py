@@ -101,14 +101,26 @@ def test_the_best_so_far_is_saved_where_there_was_no_model(untimed, tmp_path, st
     assert len(Recommender.load(tmp_path).engine.interactions.histories.items) == len(untimed)
 
 
-def test_an_interrupted_refit_resumes_to_the_same_model(untimed, saved, stop_in):
+def test_an_interrupted_refit_resumes_to_the_same_model(untimed, saved, stop_in, caplog):
     stop_in("refit", signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         run_experiment(untimed, QUICK, out=saved, refit=True)
-    run_experiment(untimed, QUICK, out=saved, refit=True, resume=True, on_worse="ignore")
+    with pytest.raises(ConfigError, match="from a run that differs in seed"):
+        run_experiment(untimed, replace(QUICK, seed=1), out=saved, resume=True)
+    with caplog.at_level("INFO", "mindrec"):
+        run_experiment(untimed, QUICK, out=saved, refit=True, on_worse="ignore")
+    assert caplog.text.count("resuming at step") == 2
     whole = run_experiment(untimed, QUICK, refit=True).model
     assert Recommender.load(saved).engine.table.equal(whole.engine.table)
     assert list(saved.glob("checkpoint*")) == []
+
+
+def test_the_checkpoint_of_another_run_does_not_hold_up_a_new_one(untimed, tmp_path, caplog):
+    quick = replace(QUICK, epochs=1)
+    Recommender(quick).fit(untimed[:500], checkpoint=tmp_path / "checkpoint.pt")
+    model = run_experiment(untimed, quick, out=tmp_path, by=None).model
+    assert "starting over" in caplog.text
+    assert model.engine.table.equal(Recommender(quick).fit(untimed).engine.table)
 
 
 @pytest.mark.parametrize("timed", [True, False])

@@ -300,7 +300,7 @@ class Shop(RuleBasedStateMachine):
     @rule(place=processes)
     def save(self, place):
         process = self.processes[place]
-        process.model.save(self.folder, overwrite=True)
+        process.model.save(self.folder, overwrite=True, on_worse="ignore")
         inherited = Naive(logins=self.versions[self.serving].logins)
         self.versions[process.training] = replace(process.naive, cells=[], erasures=[]) + inherited
         self.serving = process.training

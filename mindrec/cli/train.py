@@ -79,7 +79,12 @@ def _add_saving_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="learn the held-out events by training again from scratch, and not by an update",
     )
-    add("--resume", action="store_true", help="continue from the checkpoint in --out")
+    add(
+        "--resume",
+        action="store_true",
+        help="refuse to start over if the checkpoint in --out is from a run with other data or "
+        "settings. One from the same run is continued anyway",
+    )
     add(
         "--start-afresh",
         action="store_true",
@@ -186,7 +191,7 @@ def run(args: argparse.Namespace) -> None:
             name=name,
         )
     except UpdateRefusedError:
-        log.warning("nothing was saved; if the new model is right, add --force --resume")
+        log.warning("nothing was saved; if the new model is right, add --force")
         raise
     if args.json:
         print(json.dumps({**experiment.summary, "model": str(out)}))

@@ -9,7 +9,8 @@ from mindrec.data.clock import PAUSE_USERS, UserTimes
 from mindrec.data.interactions import Interactions, Merged
 from mindrec.data.linking import with_owners
 from mindrec.data.overlay import Patch, with_rows
-from mindrec.data.sequences import CLICKED, REPORTED, UNTIMED, Sequences
+from mindrec.data.repeats import find_repeats, reconciled, with_origins
+from mindrec.data.sequences import CLICKED, REPORTED, STAMPED, UNTIMED, Sequences, offsets_of
 from mindrec.errors import DataError, warn
 
 KEPT_DAYS = 14
@@ -112,6 +113,8 @@ def _merge(
     prune: bool,
 ) -> Merged:
     """Add rows, of which `known_times` has the times of those where `is_timed`."""
+    if shown.id_hashes is not None and shown.id_hashes.any():
+        log = log.with_room_for_ids()
     log, users, rows, items = log.coded(shown)
     # This gives the rows the columns of the log's other tables, and the time of its newest event.
     arrived = log.as_newest(Sequences.from_lengths(items, [len(items)]))
@@ -122,15 +125,20 @@ def _merge(
         is_misdated = _is_misdated(log, times, users[rows])
     times[is_misdated] = log.newest
     marks = marks | (~is_timed | is_misdated) * np.uint8(UNTIMED)
-    arrived = replace(arrived, times=times, marks=marks)
+    arrived = with_origins(replace(arrived, times=times, marks=marks), shown)
     believed = UserTimes(users[rows], times).keep(is_timed & ~is_misdated)
 
     table = log.impressions
     if table is None:
         table = arrived.at(slice(0), np.zeros(len(log.users) + 1, np.int64))
     held = table.take(users)
+    held_count = held.event_count
+    order = np.argsort(rows, kind="stable")
+    arrived = arrived.at(order, offsets_of(np.bincount(rows, minlength=len(users))))
+    arrivals = None if shown.arrivals is None else shown.arrivals[order]
+    held, arrived = _without_stamped_copies(log, held, arrived, arrivals)
     both = Sequences.stack([held, arrived])
-    rows = np.concatenate([held.rows(), rows])
+    rows = np.concatenate([held.rows(), arrived.rows()])
     # Of two copies of a row, the one that knows more about its click comes first and stays.
     knowledge = np.asarray(both.marks) & (REPORTED | CLICKED)
     order = np.lexsort((~knowledge, both.items, np.asarray(both.times), rows))
@@ -138,11 +146,23 @@ def _merge(
     is_copy = both.tied()
     is_copy[1:] &= both.items[1:] == both.items[:-1]
     both = both.keep(~is_copy)
-    new = len(both.items) - len(held.items)
+    new = both.event_count - held_count
     both = _with_clicks(both, log.histories.take(users), log.day)
     patch = Patch(users, _recent(log, both) if prune else both)
     log = log.with_impressions(with_rows(table, len(log.users), patch), believed)
     return Merged(log, users, len(items), new, bool(is_timed.all()))
+
+
+def _without_stamped_copies(
+    log: Interactions, held: Sequences, arrived: Sequences, arrivals: np.ndarray | None
+) -> tuple[Sequences, Sequences]:
+    """Drop the rows that a server stamped, and that are also there as a retry or from a log."""
+    is_stamped = arrived.marked(STAMPED)
+    if not is_stamped.any() and not held.marked(STAMPED).any():
+        return held, arrived
+    partners = find_repeats(arrived, [held], np.zeros_like(is_stamped), log.clock, arrivals)
+    held, arrived, _ = reconciled(held, arrived, partners)
+    return held, arrived.keep(~is_stamped | (partners < 0))
 
 
 def _with_clicks(shown: Sequences, histories: Sequences, day: float) -> Sequences:

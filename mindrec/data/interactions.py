@@ -32,11 +32,10 @@ from mindrec.data.merging import (
     updated_negatives,
 )
 from mindrec.data.overlay import Patch, Patched, with_rows
-from mindrec.data.repeats import changed_rows, find_repeats, reconciled
+from mindrec.data.repeats import changed_rows, find_repeats, reconciled, with_origins
 from mindrec.data.sequences import (
     LEARNED,
     LIFTED,
-    RECEIVED,
     STAMPED,
     UNTIMED,
     Sequences,
@@ -215,6 +214,10 @@ class Interactions:
         has_ids = events.id_hashes is not None and bool(events.id_hashes.any())
         return self._able_to_hold(clock, times, events.kinds.values.tolist(), has_ids)
 
+    def with_room_for_ids(self) -> "Interactions":
+        """Gives the tables a column for the hashes of their rows' own ids."""
+        return self._able_to_hold(self.clock, None, [], True)
+
     def _merge_table(self, events: Events) -> Merged:
         """Adds events whose rows all name their owners."""
         events = self._without_expired(events)
@@ -223,7 +226,7 @@ class Interactions:
         times, is_timed = self.clock.read_times(events.times)
         grown, users, rows, items = self.coded(events)
         log: Interactions = grown
-        columns = _with_origins(log._columns(items, times, is_timed, events.kinds), events)
+        columns = with_origins(log._columns(items, times, is_timed, events.kinds), events)
         # Times that suit no clock still give the order of a frame's rows.
         is_ordered_by_own = times is None and events.own_times is None
         order, offsets = _by_row(
@@ -771,19 +774,6 @@ class Interactions:
             f"({'; '.join(examples)}): check the year, the unit and the time zone. Such events "
             "count as if they had just happened, and don't move the model's clock"
         )
-
-
-def _with_origins(columns: Sequences, events: Events) -> Sequences:
-    """Gives encoded events what tells their repeats: their ids, and how they came."""
-    marks = np.array(columns.marks)
-    if events.arrivals is not None:
-        marks |= RECEIVED
-    if events.own_times is not None:
-        marks[~events.own_times] |= RECEIVED | STAMPED
-    has_ids = columns.id_hashes is not None and events.id_hashes is not None
-    return replace(
-        columns, marks=marks, id_hashes=events.id_hashes if has_ids else columns.id_hashes
-    )
 
 
 def _with_codes(known: Vocabulary, ids: Labels, name: str) -> tuple[Vocabulary, np.ndarray]:

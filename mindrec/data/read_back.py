@@ -2,10 +2,24 @@
 
 import numpy as np
 
-from mindrec.data.batch import Events
+from mindrec.data.batch import Events, Labels
 from mindrec.data.interactions import Interactions
 from mindrec.data.sequences import LEARNED, RECEIVED, UNTIMED, Sequences
 from mindrec.data.times import Time
+
+
+def as_table(log: Interactions, events: Sequences) -> Events:
+    """Returns events that have a row for each of a log's users, with their ids, kinds and times."""
+    times = events.times
+    if times is not None and log.clock.kind == "dates":
+        times = times.view(f"M8[{log.clock.unit}]")
+    kinds = np.zeros(events.event_count, np.int32) if events.kinds is None else events.kinds
+    return Events(
+        Labels(events.rows(), log.users.ids),
+        Labels(events.items, log.items.ids),
+        Labels(kinds.astype(np.int32) - 1, np.array(log.kinds, object)),
+        times,
+    )
 
 
 def unstored_events(log: Interactions, users: np.ndarray) -> Events:

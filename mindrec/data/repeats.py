@@ -9,10 +9,24 @@ from functools import cached_property
 
 import numpy as np
 
+from mindrec.data.batch import Events
 from mindrec.data.clock import WITNESS_SECONDS, ZONE_SECONDS, Clock
 from mindrec.data.sequences import LEARNED, RECEIVED, STAMPED, UNTIMED, Sequences
 
 Pairs = tuple[np.ndarray, np.ndarray]
+
+
+def with_origins(columns: Sequences, events: Events) -> Sequences:
+    """Gives encoded events what tells their repeats: their ids, and how they came."""
+    marks = np.array(columns.marks)
+    if events.arrivals is not None:
+        marks |= RECEIVED
+    if events.own_times is not None:
+        marks[~events.own_times] |= RECEIVED | STAMPED
+    has_ids = columns.id_hashes is not None and events.id_hashes is not None
+    return replace(
+        columns, marks=marks, id_hashes=events.id_hashes if has_ids else columns.id_hashes
+    )
 
 
 def find_repeats(

@@ -65,7 +65,8 @@ def compare(
 
     Raises:
         ConfigError: If `models` does not map two or more names to models, or an option is invalid.
-        DataError: If the holdout has no user to score, or finished lists don't match its ids.
+        DataError: If a model was trained on any of the targets, the holdout has no user to score,
+            or finished lists don't match its ids.
     """
     comparison = Comparison.run(
         models, test, k=k, exclude_seen=exclude_seen, when=when, target_events=target_events

@@ -13,7 +13,7 @@ from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
 from mindrec.data.splits import Holdout, Kinds, of_kinds
 from mindrec.engine import Engine
-from mindrec.errors import ConfigError, DataError, warn
+from mindrec.errors import ConfigError, DataError
 from mindrec.evaluation.diagnostics import diagnose
 from mindrec.evaluation.intervals import Estimate
 from mindrec.evaluation.lists import as_table, encode_lists
@@ -47,9 +47,8 @@ def evaluate(
 ) -> pd.DataFrame:
     """Score a model's list for each user of a holdout, ranked over the whole catalogue.
 
-    A target that the model's catalogue lacks is a miss. A warning says so if the model was trained
-    on any of the targets. Unless the split is by time, "now" is asked with the trends as they stood
-    at about each user's last click.
+    A target that the model's catalogue lacks is a miss. Unless the split is by time, "now" is asked
+    with the trends as they stood at about each user's last click.
 
     Args:
         model: A fitted model, or finished lists: a frame of `user_id`, `item_id` and optionally
@@ -72,7 +71,8 @@ def evaluate(
 
     Raises:
         ConfigError: If `model` is neither a model nor a frame, or an option is invalid.
-        DataError: If the holdout has no user to score, or finished lists don't match its ids.
+        DataError: If the model was trained on any of the targets, the holdout has no user to score,
+            or finished lists don't match its ids.
         ModelError: If the model is not fitted.
     """
     depths = checked_depths(k)
@@ -112,6 +112,13 @@ def evaluate(
     options = request.options(ranker, IdLookup("ignore"))
     interactions = ranker.interactions
     holdout = encode_holdout(interactions, test, exclude_seen)
+    trained = count_trained(interactions, holdout)
+    if trained:
+        raise DataError(
+            f"the model was trained on {trained:,} of these {holdout.targets.event_count:,} "
+            "targets, so its scores would be too high: fit it on the training part of the same "
+            'split, or load the model that `train` scored, with version="tested"'
+        )
     if (
         is_spread_out
         and history_times is not None
@@ -127,12 +134,7 @@ def evaluate(
         scores = scores.assign(**diagnose(ranker, holdout.query, lists, depths))
     counts = _counts(test, holdout)
     counts["new_item_targets"] = int((holdout.targets.items >= interactions.catalogue_size).sum())
-    counts["trained_targets"] = count_trained(interactions, holdout)
-    if counts["trained_targets"]:
-        warn(
-            f"the model was trained on {counts['trained_targets']:,} of these "
-            f"{counts['targets']:,} targets, so its scores are too high"
-        )
+    counts["trained_targets"] = trained
     coverage = {}
     for depth in depths:
         listed = np.count_nonzero(np.unique(lists.items[:, :depth]) >= 0)

@@ -31,6 +31,7 @@ from mindrec.models import answers
 from mindrec.models.base import Model
 from mindrec.models.features import SideInformation, missing_titles
 from mindrec.models.lookup import IdLookup
+from mindrec.models.replacing import checked_replacement
 from mindrec.models.request import (
     AUDIENCE_EXCLUDE_SEEN,
     AUDIENCE_SIZE,
@@ -43,10 +44,11 @@ from mindrec.notes import Notes
 from mindrec.retrieval.choice import INDEXES
 from mindrec.retrieval.faiss_index import import_faiss
 from mindrec.state import apply
+from mindrec.storage.folder import model_folder
 from mindrec.storage.model_files import Stored
 from mindrec.storage.saving import Saved, load_model, save_model
 from mindrec.storage.store import Store
-from mindrec.storage.unsaved import Unsaved
+from mindrec.storage.unsaved import Unsaved, random_id
 from mindrec.system import choose_device, setup_errors_as
 from mindrec.training.check import ON_WORSE, checked_update
 from mindrec.training.fitting import Fit, diverged
@@ -195,7 +197,7 @@ class Recommender(Model[Engine]):
             trained, ranking = fit.run(valid, path, resume, on_epoch)
             engine = Engine.of(trained, pruned(interactions), side.attributes, ranking)
             engine = expiry.without_singles(engine, by_age=False)
-            self._adopt(engine, Notes(reading), side, started_at, from_scratch=True)
+            self._adopt(engine, Notes(reading, random_id()), side, started_at, from_scratch=True)
         if trained.record["outcome"] == "diverged":
             kept = f"the weights of epoch {trained.record['best_epoch']} are kept"
             raise diverged(settings.schedule, kept)
@@ -805,6 +807,7 @@ class Recommender(Model[Engine]):
         store: str | None = None,
         keep_facts: bool = True,
         keep_versions: int | None = None,
+        on_worse: str = "raise",
         tested: "Recommender | None" = None,
     ) -> None:
         """Write a model folder. Whatever happens, it then serves this model or the earlier one.
@@ -813,14 +816,19 @@ class Recommender(Model[Engine]):
         about items, forgotten users and live events stays, and applies to the new version. If
         only `set_items` and `forget` were called since `load`, only those facts are written.
 
+        A model that stems from another `fit` than the serving version is first checked against it.
+
         Args:
             path: The folder, which must be new, empty or a model folder.
-            overwrite: Save even if another version serves than when this model was loaded.
+            overwrite: Save even if another version serves than when this model was loaded, or if
+                the folder's manifest or its copy of the facts is damaged.
             store: The URL of a PostgreSQL database for the folder's facts, as for `load`. The
                 folder records it, without the password.
             keep_facts: False drops the folder's item attributes and live events, as for a new
-                catalogue. Forgotten users stay forgotten.
+                catalogue, and so skips the check. Forgotten users stay forgotten.
             keep_versions: How many versions the folder keeps from now on; 5 at first.
+            on_worse: What to do if the model fails that check: "raise" saves nothing, "warn" saves
+                it, and "ignore" skips the check.
             tested: For mindrec's own commands: the model that was scored in this one's place,
                 which the version keeps for `mindrec evaluate`.
 
@@ -828,10 +836,17 @@ class Recommender(Model[Engine]):
             ConfigError: `path` is a URL, or another argument is invalid.
             ModelError: The model is not fitted, the folder has changed or can't be written, or
                 its store can't be reached.
+            UpdateRefusedError: The check objected, and `on_worse` is "raise".
         """
+        require_choice("on_worse", on_worse, ON_WORSE)
+        folder = model_folder(path)
         with self._writing:
+            if keep_facts and not self._unsaved.is_from(folder):
+                check = checked_replacement(self.engine, folder, store, self._device, on_worse)
+                if check is not None:
+                    self.note(check=check)
             self._unsaved, self.last_save = save_model(
-                path,
+                folder,
                 Stored(self.engine, self._requested, self._index),
                 self._unsaved,
                 overwrite=overwrite,

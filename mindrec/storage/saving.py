@@ -149,14 +149,15 @@ def save_model(
     folder = model_folder(path)
     if keep_versions is not None:
         require_number("keep_versions", keep_versions, 1, MAX_KEPT_VERSIONS, whole=True)
-    origin = state.origin if state.origin and state.origin.folder == folder.resolve() else None
+    origin = state.origin if state.is_from(folder) else None
     if store is None and (origin or facts.records(folder, state.address)):
         store = state.address
     with facts.open_store(folder, store) as opened:
         opened.identity()  # an unreachable store is refused before anything is written
         prepare_folder(folder, overwrite=overwrite or origin is not None)
         with change_of(folder) as change:
-            save = _Save(change, opened, _intact_contents(folder))
+            contents = intact_contents(folder, may_replace=overwrite or not keep_facts)
+            save = _Save(change, opened, contents)
             save.contents.keep_versions = keep_versions or save.contents.keep_versions
             writes_version = not keep_facts or _needs_version(save, state, origin, overwrite)
             saved = save.run(stored, state, origin, writes_version, keep_facts, tested)
@@ -170,8 +171,11 @@ def save_model(
     return state.after_save(origin), saved
 
 
-def _intact_contents(folder: Path) -> Contents:
-    """Returns what a folder holds, or nothing if it is damaged: a save may replace such a model."""
+def intact_contents(folder: Path, *, may_replace: bool) -> Contents:
+    """Returns what a folder holds, and refuses one whose manifest or snapshot is damaged.
+
+    With `may_replace` such a folder counts as empty, so a save drops its versions and its snapshot.
+    """
 
     def verified(contents: Contents) -> Contents:
         for entry in contents.snapshot.values():
@@ -181,11 +185,13 @@ def _intact_contents(folder: Path) -> Contents:
     if has_model(folder):
         try:
             return read_contents(folder, verified)
-        except ModelError:
-            warn(
-                f"the model in {folder} is damaged, so its versions are replaced, and only the "
-                "facts in its store are kept"
-            )
+        except ModelError as error:
+            if not may_replace:
+                raise ModelError(
+                    f"{error}. Saving there would drop its versions: to do that all the same, "
+                    "save with overwrite=True, or train with --start-afresh"
+                ) from error
+            warn(f"the model in {folder} is damaged, so its versions are replaced")
     return Contents.empty(folder)
 
 

@@ -20,6 +20,7 @@ from mindrec.data.clock import DAY
 from mindrec.data.erasures import Erasures
 from mindrec.data.times import Time
 from mindrec.errors import DataError
+from mindrec.limits import EVENT_DAYS
 from mindrec.notes import Cursor, Position
 from mindrec.storage import tables
 from mindrec.storage.database import Address, Database, StoreError, require_unchanged, rereading
@@ -45,8 +46,7 @@ from mindrec.storage.transaction import (
     retype_cells,
 )
 
-# The least time for which live events and impressions are kept, and the time for served lists.
-EVENT_DAYS = 7
+# The time for which served lists are kept.
 LIST_DAYS = 35
 # A challenger counts as in use for so long after a server last said so.
 CHALLENGER_DAYS = 1

@@ -54,6 +54,10 @@ class Unsaved:
         changes = (cells for batch in self.facts for cells in batch.cells)
         return sorted(changes, key=lambda cells: cells.written or 0)
 
+    def is_from(self, folder: Path) -> bool:
+        """Says whether the model was loaded from this folder, and has not been fitted since."""
+        return self.origin is not None and self.origin.folder == folder.resolve()
+
     def after(self, batch: Batch, at: float | None = None) -> "Unsaved":
         """Notes that a batch was applied. It arrived at the Unix time `at`, or now."""
         at = time.time() if at is None else at

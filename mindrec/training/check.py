@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mindrec.data.batch import Events
 from mindrec.data.interactions import Interactions
 from mindrec.data.queries import Query
-from mindrec.data.sequences import Sequences
+from mindrec.data.read_back import as_table
+from mindrec.data.sequences import LEARNED, RECEIVED, Sequences
 from mindrec.engine import Engine
 from mindrec.errors import UpdateRefusedError, warn
-from mindrec.limits import MIN_ITEM_OVERLAP
+from mindrec.limits import EVENT_DAYS, MIN_ITEM_OVERLAP
 from mindrec.metrics import find_hits, ranking_metrics
 from mindrec.notes import Check
 from mindrec.ranking.rules import Options
@@ -42,6 +42,8 @@ STANDARD_ERRORS = 3.0  # wider than the usual 2, since the check runs every nigh
 
 # A new model's log, as a share of the serving one's. A moving window of time may well halve it.
 MIN_LOG_SHARE = 0.25
+# So many learned events after the end of a new model's log show that the log is out of date.
+MIN_MISSED_EVENTS = 30
 
 _NO_CODES = np.zeros(0, np.int64)
 
@@ -107,13 +109,12 @@ def checked_update(old: Engine, new: Engine, merged: Interactions, on_worse: str
     return result
 
 
-def checked_retraining(old: Engine, new: Engine, events: Events, on_worse: str) -> Check:
+def checked_retraining(old: Engine, new: Engine, on_worse: str) -> Check:
     """Check a newly fitted engine against the one that serves, and warn or raise as for an update.
 
     Args:
         old: The engine that serves.
         new: The engine that is to replace it, which has codes of its own.
-        events: The log that `new` has learned.
         on_worse: "warn" or "raise".
 
     Returns:
@@ -123,6 +124,8 @@ def checked_retraining(old: Engine, new: Engine, events: Events, on_worse: str) 
         UpdateRefusedError: There is an objection, and `on_worse` is "raise".
     """
     old = old.as_of(-np.inf)
+    events = as_table(new.interactions, new.interactions.histories.folded())
+    events = events.take(np.arange(len(events)))  # without the ids that have no event
     with warnings.catch_warnings(action="ignore"):  # they are about a log that is not kept
         added = NewEvents(old.interactions.merge(events).interactions)
     faults = added.faults()
@@ -179,7 +182,26 @@ def _other_log(old: Engine, new: Engine) -> str | None:
         )
     if old.answers(LATER.name) and not new.answers(LATER.name):
         return f'its log has no times, so it can\'t answer "{LATER.name}" as the serving one does'
-    return None
+    return _stale_log(before, after)
+
+
+def _stale_log(before: Interactions, after: Interactions) -> str | None:
+    """Find a log that ends over a day before events that only the serving version has."""
+    ends, _ = before.clock.read_times(np.array([after.clock.written(after.newest)], object))
+    day = before.clock.day
+    if ends is None or day is None:
+        return None
+    histories = before.histories.folded()
+    times = np.asarray(histories.times)
+    # The store still has the newest live events, and gives them to the new version.
+    is_stored = histories.marked(RECEIVED) & (times > before.newest - EVENT_DAYS * day)
+    missed = np.count_nonzero((times > ends[0] + day) & histories.marked(LEARNED) & ~is_stored)
+    if missed < MIN_MISSED_EVENTS:
+        return None
+    return (
+        f"its log ends at {after.clock.show(after.newest)}, and lacks {missed:,} later events that "
+        f"the serving version has learned, up to {before.clock.show(before.newest)}"
+    )
 
 
 def _shared_clicks(before: Interactions, after: Interactions) -> pd.DataFrame:

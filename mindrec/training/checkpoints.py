@@ -25,6 +25,14 @@ log = logging.getLogger(__name__)
 SECONDS_BETWEEN = 300
 
 
+class OtherRunError(ConfigError):
+    """A checkpoint is from a run with other data or settings, which `cause` names."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}: repeat that run, or delete it")
+        self.cause = cause
+
+
 class Checkpoints:
     """Saves a run's state to one file, and refuses to resume from the file of a different run.
 
@@ -80,8 +88,7 @@ class Checkpoints:
         saved = found.get("identity", {})
         changed = [name for name, value in self.identity.items() if saved.get(name) != value]
         if changed:
-            raise ConfigError(
-                f"{self.path} is from a run that differs in {', '.join(changed[:5])}: "
-                "repeat that run, or delete it"
+            raise OtherRunError(
+                f"{self.path} is from a run that differs in {', '.join(changed[:5])}"
             )
         return found

@@ -4,12 +4,14 @@ It folds events in with `apply`, as a server does, so what is fitted is what is 
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from mindrec.data.batch import NO_EVENTS, Batch, Events, Labels
+from mindrec.data.batch import NO_EVENTS, Batch, Events
 from mindrec.data.interactions import Interactions
+from mindrec.data.read_back import as_table
 from mindrec.data.sequences import CLICKED, UNTIMED, Sequences
 from mindrec.data.visits import Visits
 from mindrec.state import StateT, apply
@@ -108,12 +110,8 @@ def rows_at_cuts(events: Timeline, owners: np.ndarray, visits: Visits) -> list[R
 def _read_back(log: Interactions, table: Sequences, after: float, *, has_clicks: bool) -> Timeline:
     table = table.keep(np.asarray(table.times) > after)
     times = np.asarray(table.times)
-    kinds = np.zeros(len(times), np.int32) if table.kinds is None else table.kinds.astype(np.int32)
-    rows = Events(
-        Labels(table.rows(), log.users.ids),
-        Labels(table.items, log.items.ids),
-        Labels(kinds - 1, np.array(log.kinds, object)),
-        times.view(f"M8[{log.clock.unit}]") if log.clock.kind == "dates" else times,
+    rows = replace(
+        as_table(log, table),
         clicks=table.marked(CLICKED) if has_clicks else None,
         were_judged=np.ones(len(times), bool),
     )

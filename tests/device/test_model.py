@@ -145,7 +145,8 @@ def test_exploring_fills_the_lists(on_gpu, gpu):
 
 
 def test_evaluation_and_replay(on_gpu, on_cpu, grocer, gpu):
-    _, test = mindrec.split(grocer.events)
+    # As strangers, since the model has learned these users' targets.
+    _, test = mindrec.split(grocer.events.assign(user_id=grocer.events["user_id"] + 10_000))
     assert len(mindrec.evaluate(on_gpu, test.sample(20)))
     later = events_of_users(range(31, 37))
     assert len(mindrec.replay({"gpu": on_gpu, "cpu": on_cpu}, later))

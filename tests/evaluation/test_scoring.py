@@ -72,8 +72,8 @@ def test_repeats_new_items_and_unknown_users_are_counted(popular):
     assert discovery.attrs["counts"] == {**counts, "new_item_targets": 1, "trained_targets": 0}
 
 
-def test_scoring_trained_events_is_announced(model, small):
-    with pytest.warns(MindrecWarning, match="trained on 120 of these 120"):
+def test_scoring_trained_events_is_refused(model, small):
+    with pytest.raises(mindrec.DataError, match="trained on 120 of these 120"):
         evaluate(model, mindrec.split(small.events)[1])
 
 
@@ -96,8 +96,9 @@ def test_intervals_cover_the_mean_95_times_in_100():
 
 
 @pytest.mark.filterwarnings("ignore::mindrec.MindrecWarning")
-def test_diagnostics_match_the_lists(model, small):
-    test = mindrec.split(small.events)[1]
+def test_diagnostics_match_the_lists(fit_small, small):
+    train, test = mindrec.split(small.events)
+    model = fit_small(train)
     topic = small.items.set_index("item_id")["topic"]
     scores = evaluate(model, test, k=5).loc[3]
     history = test.history[test.history["user_id"] == 3]
@@ -116,8 +117,9 @@ def test_diagnostics_match_the_lists(model, small):
     ("by", "given", "when"),
     [("time", None, "later"), ("time", "now", "now"), ("last", None, "now"), ("user", None, "now")],
 )
-def test_the_lists_answer_the_question_of_the_split(model, small, by, given, when):
-    test = mindrec.split(small.events, by)[1]
+def test_the_lists_answer_the_question_of_the_split(fit_small, small, by, given, when):
+    train, test = mindrec.split(small.events, by)
+    model = fit_small(train, epochs=1)
     if by != "time":  # with times, each user would get the trend of their own last click
         test = mindrec.split(small.events.drop(columns="timestamp"), by)[1]
     lists = model.recommend(history=test.history, k=20, when=when)

@@ -52,6 +52,30 @@ def test_passes_count_once_and_end_with_a_click(own_grocer):
     assert passed(own_grocer, 1, 3) == []
 
 
+@pytest.mark.parametrize("order", ["stamped, retried, logged", "logged, stamped, retried"])
+def test_an_impression_counts_once_though_it_is_retried_and_logged(grocer_model, order):
+    def live(seconds, event_id):
+        at = (NOW + pd.Timedelta(seconds=seconds)).isoformat()
+        return Events.of_live(
+            ["1", "1"], ["7", "8"], [at] * 2, [False] * 2, id_hashes=[event_id] * 2
+        )
+
+    logged = pd.concat([shown(1, 7).assign(click=0), shown(1, 8).assign(click=1)])
+    tables = {
+        "stamped": live(3, event_id=11),
+        "retried": live(9, event_id=11),
+        "logged": Events.of_impressions(logged),
+    }
+    log = grocer_model.engine.interactions
+    for name in [*order.split(", "), "logged"]:
+        log = impressions.merge_impressions(log, tables[name]).interactions
+    kept = log.impressions.take(log.users.codes([1]))
+    assert log.items.ids_of(kept.items[kept.marked(CLICKED)]).tolist() == [8]
+    assert kept.event_count == 2
+    log = impressions.merge_impressions(log, live(60, event_id=12)).interactions
+    assert log.impressions.event_count == 4
+
+
 def test_the_servers_records_equal_a_frame(grocer_model):
     log = grocer_model.engine.interactions
     at = "2024-04-09T23:00:00"

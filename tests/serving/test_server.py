@@ -233,7 +233,7 @@ def test_a_new_model_is_picked_up_and_a_damaged_one_is_not(client, folder, model
     with ThreadPoolExecutor(1) as pool:
         asking = pool.submit(keep_asking)
         try:
-            new.save(folder)
+            new.save(folder, on_worse="ignore")
             eventually(lambda: ask() == new_list)
             (folder / "model.json").write_text("{")
             eventually(lambda: client.get("/health").json()["reload_failed"])

@@ -267,6 +267,6 @@ def test_a_forget_during_a_fit_covers_events_that_only_the_fit_has(folder, named
     model = copy.copy(named)
     events = pd.concat([data.events, click(named, 60)])
     model.fit(events, on_epoch=lambda _: saving.forget_users(folder, [USER]))
-    model.save(folder)
+    model.save(folder, on_worse="ignore")
     assert places_that_hold("brien", folder) == []
     assert history(load(folder).remember(events), USER) == []

@@ -73,7 +73,7 @@ def test_a_withdrawal_writes_no_version_and_outlives_a_retraining(folder, retrai
     assert version_files(folder) == before
     assert not is_listed(load(folder), 7)
 
-    retrained.save(folder)
+    retrained.save(folder, on_worse="ignore")
     assert retrained.last_save.kept_items == len(retrained.engine.rules.attributes.items)
     assert lists(load(folder)) != lists(load(folder, version=1))
     assert not is_listed(load(folder), 7)
@@ -98,7 +98,7 @@ def test_another_catalogue_gets_a_warning_that_names_the_flag(saved, fit_small, 
     events = small.events.assign(item_id=small.events["item_id"] + 5000)
     other = fit_small(events, epochs=1, options={"item_features": None})
     with pytest.warns(MindrecWarning, match="only 0 of them.*--start-afresh"):
-        other.save(saved)
+        other.save(saved, on_worse="ignore")
 
 
 def test_the_later_write_wins_whichever_is_saved_last(folder, small):
@@ -116,8 +116,8 @@ def test_the_later_write_wins_whichever_is_saved_last(folder, small):
 
 def test_available_among_the_item_features_is_obeyed_and_kept(fit_small, small, saved, retrained):
     items = small.items.assign(available=small.items["item_id"] != 7)
-    fit_small(epochs=1, options={"item_features": items}).save(saved)
-    retrained.save(saved)
+    fit_small(epochs=1, options={"item_features": items}).save(saved, on_worse="ignore")
+    retrained.save(saved, on_worse="ignore")
     assert not is_listed(load(saved), 7)
 
 
@@ -180,7 +180,7 @@ def test_live_events_count_once_through_updates_rollbacks_and_retraining(folder,
     mindrec.rollback(folder)
     assert history(load(folder), 900) == [7, 8, 7]
     mindrec.rollback(folder, to=2)
-    retrained.save(folder)
+    retrained.save(folder, on_worse="ignore")
     assert retrained.last_save.kept_events == 3
     assert history(load(folder), 900) == [7, 8, 7]
     assert facts.describe_store(folder)["waiting"] == 1
@@ -402,7 +402,7 @@ def test_the_waiting_events_of_format_2_can_be_set_aside(format_2):
 def test_a_withdrawal_outlives_a_fit_in_python(saved, small):
     model = load(saved).set_items(WITHDRAWAL).fit(small.events, on_epoch=lambda _: True)
     assert not is_listed(model, 7)
-    model.save(saved)
+    model.save(saved, on_worse="ignore")
     assert not is_listed(load(saved), 7)
 
 

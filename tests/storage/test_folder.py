@@ -81,13 +81,14 @@ def test_a_kill_at_any_step_of_a_save_leaves_the_old_model_or_the_new(
     model, saved, grocer_model, tmp_path
 ):
     new = grocer_model
+    save = partial(new.save, on_worse="ignore")  # it has another catalogue
     outcomes = []
     # Each file takes four steps, so every third step meets each kind of step.
     for step in range(1, 100, 3):
         folder = shutil.copytree(saved, tmp_path / str(step))
-        was_killed = killed_while(partial(new.save, folder, keep_versions=1), step)
+        was_killed = killed_while(partial(save, folder, keep_versions=1), step)
         outcomes.append([lists(model), lists(new)].index(lists(load(folder))))
-        new.save(folder)
+        save(folder)
         named = {entry["name"] for entry in versions.contents_of(folder).entries()}
         expected = {*named, folders.LOCK, folders.MANIFEST, folders.STORE}
         others = [path for path in folder.iterdir() if path.name not in expected]
@@ -106,7 +107,7 @@ def test_a_full_disk_leaves_the_old_model_and_no_litter(model, saved, grocer_mod
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         with pytest.raises(ModelError, match="File too large"):
-            grocer_model.save(saved)
+            grocer_model.save(saved, on_worse="ignore")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert sorted(saved.iterdir()) == before
@@ -118,7 +119,7 @@ def test_a_load_that_a_save_overtakes_gets_the_new_model(saved, grocer_model, mo
 
     def overtaken(*arguments):
         monkeypatch.setattr(versions, "read_file", read_file)
-        grocer_model.save(saved, keep_versions=1)
+        grocer_model.save(saved, keep_versions=1, on_worse="ignore")
         return read_file(*arguments)
 
     monkeypatch.setattr(versions, "read_file", overtaken)
@@ -162,8 +163,12 @@ def test_a_save_repairs_damage(model, saved):
     loaded.save(saved)
     assert lists(load(saved)) == lists(model)
     (saved / folders.MANIFEST).write_text("{")
-    with pytest.warns(MindrecWarning, match="damaged"):
+    before = sorted(saved.iterdir())
+    with pytest.raises(ModelError, match=r"delete it, and the folder's copy.*drop its versions"):
         model.save(saved)
+    assert sorted(saved.iterdir()) == before
+    with pytest.warns(MindrecWarning, match="damaged"):
+        model.save(saved, overwrite=True)
     assert lists(load(saved)) == lists(model)
 
 
@@ -181,7 +186,7 @@ def test_another_model_is_not_saved_over_a_folder_without_its_manifest(grocer_mo
     (saved / folders.MANIFEST).unlink()
     before = sorted(saved.iterdir())
     with pytest.raises(ModelError, match="is lost"):
-        grocer_model.save(saved)
+        grocer_model.save(saved, on_worse="ignore")
     assert sorted(saved.iterdir()) == before
-    grocer_model.save(saved, overwrite=True)
+    grocer_model.save(saved, overwrite=True, on_worse="ignore")
     assert lists(Recommender.load(saved, device="cpu")) == lists(grocer_model)

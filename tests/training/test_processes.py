@@ -72,9 +72,9 @@ def test_a_killed_then_interrupted_run_resumes_to_the_same_model(start, cli, tmp
     next(line for line in process.stderr if line.startswith("epoch"))
     os.kill(process.pid, signal.SIGINT)
     assert process.wait() == 130
-    assert "--resume continues" in process.stderr.read()
+    assert "the same command continues" in process.stderr.read()
     assert len(Recommender.load(out).recommend([1])) == 10
-    assert "resuming" in cli("train", *SETTINGS, "--out", out, "--resume")[2]
+    assert "resuming" in cli("train", *SETTINGS, "--out", out)[2]
     cli("train", *SETTINGS, "--out", tmp_path / "whole")
     states = (
         Recommender.load(folder).engine.trained.network.state_dict()

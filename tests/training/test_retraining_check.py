@@ -8,8 +8,6 @@ import pytest
 
 import mindrec
 from mindrec import Recommender, UpdateRefusedError
-from mindrec.data.batch import Events
-from mindrec.data.events import as_events
 from mindrec.evaluation import report
 from mindrec.training.check import checked_retraining
 
@@ -18,8 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::mindrec.MindrecWarning")
 
 def check(serving, events, **settings):
     model = Recommender(replace(serving.config, **settings)).fit(events)
-    table = Events.of_frame(as_events(events))
-    return checked_retraining(serving.engine, model.engine, table, "raise")
+    return checked_retraining(serving.engine, model.engine, "raise")
 
 
 def test_a_window_of_the_log_passes_though_the_serving_model_has_learned_it(grocer, grocer_model):
@@ -44,15 +41,37 @@ def test_a_log_without_its_times_is_refused(grocer, grocer_model):
 def test_a_flood_is_found_among_the_events_that_are_new(grocer, grocer_model):
     times = pd.date_range(grocer.events["timestamp"].max(), periods=600, freq="s")
     crawl = pd.DataFrame({"user_id": 666, "item_id": [*range(1, 101)] * 6, "timestamp": times})
-    events = Events.of_frame(as_events(pd.concat([grocer.events, crawl.assign(event="view")])))
+    flooded = copy.copy(grocer_model).remember(crawl.assign(event="view"))
     with pytest.raises(UpdateRefusedError, match="one user has 600 of the 600 new events"):
-        checked_retraining(grocer_model.engine, grocer_model.engine, events, "raise")
+        checked_retraining(grocer_model.engine, flooded.engine, "raise")
+
+
+def test_save_refuses_a_model_of_an_old_export_also_if_the_serving_version_is_damaged(
+    grocer, grocer_model, tmp_path
+):
+    copy.copy(grocer_model).save(tmp_path)
+    times = grocer.events["timestamp"]
+    old_export = grocer.events[times < times.max() - pd.Timedelta(days=10)]
+    stale = Recommender(replace(grocer_model.config, epochs=1)).fit(old_export)
+    with pytest.raises(UpdateRefusedError, match=r"lacks [\d,]+ later events"):
+        stale.save(tmp_path)
+    assert len(mindrec.versions(tmp_path)) == 1
+
+    first_weights = set(tmp_path.glob("weights-*"))
+    click = grocer.events.tail(1).assign(item_id=999)
+    Recommender.load(tmp_path).update(click, epochs=1, on_worse="ignore").save(tmp_path)
+    (set(tmp_path.glob("weights-*")) - first_weights).pop().write_bytes(b"")
+    with pytest.raises(UpdateRefusedError, match="later events"):
+        stale.save(tmp_path)
+    stale.save(tmp_path, on_worse="warn")
+    stale.save(tmp_path)  # it is the one that serves now
+    assert mindrec.versions(tmp_path).query("serving")["check"].item().startswith("worse")
 
 
 @pytest.mark.parametrize(
     ("shift", "cause", "flags", "verdict"),
     [
-        (0, "events, and the serving version has learned", ["--force", "--resume"], "worse"),
+        (0, "events, and the serving version has learned", ["--force"], "worse"),
         (1000, "only 0 of the serving version's 140 items", ["--start-afresh"], "not checked"),
     ],
 )
