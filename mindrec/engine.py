@@ -15,6 +15,7 @@ from mindrec.data.features import Features
 from mindrec.data.ids import Vocabulary
 from mindrec.data.impressions import impressions_until, passes_of_users, with_clicks
 from mindrec.data.interactions import TABLES, Interactions, Merged
+from mindrec.data.placements import Placements
 from mindrec.data.queries import Query
 from mindrec.data.sequences import LEARNED, Sequences
 from mindrec.errors import ConfigError
@@ -77,6 +78,7 @@ class Engine:
         activity: The running counts that the ranking reads. None without a ranking.
         stored_interests: None if they would take more than `MAX_STORED_BYTES`.
         notes: How it was made, and how far it has followed its store.
+        placements: The newest revision of each placement.
         question: Whose weights it ranks by. Any but `LATER` marks another engine's `view`.
         for_accounts: Marks a `view` in which `Newcomers` count only within bounds.
     """
@@ -91,6 +93,7 @@ class Engine:
     activity: LazyActivity | None = None
     stored_interests: StoredInterests | None = None
     notes: Notes = field(default_factory=Notes)
+    placements: Placements = field(default_factory=dict)
     question: When = LATER
     for_accounts: bool = False
 

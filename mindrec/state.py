@@ -48,6 +48,9 @@ def apply(state: StateT, batch: Batch) -> StateT:
         engine = _after(engine, engine.interactions.merge_links(batch.links))
     if batch.cells:
         engine = engine.with_attributes(with_cells(engine.rules.attributes, batch.cells))
+    if batch.placements:
+        changed = {each.name: each for each in batch.placements}
+        engine = replace(engine, placements={**engine.placements, **changed})
     engine = _with_events(engine, batch.events, batch.reached)
     shown = merge_impressions(engine.interactions, batch.impressions)
     return engine.after_impressions(shown) if len(shown.users) else engine  # type: ignore[return-value]

@@ -19,6 +19,7 @@ from mindrec.data.events import (
     moments_of,
     tokens_of,
 )
+from mindrec.data.placements import Placement
 from mindrec.data.times import Time, listed
 from mindrec.data.visitors import are_tokens
 
@@ -225,6 +226,7 @@ class Batch:
         cells: New values of items' attributes, in the order in which they were set.
         erasures: The users to forget. They come before the rest, which may hold later events.
         links: Links that are known from another model, as `linking.links_of` returns them.
+        placements: New revisions of placements, oldest first.
         reached: A time that is known to have passed, as a later version's clock has reached it.
     """
 
@@ -233,6 +235,7 @@ class Batch:
     cells: Sequence[Cells] = ()
     erasures: Erasures = field(default_factory=Erasures)
     links: Events = NO_EVENTS
+    placements: Sequence[Placement] = ()
     reached: Time = None
 
     @classmethod
