@@ -73,6 +73,7 @@ class Notes:
         revision: The last revision of that store whose events it holds. Not saved.
         missed: Whether the store had pruned events before it got them. Not saved.
         version: The number under which `versions` lists it, or 0 unless it was loaded. Not saved.
+        saved_at: The Unix time at which that version was first saved. Not saved here.
     """
 
     reading: dict[str, Any] | None = None
@@ -85,6 +86,7 @@ class Notes:
     revision: int = 0
     missed: bool = False
     version: int = 0
+    saved_at: float = 0.0
 
     def to_json(self) -> dict[str, Any]:
         """Returns what a version's entry in the manifest keeps."""

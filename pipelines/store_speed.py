@@ -1,6 +1,6 @@
 """Measures the store: changes among many items, loading live events, and its size.
 
-    python pipelines/store_speed.py [--store URL] [--only items events size]
+    python pipelines/store_speed.py [--store URL] [--only items events size erasure]
 
 `--store` names a PostgreSQL database, in which each part makes a schema and drops it afterwards.
 The `cpu` column counts this process only, and `wall` includes the disk and the database.
@@ -9,17 +9,19 @@ The `cpu` column counts this process only, and `wall` includes the disk and the 
 import argparse
 import multiprocessing
 import secrets
+import sqlite3
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import sqlalchemy as sa
-from common import print_table
+from common import print_table, timed
 
 import mindrec
 from mindrec.data.batch import Batch, Events
@@ -34,6 +36,7 @@ EVENTS = 20_000
 # The sizes grow in proportion, so they are measured on this many rows and given for one.
 SHOWN_LISTS = 50_000
 ITEMS_PER_LIST = 11
+STORED_EVENTS = 1_000_000
 
 Row = dict[str, Any]
 
@@ -148,6 +151,53 @@ def size(folder: Path, url: str | None) -> Iterator[Row]:
         yield {"row": name, "bytes": round((bytes_used() - before) / count)}
 
 
+def time_writes(folder: Path, url: str | None, pipe: Any) -> None:
+    """Stores an event every 10 ms, and sends the longest wait since it was last asked."""
+    longest = 0.0
+    with facts.open_store(folder, url, write=True) as store:
+        while True:
+            if pipe.poll(0.01):
+                pipe.recv()
+                pipe.send(longest)
+                longest = 0.0
+            event = Events.of_live(["1"], ["1"], [time.time()], [True])
+            longest = max(longest, timed(partial(store.append, [Batch(event)])))
+
+
+def erasure(folder: Path, url: str | None) -> Iterator[Row]:
+    """Forgets a user in a large store, and measures how long that holds up a server's writes."""
+    small_model().save(folder, store=url)
+    with facts.open_store(folder, url, write=True) as store:
+        for first in range(0, STORED_EVENTS, SHOWN_LISTS):
+            numbers = range(first, first + SHOWN_LISTS)
+            rows = [(f"user-{n % 100_003}-", str(n % 97), n, True) for n in numbers]
+            store.append([Batch(live_table(rows))])
+    context = multiprocessing.get_context("spawn")
+    pipe, other_end = context.Pipe()
+    writer = context.Process(target=time_writes, args=(folder, url, other_end), daemon=True)
+    writer.start()
+
+    def longest_wait() -> float:
+        pipe.send(None)
+        return pipe.recv()
+
+    def vacuum() -> None:
+        with closing(sqlite3.connect(folder / STORE, 60)) as connection:
+            connection.execute("VACUUM")
+
+    steps: dict[str, Callable[[], object]] = {
+        "nothing": lambda: time.sleep(3),
+        f"forget among {STORED_EVENTS:,} events": lambda: forget_users(folder, ["user-7-"], url),
+    }
+    if url is None:
+        steps["SQLite's VACUUM, for comparison"] = vacuum
+    for name, step in steps.items():
+        longest_wait()
+        yield measured(name, step) | {"longest write": f"{longest_wait():.3f} s"}
+    writer.kill()
+    writer.join()
+
+
 @contextmanager
 def own_schema(url: str | None) -> Iterator[str | None]:
     """Gives the URL of a new schema in the database, or None for SQLite."""
@@ -166,7 +216,7 @@ def own_schema(url: str | None) -> Iterator[str | None]:
             connection.execute(sa.schema.DropSchema(name, cascade=True))
 
 
-PARTS = {"items": many_items, "events": live_events, "size": size}
+PARTS = {"items": many_items, "events": live_events, "size": size, "erasure": erasure}
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mindrec.data.cells import Cells
-from mindrec.data.erasures import Erasures, warn_of_forgotten
+from mindrec.data.erasures import Erasures
 from mindrec.data.events import (
     as_events,
     as_impressions,
@@ -205,12 +205,6 @@ class Events:
         if not erasures or not len(self) or self.arrivals is not None:
             return np.ones(len(self), bool)
         return erasures.admit(*self.users, self.times, self.has_zone)
-
-    def admitted_by(self, erasures: Erasures) -> "Events":
-        """Drops the rows that are not `admitted`, with a warning."""
-        is_kept = self.admitted(erasures)
-        warn_of_forgotten(self.users.places[~is_kept])
-        return self if is_kept.all() else self.take(is_kept)
 
 
 NO_EVENTS = Events.of_live([], [], [], [])

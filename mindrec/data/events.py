@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from mindrec.data.ids import as_data_errors, canonical_text, clean_ids, narrowed, visitor_token
-from mindrec.data.links import UNLINKED, owners_of
+from mindrec.data.links import NOBODY, UNLINKED, Entries
 from mindrec.data.sequences import stable_order
 from mindrec.data.visitors import are_tokens
 from mindrec.errors import ConfigError, DataError, quote_values, suggestion, warn
@@ -157,16 +157,39 @@ def with_linked_users(events: pd.DataFrame) -> pd.DataFrame:
     """Gives a checked frame's anonymous events to the users whom its own rows link them to."""
     if "visitor_id" not in events:
         return events
-    visitors, _ = tokens_of(events["visitor_id"])
+    links = claiming_rows(events, times_of(events))
+    rows = np.where(links == UNLINKED, np.arange(len(events)), links)
+    return events.assign(user_id=narrowed(events["user_id"].to_numpy()[rows]))
+
+
+def claiming_rows(
+    events: pd.DataFrame, times: np.ndarray | None, severed: pd.Series | None = None
+) -> np.ndarray:
+    """Returns, for each anonymous row of a checked frame, the row that links it to a user.
+
+    Args:
+        events: Has a column `visitor_id`.
+        times: The rows' times, if they have any.
+        severed: The times of further links, by their visitors' tokens, which lead to `NOBODY`.
+
+    Returns:
+        A row's number, `NOBODY`, or `UNLINKED` for a row that no link claims.
+    """
+    visitors, tokens = tokens_of(events["visitor_id"])
     users, ids = pd.factorize(events["user_id"])
     is_link = ~are_tokens(ids)[users]
-    times = times_of(events)
-    if times is None:
-        times = np.arange(len(events))
-    order = np.where(is_link, np.arange(len(events)), -1)
-    owners = owners_of(visitors, times, order, np.where(is_link, users, UNLINKED))
-    is_claimed = ~is_link & (visitors >= 0) & (owners != UNLINKED)
-    return events.assign(user_id=narrowed(ids.to_numpy()[np.where(is_claimed, owners, users)]))
+    rows = np.arange(len(events))
+    own_times = rows if times is None else times
+    order = np.where(is_link, rows, -1)
+    entries = Entries(visitors, own_times, order, np.where(is_link, rows, UNLINKED))
+    others = entries.keep(rows[:0])
+    if severed is not None:
+        count = len(severed)
+        # Without times, only a link of the frame's own shows that a row is somebody else's.
+        link_times = np.full(count, np.inf) if times is None else severed.to_numpy()
+        linked = pd.Index(tokens).get_indexer(severed.index)
+        others = Entries(linked, link_times, np.full(count, len(rows)), np.full(count, NOBODY))
+    return np.where(is_link | (visitors < 0), UNLINKED, entries.owners(others))
 
 
 def _from_arrow(table: pa.Table) -> pd.DataFrame:

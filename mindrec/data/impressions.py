@@ -25,7 +25,6 @@ def merge_impressions(log: Interactions, shown: Events, *, prune: bool = True) -
     """
     if len(shown):
         log, shown, _ = with_owners(log, shown)
-    shown = shown.admitted_by(log.erasures)
     # A store may hold the impressions of an earlier model, which had times where this has none.
     if not len(shown) or (shown.arrivals is not None and not log.has_times):
         return Merged(log, np.zeros(0, np.int64))

@@ -188,11 +188,10 @@ class Interactions:
     def merge(self, events: Events) -> Merged:
         """Adds events, except those that the log already holds and those of forgotten users."""
         linked = with_owners(self._ready_for(events), events)
-        events = linked.events.admitted_by(self.erasures)
-        if not len(events) and not len(linked.changed) and linked.log.links is self.links:
+        if not len(linked.events) and not len(linked.changed) and linked.log.links is self.links:
             return Merged(self, _NO_ROWS)
         log: Interactions = linked.log
-        return log._merge_table(events).including(linked.changed)
+        return log._merge_table(linked.events).including(linked.changed)
 
     def merge_links(self, links: Events) -> Merged:
         """Adds another log's links, and gives their users the events that they claim."""

@@ -8,14 +8,15 @@ import pandas as pd
 
 from mindrec.data.batch import NO_EVENTS, Events, Labels
 from mindrec.data.clock import LONG_AGO, Clock
-from mindrec.data.erasures import Erasures
-from mindrec.data.events import tokens_of
+from mindrec.data.erasures import Erasures, warn_of_forgotten
+from mindrec.data.events import claiming_rows
 from mindrec.data.ids import Vocabulary
-from mindrec.data.links import NOBODY, UNLINKED, owners_of
+from mindrec.data.links import NOBODY, UNLINKED, Entries
 from mindrec.data.merging import in_time_order, updated_negatives
 from mindrec.data.overlay import Patch, with_rows
 from mindrec.data.repeats import find_repeats
 from mindrec.data.sequences import UNTIMED, Sequences, offsets_of
+from mindrec.data.times import listed
 from mindrec.data.visitors import are_tokens
 from mindrec.errors import warn
 
@@ -30,25 +31,6 @@ _TIMED_EVENT = -1
 _KNOWN_LINK = 0
 
 
-class Entries(NamedTuple):
-    """Some visitors' events or links, with the arguments of `owners_of`."""
-
-    visitors: np.ndarray
-    times: np.ndarray
-    order: np.ndarray
-    users: np.ndarray
-
-    def keep(self, is_kept: np.ndarray) -> "Entries":
-        return Entries(*(column[is_kept] for column in self))
-
-    def joined(self, other: "Entries") -> "Entries":
-        return Entries(*map(np.concatenate, zip(self, other, strict=True)))
-
-    def owners(self, links: "Entries") -> np.ndarray:
-        """Returns each entry's user, by these entries and other links."""
-        return owners_of(*self.joined(links))[: len(self.times)]
-
-
 class Linked(NamedTuple):
     """A log with new links, a table whose rows name their owners, and the rows that changed."""
 
@@ -60,10 +42,11 @@ class Linked(NamedTuple):
 def with_owners(log: "Interactions", events: Events) -> Linked:
     """Gives a table's anonymous rows to the users who are linked to them, and keeps its links.
 
-    Rows that were linked to a forgotten user are dropped.
+    The rows of forgotten users are dropped, and so are those that were linked to them.
     """
+    is_admitted = events.admitted(log.erasures)
     if events.visitors is None and log.links is None:
-        return Linked(log, events)
+        return Linked(log, _only_admitted(events, is_admitted))
     is_anonymous = are_tokens(events.users.values)[events.users.places]
     is_link = np.zeros(len(events), bool)
     if events.visitors is not None:
@@ -71,10 +54,9 @@ def with_owners(log: "Interactions", events: Events) -> Linked:
         by_visitor = replace(events, users=events.visitors)
         is_link = (events.visitors.places >= 0) & ~is_anonymous
         is_link[is_link] = by_visitor.take(is_link).admitted(log.erasures)
-    is_admitted = events.admitted(log.erasures)
     rows = np.flatnonzero((is_anonymous & is_admitted) | is_link)
     if not len(rows):
-        return Linked(log, events)
+        return Linked(log, _only_admitted(events, is_admitted))
 
     part = events.take(rows)
     is_link = is_link[rows]
@@ -102,7 +84,7 @@ def with_owners(log: "Interactions", events: Events) -> Linked:
     log = _with_new_links(log, entries.keep(is_link))
     owner_of_row = np.full(len(events), UNLINKED)
     owner_of_row[rows[~is_link]] = owners[~is_link]
-    return Linked(log, _given_to(events, owner_of_row, log), changed)
+    return Linked(log, _given_to(events, owner_of_row, is_admitted, log), changed)
 
 
 def with_links(log: "Interactions", links: Events) -> tuple["Interactions", np.ndarray]:
@@ -131,15 +113,31 @@ def links_of(log: "Interactions") -> Events:
 
 def as_links(table: Sequences, users: Vocabulary, clock: Clock) -> Events:
     """Does the work of `links_of`, for the parts of a log that it needs."""
-    exact = int if clock.kind == "dates" else float
-    times = [clock.written(exact(ticks)) for ticks in np.asarray(table.times).tolist()]
-    names = np.where(table.items == NOBODY, "", users.ids_of(table.items).astype(object))
-    return Events.of_live(
-        list(map(str, names)),
-        [""] * len(times),
+    count = table.event_count
+    ticks = np.asarray(table.times, np.float64)
+    is_timed = (ticks != LONG_AGO) & (clock.kind != "none")
+    known = ticks[is_timed]
+    if clock.kind == "dates":
+        known = known.astype(np.int64).view(f"M8[{clock.unit}]")
+    times = np.full(count, None)
+    times[is_timed] = listed(known)
+
+    def names(codes: np.ndarray) -> Labels:
+        used = Labels(codes, np.arange(len(users))).take(slice(None))
+        return Labels(used.places, users.ids_of(used.values).astype(object))
+
+    nothing = Labels(np.full(count, -1, np.int32), np.zeros(0, object))
+    return Events(
+        names(table.items),
+        nothing,
+        nothing,
         times,
-        [True] * len(times),
-        visitors=users.ids_of(table.rows()).tolist(),
+        has_zone=np.zeros(count, bool),
+        own_times=np.ones(count, bool),
+        list_ids=np.full(count, None),
+        values=np.full(count, None),
+        visitors=names(table.rows()) if count else None,
+        id_hashes=np.zeros(count, np.int64),
     )
 
 
@@ -158,22 +156,9 @@ def without_erased(events: pd.DataFrame, links: Events) -> pd.DataFrame:
     if "visitor_id" not in events or links.visitors is None:
         return events
     clock = Clock.of(events)
-    users, ids = pd.factorize(events["user_id"])
-    visitors, tokens = tokens_of(events["visitor_id"])
-    is_link = ~are_tokens(ids)[users]
-    times = clock.read(events)
     link_times, _ = _ticks_of(links, clock, LONG_AGO)
-    if times is None:
-        # Without times, only a link of the frame's own shows that a row is somebody else's.
-        times = np.arange(len(events))
-        link_times[:] = np.inf
-    order = np.where(is_link, _KNOWN_LINK, _TIMED_EVENT)
-    entries = Entries(visitors, times, order, np.where(is_link, users, UNLINKED))
-    linked = pd.Index(tokens).get_indexer(links.visitors.values)[links.visitors.places]
-    nobody = np.full(len(links), NOBODY)
-    erased = Entries(linked, link_times, np.full(len(links), _KNOWN_LINK), nobody)
-    owners = entries.owners(erased.keep((linked >= 0) & (links.users.places < 0)))
-    is_erased = ~is_link & (owners == NOBODY)
+    severed = pd.Series(link_times, links.visitors.tolist())[links.users.places < 0]
+    is_erased = claiming_rows(events, clock.read(events), severed) == NOBODY
     _warn_of_erased(is_erased)
     return events[~is_erased] if is_erased.any() else events
 
@@ -215,20 +200,31 @@ def _times_of(
     return times, is_timed
 
 
-def _given_to(events: Events, owners: np.ndarray, log: "Interactions") -> Events:
-    """Returns the table with these users in place of its visitors, and without its links."""
+def _given_to(
+    events: Events, owners: np.ndarray, is_admitted: np.ndarray, log: "Interactions"
+) -> Events:
+    """Returns the admitted rows with these users in place of their visitors, and without links."""
+    events = replace(events, visitors=None)
     is_claimed = owners >= 0
-    users = events.users
     if is_claimed.any():
+        users = events.users
         codes, places = np.unique(owners[is_claimed], return_inverse=True)
         all_places = users.places.copy()
         all_places[is_claimed] = len(users.values) + places
         values = np.concatenate([users.values.astype(object), log.users.ids_of(codes)])
-        users = Labels(all_places, values)
+        events = replace(events, users=Labels(all_places, values))
+        # Someone who has come back after being forgotten gets no rows from before that.
+        is_admitted = is_admitted.copy()
+        is_admitted[is_claimed] = events.take(is_claimed).admitted(log.erasures)
     is_erased = owners == NOBODY
     if events.arrivals is None:
         _warn_of_erased(is_erased)
-    return replace(events, users=users, visitors=None).take(~is_erased)
+    return _only_admitted(events.take(~is_erased), is_admitted[~is_erased])
+
+
+def _only_admitted(events: Events, is_admitted: np.ndarray) -> Events:
+    warn_of_forgotten(events.users.places[~is_admitted])
+    return events if is_admitted.all() else events.take(is_admitted)
 
 
 def _with_new_links(log: "Interactions", links: Entries) -> "Interactions":

@@ -16,7 +16,7 @@ from mindrec.models.request import Request
 from mindrec.ranking.whens import LIVE
 from mindrec.storage import facts
 from mindrec.storage.database import StoreError
-from mindrec.storage.folder import MANIFEST, STORE, read_manifest_bytes
+from mindrec.storage.folder import STORE, read_manifest_bytes
 from mindrec.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -119,13 +119,11 @@ class LiveModel:
 
     def _open(self, manifest_hash: str) -> None:
         engine = self._load(self.folder).engine
-        manifest = self.folder / MANIFEST
-        saved_at = (manifest if manifest.exists() else self.folder).stat().st_mtime
         self._warm_up(engine)
         with self._changing_engine:
             self._serve(engine, is_new=True)
         self.manifest_hash = manifest_hash
-        self.saved_at = saved_at
+        self.saved_at = engine.notes.saved_at
 
     def _serve(self, engine: Engine, *, is_new: bool = False) -> None:
         """Brings an engine up to date with the store, and switches to it."""

@@ -15,10 +15,12 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from mindrec.errors import ConfigError, ModelError, needing_extra
 from mindrec.storage import tables
+from mindrec.storage.free_space import MAX_PAGES, logged_pages, zero_free_space
 from mindrec.storage.read_only import ReadOnlyConnection
 
 CONNECT_SECONDS = 3
 LOCK_SECONDS = 10
+READER_SECONDS = 0.1  # for which the writers are held off while a checkpoint waits for a reader
 SILENCE_SECONDS = 10  # after which a connection counts as broken
 # Identifies the PostgreSQL lock under which the tables are created. Any number would do.
 _SETUP_LOCK = 0x6D696E64726563
@@ -140,21 +142,21 @@ class Database:
         )
 
     def wipe_deleted_rows(self) -> None:
-        """Removes what is left of deleted rows in SQLite's files.
+        """Removes what is left of deleted rows in SQLite's files, while others go on writing.
 
         PostgreSQL's own vacuum reuses their room in time.
         """
         if isinstance(self.place, Address):
             return
         try:
-            with self._engine.connect() as connection:
-                # Pages that were once split keep copies of rows, which secure_delete misses.
-                connection.exec_driver_sql("VACUUM")
-                is_busy = connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
+            with self._engine.connect() as writer:
+                deadline = time.monotonic() + LOCK_SECONDS
+                while not (self._zero_free_space(writer, self.place) and self._empty_log(writer)):
+                    if time.monotonic() > deadline:
+                        raise StoreError(f"another process keeps {self.place} busy: try again")
+                    time.sleep(READER_SECONDS)
         except sa.exc.DBAPIError as error:
             raise self._failure(error) from None
-        if is_busy:
-            raise StoreError(f"another process keeps {self.place} busy: try again")
 
     def close(self) -> None:
         """Closes the idle connections."""
@@ -182,10 +184,66 @@ class Database:
         except FileNotFoundError:
             return
         connection.exec_driver_sql("BEGIN IMMEDIATE")
-        with self._engine.connect() as other:  # a connection can't checkpoint in a transaction
-            other.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").all()
+        self._checkpoint()
         # Only a write that begins after the checkpoint starts the log afresh.
         connection.rollback()
+
+    def _checkpoint(self, seconds: float = 0) -> bool:
+        """Copies the log into the file, and says whether readers let it copy all in this time.
+
+        Another connection must hold off the writers: none can checkpoint within a transaction.
+        """
+        deadline = time.monotonic() + seconds
+        with self._engine.connect() as connection:
+            while True:
+                result = connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").one()
+                is_busy, logged, copied = result
+                is_whole = not is_busy and copied == logged
+                if is_whole or time.monotonic() >= deadline:
+                    return is_whole
+                time.sleep(0.002)
+
+    def _zero_free_space(self, writer: sa.Connection, path: Path) -> bool:
+        """Zeroes the unused space in all pages, unless a long read by someone else is in the way.
+
+        Writers wait only at the start, and at the end for the pages that they wrote meanwhile.
+        """
+        page_bytes, pages, auto_vacuum = (
+            writer.exec_driver_sql(f"PRAGMA {name}").scalar_one()
+            for name in ("page_size", "page_count", "auto_vacuum")
+        )
+        if auto_vacuum or 2 * pages > MAX_PAGES:
+            # In such a file, a page's first byte doesn't tell its kind.
+            writer.exec_driver_sql("VACUUM")
+            return True
+        with self._engine.connect() as reader:
+            writer.exec_driver_sql("BEGIN IMMEDIATE")
+            is_whole = self._checkpoint(READER_SECONDS)
+            # While a read that began after a whole checkpoint lasts, SQLite leaves the file alone.
+            reader.exec_driver_sql("BEGIN")
+            pages = reader.exec_driver_sql("PRAGMA page_count").scalar_one()
+            writer.rollback()
+            if not is_whole:
+                return False
+            zero_free_space(path, range(1, pages + 1), page_bytes)
+            writer.exec_driver_sql("BEGIN IMMEDIATE")
+            written_meanwhile = logged_pages(path, page_bytes)
+        if not self._checkpoint(READER_SECONDS):
+            writer.rollback()
+            return False
+        zero_free_space(path, sorted(written_meanwhile), page_bytes)
+        # Any commit makes the other connections drop their copies of pages, which are not zeroed.
+        writer.exec_driver_sql("PRAGMA user_version = 0")
+        writer.commit()
+        return True
+
+    def _empty_log(self, writer: sa.Connection) -> bool:
+        """Cuts the write-ahead log to nothing, unless a long read by someone else is in the way."""
+        # Truncating holds off the writers until all reads end, so it looks for a long one first.
+        writer.exec_driver_sql("BEGIN IMMEDIATE")
+        is_whole = self._checkpoint(READER_SECONDS)
+        writer.rollback()
+        return is_whole and not writer.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
 
     def _notice_a_replaced_file(self) -> None:
         """Reconnects after a restore or a deletion, since writes to the old file would be lost."""

@@ -98,6 +98,7 @@ def load_model(
         )
     position = Position(events_cursor(fields), contents.snapshot_cursor)
     notes = replace(stored.engine.notes, position=position, version=fields["version"])
+    notes = replace(notes, saved_at=contents.version(fields["version"])["saved_at"])
     engine = migrations.with_unmoved_events(replace(stored.engine, notes=notes), folder)
 
     def applied(engine: Engine, source: Store) -> Engine:

@@ -24,7 +24,7 @@ from mindrec.limits import EVENT_DAYS
 from mindrec.notes import Cursor, Position
 from mindrec.storage import tables
 from mindrec.storage.database import Address, Database, StoreError, require_unchanged, rereading
-from mindrec.storage.erasing import erase_rows
+from mindrec.storage.erasing import Traces, erase_rows
 from mindrec.storage.folder import FORMAT_VERSION, STORE, STORE_RECORD
 from mindrec.storage.records import Changes, HeldVersion, ServedList
 from mindrec.storage.transaction import (
@@ -241,8 +241,10 @@ class Store:
         Returns:
             The erasures, extended to cover the deleted events, and the users who had rows.
         """
+        traces = self.traces(erasures, severed or {})
         with self._writing() as writing:
-            ends = erase_rows(writing, erasures, severed or {})
+            traces.search(writing)
+            ends = erase_rows(writing, traces)
             # A server must drop what it took of these rows, even if they are past the clock.
             erasures = erasures.reaching_each(ends)
             earlier = writing.where_in(tables.erasures.c.digest, [row[1] for row in erasures])
@@ -255,7 +257,27 @@ class Store:
             writing.connection.execute(self._database.upsert(tables.erasures), rows)
             keys = [*map(tuple, writing.state["erasure_keys"]), *erasures.by_key]
             writing.state["erasure_keys"] = list(dict.fromkeys(keys))
+        # Lists may have been recorded during the search. From now on, `add_lists` refuses them.
+        self._search_lists(traces)
+        if traces.rows[tables.lists]:
+            with self._writing() as writing:
+                ends |= erase_rows(writing, traces)
         return erasures, set(ends)
+
+    @rereading
+    def traces(self, erasures: Erasures, severed: dict[str, Time]) -> Traces:
+        """Finds the rows that `erase` would go through, without holding off any writer."""
+        traces = Traces(erasures, severed)
+        with self._reading() as reading:
+            if reading:
+                traces.search(reading)
+        return traces
+
+    @rereading
+    def _search_lists(self, traces: Traces) -> None:
+        with self._reading() as reading:
+            if reading:
+                traces.search_lists(reading)
 
     @rereading
     def logins_since(self, cursor: Cursor, erasures: Erasures) -> Events:
@@ -271,8 +293,7 @@ class Store:
     def wipe_deleted_rows(self) -> None:
         """Removes what is left of deleted rows in SQLite's files."""
         if self.identity():
-            with self._write_lock:
-                self._database.wipe_deleted_rows()
+            self._database.wipe_deleted_rows()
 
     # Live events and impressions.
 

@@ -87,11 +87,11 @@ class Transaction:
                 index.create(self.connection, checkfirst=True)
         self.state["format"] = format
 
-    def where_in(self, column: sa.Column, values: list[Any]) -> list[sa.Row]:
-        """Returns the rows that have one of these values in a column."""
+    def where_in(self, column: sa.Column, values: list[Any], *conditions: Any) -> list[sa.Row]:
+        """Returns the rows that have one of these values in a column, and meet the conditions."""
         rows: list[sa.Row] = []
         for part in parts(values, ROWS_PER_STATEMENT):
-            query = self.select(column.table.c).where(column.in_(part))
+            query = self.select(column.table.c).where(column.in_(part), *conditions)
             rows += self.connection.execute(query).all()
         return rows
 

@@ -213,7 +213,7 @@ def test_forgetting_a_visitor_leaves_what_a_login_gave_to_a_user(own, tmp_path):
 def test_a_link_outlives_a_retraining_on_a_file_that_lacks_it(own, small, fit_small, tmp_path):
     rows = clicks(own, (None, "c", 7), (1, "c", 8))
     own.remember(rows).save(tmp_path)
-    fit_small(pd.concat([small.events, rows[:1]]), epochs=1).save(tmp_path)
+    fit_small(pd.concat([small.events, rows[:1]]), epochs=1).save(tmp_path, on_worse="ignore")
     assert (history(load(tmp_path), 1)[-1], anonymous(load(tmp_path), "c")) == (7, [])
 
 

@@ -2,11 +2,11 @@
 
 import asyncio
 import json
-import os
 import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
@@ -15,6 +15,7 @@ from mindrec import ConfigError, Recommender
 from mindrec.models.request import options_of
 from mindrec.serving import app, gate, scheduling, service, workload
 from mindrec.storage.folder import changing
+from mindrec.storage.saving import forget_users
 
 OPTIONS = [
     {"when": "now"},
@@ -382,9 +383,12 @@ def test_the_schema_declares_the_key_and_the_real_error_body(open_server, folder
     )
 
 
-def test_the_metrics(open_server, folder):
-    os.utime(folder / "model.json", (time.time() - 86_400,) * 2)
-    client = open_server(folder)
+def test_the_metrics(open_server, shop, tmp_path):
+    with patch("time.time", return_value=time.time() - 86_400):
+        shop.save(tmp_path)
+    client = open_server(tmp_path)
+    forget_users(tmp_path, [1])  # which rewrites the version, but makes it no younger
+    client.catch_up()
     client.post("/similar", json={"item": 1})
     metrics = client.get("/metrics").text
     assert 'mindrec_requests_total{route="/similar",status="200"} 1' in metrics

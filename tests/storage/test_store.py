@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import random
+import re
 import shutil
 import sqlite3
 import tempfile
@@ -28,6 +29,7 @@ from mindrec.storage import database
 from mindrec.storage import store as stores
 from mindrec.storage.database import Address, StoreError
 from mindrec.storage.folder import STORE
+from mindrec.storage.free_space import zero_free_space
 from mindrec.storage.records import ServedList
 from mindrec.storage.store import DAY, Store
 from tests.storage.helpers import LiveEvent, append, rows_of, table
@@ -156,6 +158,72 @@ def test_an_erasure_deletes_every_row_and_admits_only_later_events(store):
     assert not changes.batch.impressions
     assert list(changes.batch.erasures.find(["ann", "bob", "cy"])) == [0, 2]
     assert store.lists_and_events()[0]["list_id"].tolist() == ["b", "new"]
+
+
+def test_what_is_written_while_an_erasure_searches_is_erased_too(store, place, monkeypatch):
+    append(store, clicks("ann", 1) + clicks("cookie", 2) + clicks("bob", 3))
+    search = Store.traces
+
+    def search_while_a_server_writes(*arguments):
+        traces = search(*arguments)
+        with Store(place) as server:
+            login = LiveEvent("ann", "4", visitor="cookie")
+            append(server, [login, *clicks("cy", 5), *clicks("bob", 6)], shown=clicks("ann", 7))
+            server.add_lists([served(user, user, 1.0) for user in ("ann", "bob", "cookie", "dee")])
+        return traces
+
+    monkeypatch.setattr(Store, "traces", search_while_a_server_writes)
+    assert erase(store, ["ann", "cy", "dee"])[1] == {"ann", "cy", "dee"}
+    changes = store.changes_since(START)
+    assert (items_in(changes), len(changes.batch.impressions)) == (["3", "6"], 0)
+    assert store.lists_and_events()[0]["list_id"].tolist() == ["bob"]
+
+
+def test_wiping_leaves_no_copy_of_a_moved_row_and_lets_a_server_write(tmp_path, monkeypatch):
+    rng = random.Random(0)
+    users = [f"<user {rng.randrange(400)}>" for _ in range(6000)]
+    events = [LiveEvent(user, "i" * rng.randrange(1, 200), n, True) for n, user in enumerate(users)]
+    with Store(tmp_path) as server, Store(tmp_path) as store:
+        append(server, events)
+        # Rows move between pages as those empty, and that is what leaves copies behind.
+        for first in range(0, 360, 40):
+            erase(server, [f"<user {number}>" for number in range(first, first + 40)])
+        staying = [each for each in events if int(each.user[6:-1]) >= 360]
+
+        def erased_ids_in_files():
+            content = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+            return {int(number) for number in re.findall(rb"<user (\d+)>", content)} & {*range(360)}
+
+        with monkeypatch.context() as patch:
+            patch.setattr(database, "zero_free_space", lambda *_: None)
+            store.wipe_deleted_rows()
+        assert erased_ids_in_files()
+
+        def zero_while_a_server_writes(path, pages, page_bytes):
+            if isinstance(pages, range):
+                server.set_aside({}, None)  # which rewrites every page of events, as it is now
+            zero_free_space(path, pages, page_bytes)
+
+        monkeypatch.setattr(database, "zero_free_space", zero_while_a_server_writes)
+        store.wipe_deleted_rows()
+        assert not erased_ids_in_files()
+        server.release()
+        assert not erased_ids_in_files()
+        assert rows_of(store.changes_since(START).batch.events) == staying
+    with closing(sqlite3.connect(tmp_path / STORE)) as connection:
+        assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+def test_wiping_gives_way_to_a_long_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "LOCK_SECONDS", 0.2)
+    with Store(tmp_path) as store, Store(tmp_path) as other:
+        append(store, clicks("ann", 1))
+        with other._reading():
+            erase(store, ["ann"])
+            with pytest.raises(StoreError, match="busy"):
+                store.wipe_deleted_rows()
+        store.wipe_deleted_rows()
+        assert not any(b"ann" in path.read_bytes() for path in tmp_path.iterdir())
 
 
 def test_events_that_are_set_aside_wait_for_a_release(store):
