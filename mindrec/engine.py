@@ -104,10 +104,14 @@ class Engine:
         interactions: Interactions,
         attributes: Attributes,
         ranking: Ranking | None = None,
+        table: Tensor | None = None,
     ) -> "Engine":
-        """Return an engine that searches exactly, until it is `indexed`."""
+        """Return an engine that searches exactly, until it is `indexed`.
+
+        `table` has the items' vectors, if they are at hand.
+        """
         tower = trained.network.eval().requires_grad_(False).items
-        table = tower.table()
+        table = tower.table() if table is None else table
         rules = Rules(attributes, interactions.items, interactions.catalogue_size)
         catalogue = LiveCatalogue(interactions, rules, tower, trained.item_features)
         engine = cls(interactions, rules, trained, table, ExactIndex(table), catalogue, ranking)
@@ -115,7 +119,7 @@ class Engine:
 
     # Changes.
 
-    def indexed(self, kind: str, saved: bytes | None = None) -> "Engine":
+    def indexed(self, kind: str, saved: Any = None) -> "Engine":
         """Return the engine with an index of this kind. `saved` is an IVF index of its table."""
 
         def sample_interests() -> Tensor:
@@ -156,6 +160,16 @@ class Engine:
         engine = replace(self, interactions=interactions, activity=activity, stored_interests=None)
         return engine.with_current_items(self.interactions.items)
 
+    def rewound(self, interactions: Interactions) -> "Engine":
+        """Do what `with_interactions` does, for this log with any other unlearned events.
+
+        The learned events are not counted again.
+        """
+        engine = self.with_interactions(interactions)
+        if self.activity is None or self.ranking is None:
+            return engine
+        return replace(engine, activity=self.activity.rewound(interactions, self.ranking))
+
     def after(self, merged: Merged) -> "Engine":
         """Return the engine with new events, which count at once but are not learned yet.
 
@@ -190,7 +204,7 @@ class Engine:
         interactions = impressions_until(interactions, max(time, interactions.newest))
         if interactions is self.interactions:
             return self
-        return self.with_interactions(_without_unused_items(interactions))
+        return self.rewound(_without_unused_items(interactions))
 
     def without_users(self, users: np.ndarray) -> "Engine":
         """Return the engine without these users' ids, histories and profiles.

@@ -29,6 +29,16 @@ class StoredInterests(NamedTuple):
         rows[users.accounts()[: len(interests)]] = np.arange(len(interests))
         return cls(RowTable.of(rows, -1), RowTable.of(interests), len(interests))
 
+    def to_stored(self) -> dict[str, np.ndarray]:
+        """Returns the arrays that a model folder keeps."""
+        return {"rows": self.rows.folded().base, "interests": self.table.head(self.size + 1)}
+
+    @classmethod
+    def from_stored(cls, arrays: dict[str, np.ndarray]) -> "StoredInterests":
+        """Restores what `to_stored` returned, without a copy."""
+        interests = arrays["interests"]
+        return cls(RowTable(arrays["rows"]), RowTable(interests), len(interests) - 1)
+
     def of_users(self, users: np.ndarray) -> np.ndarray | None:
         """Returns `[users, K, dim]`, or None unless all of these users have interests."""
         rows = self.rows[users]

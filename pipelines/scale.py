@@ -1,25 +1,41 @@
 """Time and memory as generated logs grow. Each size runs in a process of its own."""
 
 import argparse
+import io
 import logging
+import shutil
+import sys
 import tempfile
+from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
-from common import hardware, isolated, peak_gib, print_table, timed
+from common import cpu_seconds, fitted, hardware, isolated, peak_gib, print_table, timed
 
 import mindrec
+from mindrec import cli
 from mindrec.data.interactions import Interactions
+from mindrec.ranking import weights
 
 CLICKS_PER_USER = 20
 CLICKS_PER_ITEM = 5
 ITEMS_PER_TOPIC = 500
+CLICKS_PER_VISIT = 7
+SHOP_ITEMS = 10_000
+START = 1_600_000_000
+DAY = 86_400
+SHOP_DAYS = 400
+# Both sizes get the same network, and a short training: neither figure depends on its length.
+SHOP_CONFIG = mindrec.Config(
+    dim=112, encoder_layers=0, window=30, batch_size=2048, learning_rate=0.005, time_budget=8
+)
 
 
 def generate(events: int, items: int) -> pd.DataFrame:
@@ -43,6 +59,37 @@ def generate(events: int, items: int) -> pd.DataFrame:
         + np.sort(rng.integers(90 * 86_400, size=(users[-1] + 1, CLICKS_PER_USER))).ravel()[:events]
     )
     return pd.DataFrame({"user_id": users, "item_id": clicks, "timestamp": times})
+
+
+def shop_days(days: int, per_day: int, *, has_visitors: bool) -> pd.DataFrame:
+    """Return a shop's log, in which every day is as busy and a third of the visits are first ones.
+
+    With `has_visitors`, the ids are text, and half of the people have only a cookie.
+    """
+    rng = np.random.default_rng(0)
+    visits = days * per_day // CLICKS_PER_VISIT
+    is_first = rng.random(visits) < 1 / 3
+    is_first[0] = True
+    newest = is_first.cumsum() - 1
+    # People who came lately are the likeliest to come back.
+    people = np.where(is_first, newest, newest * (1 - rng.random(visits) ** 4)).astype(int)
+    liked = rng.integers(SHOP_ITEMS // ITEMS_PER_TOPIC, size=(people.max() + 1, 2))
+    topics = liked[people, rng.integers(2, size=visits)]
+    visit = np.sort(rng.integers(visits, size=days * per_day))
+    ranks = (rng.random(len(visit)) ** 3 * ITEMS_PER_TOPIC).astype(int)
+    steps = np.arange(len(visit)) - np.searchsorted(visit, visit)
+    log = pd.DataFrame(
+        {
+            "user_id": rng.permutation(people.max() + 1)[people[visit]],
+            "item_id": topics[visit] * ITEMS_PER_TOPIC + ranks,
+            "timestamp": START + visit * days * DAY // visits + 20 * steps,
+        }
+    )
+    if has_visitors:
+        names = "person-" + log["user_id"].astype(str)
+        is_visitor = log["user_id"] % 2 == 0
+        log = log.assign(user_id=names.mask(is_visitor), visitor_id=names.where(is_visitor))
+    return log
 
 
 def train(events: int, epochs: int) -> dict[str, Any]:
@@ -80,6 +127,60 @@ def train(events: int, epochs: int) -> dict[str, Any]:
     return row
 
 
+def grow(events: int, *, has_visitors: bool) -> list[dict[str, Any]]:
+    """Time a load and a day's update, for a shop's log and for its newest tenth alone."""
+    log = shop_days(SHOP_DAYS + 1, events // SHOP_DAYS, has_visitors=has_visitors)
+    days = (log["timestamp"] - START) // DAY
+    with tempfile.TemporaryDirectory() as scratch:
+        today = Path(scratch, "today.parquet")
+        log[days == SHOP_DAYS].to_parquet(today)
+        folders = [Path(scratch, name) for name in ("tenth", "whole")]
+        rows: list[dict[str, Any]] = []
+        for folder, first in zip(folders, (SHOP_DAYS * 0.9, 0), strict=True):
+            part = log[(days >= first) & (days < SHOP_DAYS)]
+            fitted(SHOP_CONFIG, part).save(folder)
+            rows.append({"events": f"{len(part):,}"})
+
+        # The first of each kind of call imports modules, which would flatter the ratios.
+        first_list(folders[0])
+        times = [[cpu_seconds(partial(first_list, each)) for each in folders] for _ in range(9)]
+        for row, seconds in zip(rows, np.median(times, axis=0), strict=True):
+            row["load and first list, s"] = seconds
+        log[days == SHOP_DAYS].head(200).to_parquet(Path(scratch, "few.parquet"))
+        update_seconds(folders[0], Path(scratch, "few.parquet"), np.inf)
+        for label, share in (("update, s", np.inf), ("update that rebuilds the tables, s", 0)):
+            for row, folder in zip(rows, folders, strict=True):
+                row[label] = update_seconds(folder, today, share)
+    return with_ratios(rows)
+
+
+def first_list(folder: Path) -> None:
+    model = mindrec.Recommender.load(folder)
+    users = model.engine.interactions.users
+    codes = np.arange(20)
+    model.recommend(users.ids_of(codes[~users.are_visitors(codes)][:1]), when="live")
+
+
+def update_seconds(folder: Path, events: Path, rebuild_share: float) -> float:
+    """Return the CPU time of the whole of `mindrec update`, on a copy of a folder.
+
+    A larger log rebuilds the ranking's tables less often, so here both sizes do, or neither.
+    """
+
+    def update() -> None:
+        if cli.main(["update", "--model", str(copy), "--data", str(events)]):
+            sys.exit("the update failed")
+
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.object(weights, "REBUILD_SHARE", rebuild_share),
+        redirect_stdout(io.StringIO()),
+        redirect_stderr(io.StringIO()),
+    ):
+        copy = shutil.copytree(folder, Path(scratch, "model"))
+        return cpu_seconds(update)
+
+
 def write_log(events: int, path: Path) -> None:
     rng = np.random.default_rng(0)
     columns = {
@@ -106,7 +207,7 @@ def prepare(path: Path) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["train", "prepare"])
+    parser.add_argument("parts", nargs="*", default=["train", "prepare", "grow", "grow-visitors"])
     # After a single epoch most vectors are still noise, which no index can search quickly.
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument(
@@ -126,6 +227,9 @@ def main() -> None:
                 isolated(write_log, events // args.shrink, Path(folder) / "log.csv")
                 rows.append(isolated(prepare, Path(folder) / "log.csv"))
         print_table(with_ratios(rows))
+    for part, has_visitors in (("grow", False), ("grow-visitors", True)):
+        if part in args.parts:
+            print_table(grow(5_000_000 // args.shrink, has_visitors=has_visitors))
 
 
 def with_ratios(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

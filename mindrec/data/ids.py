@@ -5,6 +5,7 @@ import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import fields
 from functools import cached_property
 from itertools import chain, compress
 from typing import Any
@@ -14,6 +15,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mindrec.data.flattening import Arrays, flattened
+from mindrec.data.stored_ids import StoredIds
 from mindrec.data.visitors import are_tokens, is_token, token_of
 from mindrec.errors import DataError, MindrecError
 
@@ -137,7 +140,8 @@ class Vocabulary:
     """Distinct ids, each with a code: its position in the order of first appearance.
 
     It never changes in place. The ids are stored in a few parts, each much smaller than the one
-    before, so that adding an id rebuilds only the hash table of a small part.
+    before, so that adding an id rebuilds only the hash table of a small part. The first part of one
+    that was loaded is `StoredIds`, which needs none.
 
     Attributes:
         holds_numbers: Whether whole numbers are held as integers, whatever text has joined them.
@@ -152,7 +156,7 @@ class Vocabulary:
         is_typed = index.dtype.kind == "i"
         # Look-ups in Arrow-backed text would convert the whole index on every call.
         index = index if is_typed else index.astype(object)
-        self._parts = [index]
+        self._parts: list[Any] = [index]
         self.is_integer = is_typed or (len(index) > 0 and _are_numbers_or_tokens(index))
         self.holds_numbers = self.is_integer or index.inferred_type == "mixed-integer"
 
@@ -163,6 +167,24 @@ class Vocabulary:
         is_whole = pc.match_substring_regex(texts, _WHOLE).to_numpy(zero_copy_only=False)
         ids[is_whole] = [_key(text) for text in ids[is_whole]]
         return cls(ids)
+
+    def to_stored(self, name: str) -> Arrays:
+        """Returns the arrays in which `from_stored` can look ids up, or none if there are none."""
+        stored = StoredIds.of(self.ids) if len(self) else None
+        if stored is None:
+            return {}
+        flags = np.array([self.is_integer, self.holds_numbers, self.has_visitors])
+        return flattened(stored, name) | {name: flags}
+
+    @classmethod
+    def from_stored(cls, name: str, arrays: Arrays) -> "Vocabulary":
+        """Reverses `to_stored`, without reading the ids."""
+        vocabulary = cls()
+        columns = (arrays[f"{name}.{each.name}"] for each in fields(StoredIds))
+        vocabulary._parts = [StoredIds(*columns)]
+        flags = arrays[name].tolist()
+        vocabulary.is_integer, vocabulary.holds_numbers, vocabulary.has_visitors = flags
+        return vocabulary
 
     def to_arrow(self) -> pa.Array:
         """Returns the ids as integers, or else all as text."""
@@ -180,10 +202,13 @@ class Vocabulary:
 
     def ids_of(self, codes: np.ndarray) -> np.ndarray:
         """Returns the id of each code. Code -1 gives an arbitrary one."""
-        first, *others = (part.to_numpy() for part in self._parts)
-        ids = first.take(codes, mode="clip") if others else first[codes]
+        first, *others = self._parts
+        if isinstance(first, StoredIds):
+            ids = first.take(np.clip(codes, 0, len(first) - 1))
+        else:
+            ids = first.to_numpy().take(codes, mode="clip" if others else "raise")
         start = len(first)
-        for part in others:
+        for part in (each.to_numpy() for each in others):
             is_later = codes >= start
             ids = ids.astype(np.result_type(ids, part), copy=False)
             ids[is_later] = part.take(codes[is_later] - start, mode="clip")
@@ -200,7 +225,16 @@ class Vocabulary:
 
     def are_visitors(self, codes: np.ndarray) -> np.ndarray:
         """Returns which codes are those of visitors."""
-        return are_tokens(self.ids_of(codes)) if self.has_visitors else np.zeros(len(codes), bool)
+        first = self._parts[0]
+        if not self.has_visitors:
+            return np.zeros(len(codes), bool)
+        if not isinstance(first, StoredIds):
+            return are_tokens(self.ids_of(codes))
+        is_later = codes >= len(first)
+        is_visitor = first.are_tokens(np.where(is_later, 0, codes))
+        if is_later.any():
+            is_visitor[is_later] = are_tokens(self.ids_of(codes[is_later]))
+        return is_visitor
 
     def accounts(self) -> np.ndarray:
         """Returns the codes that are not those of visitors."""
@@ -314,8 +348,8 @@ def narrowed(ids: np.ndarray) -> np.ndarray:
     return ids
 
 
-def _joined(parts: list[pd.Index]) -> pd.Index:
-    if len(parts) == 1:
+def _joined(parts: list[Any]) -> pd.Index:
+    if len(parts) == 1 and isinstance(parts[0], pd.Index):
         return parts[0]
     ids = np.concatenate([part.to_numpy() for part in parts])
     return pd.Index(ids, dtype=ids.dtype)

@@ -1,6 +1,7 @@
 """The log that a model holds: its users, its items and every user's history."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from mindrec.data.batch import NO_EVENTS, Events, Labels
 from mindrec.data.clock import (
     LONG_AGO,
     MIN_EVENTS_TO_JUDGE,
+    WITNESSES,
     Clock,
     Judgement,
     Past,
@@ -21,6 +23,7 @@ from mindrec.data.clock import (
 )
 from mindrec.data.erasures import Erasures
 from mindrec.data.events import chosen_kinds, kinds_of, moments_of
+from mindrec.data.flattening import Arrays, flattened, restored
 from mindrec.data.ids import FEW_IDS, Vocabulary
 from mindrec.data.linking import with_links, with_owners
 from mindrec.data.links import NOBODY
@@ -53,6 +56,14 @@ POPULAR_SHARE = 0.1  # of the items that had a user in the period
 _NO_ROWS = np.zeros(0, np.int64)
 _EVENT_TABLES = ("histories", "negatives", "misdated")
 TABLES = (*_EVENT_TABLES, "impressions")
+# The cached properties that a model folder keeps, each with a value of its form.
+_SUMMARIES = {
+    "counts": _NO_ROWS,
+    "span": 0.0,
+    "_start": 0.0,
+    "_witness_window": 0.0,
+    "_witnesses": UserTimes(_NO_ROWS, _NO_ROWS),
+}
 
 
 class Expired(NamedTuple):
@@ -342,8 +353,12 @@ class Interactions:
         if not self.has_times or not is_kept.any():
             return log
         last = np.asarray(log.histories.times).max().item()
-        events = log._timed_events(LONG_AGO)
+        # The latest few users decide, and the last day nearly always has them.
+        events = log._timed_events(max(last - self.day, LONG_AGO))
         events = events.keep(events.times <= max(last, until))
+        if len(np.unique(events.users)) < WITNESSES:
+            events = log._timed_events(LONG_AGO)
+            events = events.keep(events.times <= max(last, until))
         newest = last
         if len(events.times):
             newest, _ = self.clock.confirmed(events, len(self.users), self._witness_window)
@@ -456,6 +471,20 @@ class Interactions:
 
     # Summaries of the whole log.
 
+    def summaries(self) -> Arrays:
+        """Returns what lists and merges need, and what it takes a pass over the log to find."""
+        log = replace(self)  # without what merges have carried on
+        parts = (flattened(getattr(log, name), f"log.{name}") for name in _SUMMARIES)
+        return {path: array for part in parts for path, array in part.items()}
+
+    def with_summaries(self, arrays: Arrays) -> "Interactions":
+        """Returns the log with those of its `summaries` that are among these arrays."""
+        log = replace(self)
+        for name, example in _SUMMARIES.items():
+            with suppress(KeyError):
+                vars(log)[name] = restored(example, f"log.{name}", arrays)
+        return log
+
     def learned_histories(self) -> Sequences:
         """Returns only the events that the network was trained on."""
         return self.histories.keep(self.histories.marked(LEARNED))
@@ -463,7 +492,8 @@ class Interactions:
     @cached_property
     def learned(self) -> np.ndarray:
         """How many events of each user were trained on."""
-        return self.learned_histories().lengths
+        waiting = np.flatnonzero(~self.histories.marked(LEARNED))
+        return self.histories.lengths - np.diff(waiting.searchsorted(self.histories.offsets))
 
     @cached_property
     def counts(self) -> np.ndarray:

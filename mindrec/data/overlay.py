@@ -16,6 +16,8 @@ GROWTH = 8
 # Copying this many entries costs about as much as looking through one more layer.
 SMALL_LAYER = 1024
 
+_NO_ROWS = np.zeros(0, np.int64)
+
 
 class Patch(NamedTuple):
     """New contents for some rows: `values` has a row for each of the sorted `rows`."""
@@ -97,6 +99,26 @@ class Patched(Sequences):
             # One assignment, so that other threads see either the old layers or the new.
             vars(self)["layers"] = (base, ())
         return base
+
+
+def differing_rows(old: Sequences, new: Sequences) -> np.ndarray:
+    """Returns sorted rows, among which are all those in which a table differs from an older one.
+
+    If the table is the older one with patches, only those are looked at.
+    """
+    if isinstance(new, Patched):
+        base, patches = new.layers
+        if not isinstance(old, Patched) and base.items is old.items and base.offsets is old.offsets:
+            return np.unique(np.concatenate([_NO_ROWS, *(patch.rows for patch in patches)]))
+    old, new = old.folded(), new.folded()
+    differs = np.pad(old.lengths, (0, len(new) - len(old))) != new.lengths
+    old = old.keep(np.repeat(~differs[: len(old)], old.lengths))
+    new = new.keep(np.repeat(~differs, new.lengths))
+    for before, after in zip(old.columns, new.columns, strict=True):
+        if before is not None and after is not None:
+            places = np.flatnonzero(before != after)
+            differs[new.offsets.searchsorted(places, "right") - 1] = True
+    return np.flatnonzero(differs)
 
 
 def _is_due(upper: Sequences, lower: Sequences) -> bool:

@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from mindrec.data.clock import LONG_AGO
 from mindrec.data.sequences import Sequences
-from mindrec.ranking.pairs import DistinctItems, find
+from mindrec.ranking.pairs import DistinctItems, distinct_codes, find
 
-EVENTS_PER_BLOCK = 2_000_000
+# A small block stays in the CPU's cache, but each block also copies tables of all items.
+EVENTS_PER_BLOCK = (200_000, 2_000_000)
+EVENTS_PER_ITEM = 20
 
 
 class Increments(NamedTuple):
@@ -58,9 +61,14 @@ class HistoryChange:
     @classmethod
     def from_nothing(cls, table: Sequences, now: float) -> Iterator["HistoryChange"]:
         """Yield changes that build a whole table, in blocks of users whose memory is bounded."""
-        blocks = 1 + table.event_count // EVENTS_PER_BLOCK
-        for users in np.array_split(np.arange(len(table)), blocks):
-            yield cls(users, table.take(users, last=0), table.take(users), now)
+        table = table.folded()
+        size = np.clip(EVENTS_PER_ITEM * int(table.items.max(initial=0)), *EVENTS_PER_BLOCK)
+        cuts = table.offsets.searchsorted(np.arange(size, table.event_count, size))
+        for first, last in pairwise([0, *np.unique(cuts), len(table)]):
+            offsets = table.offsets[first : last + 1]
+            events = table.at(slice(offsets[0], offsets[-1]), offsets - offsets[0])
+            users = np.arange(first, last)
+            yield cls(users, table.take(users, last=0), events, now)
 
     def only(self, mark: int) -> "HistoryChange":
         """Return the change to the entries that have this mark."""
@@ -92,7 +100,7 @@ class HistoryChange:
     @cached_property
     def gained_items(self) -> tuple[np.ndarray, np.ndarray]:
         """The sorted, distinct items of `gained`, and each of its entries' place among them."""
-        return np.unique(self.gained.items, return_inverse=True)
+        return distinct_codes(self.gained.items)
 
     @cached_property
     def by_user(self) -> Increments:

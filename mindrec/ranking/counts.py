@@ -7,7 +7,8 @@ import numpy as np
 
 from mindrec.data.sequences import Sequences
 from mindrec.ranking.changes import HistoryChange, Increments
-from mindrec.ranking.tables import RowTable
+from mindrec.ranking.pairs import distinct_codes
+from mindrec.ranking.tables import Rows, RowTable
 
 # Weights are rescaled before they reach 2 to this power, far below a float64's limit.
 MAX_DOUBLINGS = 500
@@ -69,8 +70,7 @@ class DecayedCounts:
         stored = self.stored
         reference = self.reference
         if now - reference > MAX_DOUBLINGS * self.half_lives.min():
-            decay = self._decay_until(now)
-            stored = RowTable(stored.base * decay, stored.codes, stored.patch * decay)
+            stored = RowTable(stored.folded().base * self._decay_until(now))
             reference = now
 
         if len(self.ahead.items):
@@ -81,7 +81,7 @@ class DecayedCounts:
             ahead = events.keep(is_ahead)
             events = events.keep(~is_ahead)
 
-        codes, places = np.unique(events.items, return_inverse=True)
+        codes, places = distinct_codes(events.items)
         rows = stored[codes]
         since = events.times - reference
         for column, half_life in enumerate(self.half_lives):
@@ -96,7 +96,7 @@ class DecayedCounts:
     @cached_property
     def _counts_ahead(self) -> RowTable:
         codes, places = np.unique(self.ahead.items, return_inverse=True)
-        return RowTable(np.zeros(1), codes, np.bincount(places, self.ahead.signs))
+        return RowTable(np.zeros(1), (Rows(codes, np.bincount(places, self.ahead.signs)),))
 
     def _decay_until(self, now: float) -> np.ndarray:
         return np.exp2((self.reference - now) / self.half_lives)

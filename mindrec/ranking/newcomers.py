@@ -8,6 +8,7 @@ import numpy as np
 from mindrec.data.interactions import Interactions
 from mindrec.data.sequences import LEARNED, Sequences
 from mindrec.data.visits import visit_pause
+from mindrec.ranking.changes import HistoryChange
 
 # In users' lists, newcomers can at most multiply an item's count by this.
 NEWCOMER_FACTOR = 4
@@ -44,6 +45,21 @@ class Newcomers:
             vars(later)["_do_accounts_return"] = self._do_accounts_return
         return later
 
+    def to_stored(self) -> np.ndarray:
+        """Return what it takes a pass over the log to find."""
+        return np.array([self._new_accounts, self._do_accounts_return])
+
+    @classmethod
+    def from_stored(cls, log: Interactions, day: float, stored: np.ndarray) -> "Newcomers":
+        """Restore what `to_stored` returned."""
+        newcomers = cls(log, day)
+        vars(newcomers).update(_new_accounts=int(stored[0]), _do_accounts_return=bool(stored[1]))
+        return newcomers
+
+    def is_like(self, later: "Newcomers") -> bool:
+        """Return whether a later log's rule would leave out the same people of this log."""
+        return not self._new_accounts or self.has_accounts == later.has_accounts
+
     def left_out_of(self, events: Sequences, users: np.ndarray) -> Sequences:
         """Empty their rows of a table, which has a row for each of `users`."""
         rows = events.rows()
@@ -59,9 +75,16 @@ class Newcomers:
         )
         return events.keep(is_kept[rows])
 
+    def left_out_of_change(self, change: HistoryChange) -> HistoryChange:
+        """Empty their rows, both before and after a change."""
+        before = self.left_out_of(change.before, change.users)
+        after = self.left_out_of(change.after, change.users)
+        return HistoryChange(change.users, before, after, change.now)
+
     @cached_property
     def _new_accounts(self) -> int:
-        return _count_new_accounts(self.log, np.flatnonzero(self.log.learned == 0))
+        is_new = (self.log.learned == 0) & (self.log.histories.lengths > 0)
+        return _count_new_accounts(self.log, np.flatnonzero(is_new))
 
     @cached_property
     def _do_accounts_return(self) -> bool:
@@ -71,10 +94,15 @@ class Newcomers:
         """
         if not self.day:
             return True
-        learned = self.log.learned_histories().take(self.log.users.accounts())
-        times = np.asarray(learned.times, np.float64)
-        is_return = times - times[learned.offsets[learned.rows()]] >= self.day
-        return bool(NEWCOMER_FACTOR * is_return.sum() >= len(times))
+        learned = self.log.learned_histories()
+        if not learned.event_count:
+            return True
+        times = np.asarray(learned.times)
+        ends = times.take(learned.offsets[:-1], mode="clip") + float(self.day)
+        is_visitor = self.log.users.are_visitors(np.arange(len(learned)))
+        ends[is_visitor] = np.inf
+        returns = np.count_nonzero(times >= np.repeat(ends, learned.lengths))
+        return bool(NEWCOMER_FACTOR * returns >= learned.lengths[~is_visitor].sum())
 
 
 def _has_learned_event(events: Sequences) -> np.ndarray:

@@ -44,6 +44,15 @@ def union(parts: list[Sequences]) -> Sequences:
     return from_keys(keys[is_first], len(parts[0]))
 
 
+def distinct_codes(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sorted, distinct codes, and each entry's place among them."""
+    # Where the entries are many beside the catalogue, counting is much faster than sorting.
+    if len(codes) < 256 or codes.max() > 8 * len(codes):
+        return np.unique(codes, return_inverse=True)
+    is_present = np.bincount(codes) > 0
+    return np.flatnonzero(is_present), (is_present.cumsum() - 1)[codes]
+
+
 def find(keys: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return which of `wanted` are among the sorted `keys`, and the places of those that are."""
     if not len(keys):

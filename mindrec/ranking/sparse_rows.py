@@ -1,6 +1,8 @@
 """A table of values for some users and items, which is dense while that is affordable."""
 
 import math
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -12,6 +14,8 @@ from mindrec.ranking.pairs import find, top_pairs
 
 # A table of a value for each user and item is kept dense up to this size, which is much faster.
 MAX_DENSE_CELLS = 2**21
+# With so many values to find in each row of a sparse table, a loop over the rows pays.
+LOOKUPS_PER_ROW = 256
 
 
 class SparseRows:
@@ -22,7 +26,6 @@ class SparseRows:
             table = table.toarray()
         if isinstance(table, sparse.csr_array):
             table.sum_duplicates()
-            self._keys = as_pairs(table).keys()
         self._table = table
 
     @classmethod
@@ -35,14 +38,37 @@ class SparseRows:
         return cls(sums.reshape(shape))
 
     def at(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Return the values at these places, which are broadcast against each other."""
+        """Return the values at these places. `columns` has one or a row for each of `rows`.
+
+        The rows must be sorted.
+        """
         if isinstance(self._table, np.ndarray):
             return self._table.take(rows * self._table.shape[1] + columns)
+        if LOOKUPS_PER_ROW * self._table.shape[0] <= columns.size > self._table.shape[1] // 8:
+            return self._row_by_row(self._table, rows.ravel(), columns)
         wanted = pair_keys(rows, columns)
         is_held, places = find(self._keys, wanted.ravel())
         values = np.zeros(wanted.size, np.float32)
         values[is_held] = self._table.data[places]
         return values.reshape(wanted.shape)
+
+    @cached_property
+    def _keys(self) -> np.ndarray:
+        return as_pairs(self._table).keys()
+
+    @staticmethod
+    def _row_by_row(table: sparse.csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Make one row dense at a time, which is much faster than searching for many values."""
+        values = np.zeros(columns.shape, np.float32)
+        dense = np.zeros(table.shape[1], np.float32)
+        starts = rows.searchsorted(np.arange(table.shape[0] + 1))
+        for (first, last), (start, end) in zip(
+            pairwise(table.indptr), pairwise(starts), strict=True
+        ):
+            dense[table.indices[first:last]] = table.data[first:last]
+            values[start:end] = dense.take(columns[start:end])
+            dense[table.indices[first:last]] = 0
+        return values
 
     def largest(self, count: int, allowed: np.ndarray | None) -> Sequences:
         """Return the columns of each row's largest values, among the `allowed` columns."""

@@ -9,6 +9,7 @@ any other file, so that losing it loses nothing.
 import hashlib
 import json
 import logging
+import mmap
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -16,10 +17,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
+import xxhash
 from filelock import FileLock
 
 from mindrec.errors import ConfigError, ModelError, quote_values
+from mindrec.storage.mapping import Content, content_of
 from mindrec.system import (
     PARTIAL,
     publish,
@@ -27,7 +31,6 @@ from mindrec.system import (
     require_writable,
     scratch_file,
     setup_errors_as,
-    sha256,
 )
 from mindrec.version import __version__
 
@@ -46,9 +49,15 @@ _SCRATCH_NAME = re.compile(r"[0-9a-f]{16}" + re.escape(PARTIAL))
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):[/\\]")
 
 Manifest = dict[str, Any]
-Entry = dict[str, str]  # a stored file's "name" and "sha256"
+Entry = dict[str, str]  # a stored file's "name", and its hash by the name of one of `_HASHES`
 Writer = Callable[[Path], object]  # writes a file's content to the given path
 T = TypeVar("T")
+
+# Every load checks every file, so new ones get a hash that is as fast as memory.
+_HASH = "xxh128"
+_HASHES: dict[str, Callable[..., Any]] = {_HASH: xxhash.xxh128, "sha256": hashlib.sha256}
+# The files that this process has mapped and still uses.
+_MAPPED: WeakKeyDictionary[mmap.mmap, tuple[Path, Entry]] = WeakKeyDictionary()
 
 
 def model_folder(path: str | PathLike[str]) -> Path:
@@ -132,11 +141,11 @@ class FolderChange:
         """Writes a file such as "items.parquet" under a name that includes its hash."""
         with scratch_file(self.folder) as scratch:
             write(scratch)
-            entry = _entry(name, sha256(scratch))
+            entry = entry_for(name, content_of(scratch))
             publish(scratch, self.folder / entry["name"])
         return entry
 
-    def add_as(self, entry: Entry, content: bytes) -> None:
+    def add_as(self, entry: Entry, content: Content) -> None:
         """Writes a file whose entry is already known."""
         with replacing(path_of(self.folder, entry)) as scratch:
             scratch.write_bytes(content)
@@ -200,12 +209,28 @@ def read_folder(folder: Path, read: Callable[[Manifest], T]) -> T:
                 ) from error
 
 
-def read_file(folder: Path, entry: Entry) -> bytes:
+def read_file(folder: Path, entry: Entry) -> Content:
     """Returns a stored file's content, and raises `OSError` if that is not what was written."""
-    content = path_of(folder, entry).read_bytes()
-    if hashlib.sha256(content).hexdigest() != entry["sha256"]:
+    content = content_of(path_of(folder, entry))
+    if not _matches(content, entry):
         raise OSError(f"{entry['name']} does not match its hash")
+    if isinstance(content, mmap.mmap):
+        _MAPPED[content] = folder.resolve(), entry
     return content
+
+
+def require_intact_mappings(folder: Path) -> None:
+    """Refuses to go on with a model from this folder if a file has been damaged under it.
+
+    A save would otherwise give the damage a valid hash.
+    """
+    for content, (source, entry) in list(_MAPPED.items()):
+        # Reading past the end of a file that has been cut short would end the process.
+        if source == folder and (content.size() < len(content) or not _matches(content, entry)):
+            raise ModelError(
+                f"{folder / entry['name']} has been damaged since the model was loaded, and the "
+                "model reads from it: restore the file or roll back, and load the model again"
+            )
 
 
 def path_of(folder: Path, entry: Entry) -> Path:
@@ -215,9 +240,10 @@ def path_of(folder: Path, entry: Entry) -> Path:
     return folder / entry["name"]
 
 
-def entry_for(name: str, content: bytes) -> Entry:
+def entry_for(name: str, content: Content) -> Entry:
     """Returns the entry that a file would get."""
-    return _entry(name, hashlib.sha256(content).hexdigest())
+    digest = _HASHES[_HASH](content).hexdigest()
+    return {"name": name.replace(".", f"-{digest[:16]}."), _HASH: digest}
 
 
 def read_manifest_bytes(folder: Path) -> bytes | None:
@@ -279,8 +305,9 @@ def _lock(folder: Path) -> FileLock:
     return FileLock(folder.resolve() / LOCK, is_singleton=True)
 
 
-def _entry(name: str, digest: str) -> Entry:
-    return {"name": name.replace(".", f"-{digest[:16]}."), "sha256": digest}
+def _matches(content: Content, entry: Entry) -> bool:
+    name = next(name for name in _HASHES if name in entry)
+    return bool(_HASHES[name](content).hexdigest() == entry[name])
 
 
 def _is_ours(name: str) -> bool:

@@ -16,19 +16,27 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-import safetensors.numpy
 
 from mindrec.data.batch import NO_EVENTS, Batch, Events
 from mindrec.data.clock import LONG_AGO, Clock
 from mindrec.data.features import CATEGORIES, NUMBER, TITLE
-from mindrec.data.interactions import ASSUMED_DAYS, Expired
+from mindrec.data.interactions import ASSUMED_DAYS, TABLES, Expired
 from mindrec.data.sequences import LEARNED, UNTIMED, Sequences
 from mindrec.engine import Engine
 from mindrec.errors import ModelError
 from mindrec.state import apply
 from mindrec.storage.folder import Manifest, digest_of, entry_for, path_of, read_file
-from mindrec.storage.model_files import ATTRIBUTES, read_table
+from mindrec.storage.mapping import Content, arrays_in, as_safetensors
+from mindrec.storage.model_files import (
+    ATTRIBUTES,
+    INTERESTS,
+    events_arrays,
+    read_events,
+    read_ids,
+    read_table,
+)
 from mindrec.storage.store import Store
+from mindrec.stored_interests import StoredInterests
 
 # Format 2 kept live events in this file, each with its writer's name and a number.
 EVENTS = "events.sqlite"
@@ -40,7 +48,7 @@ _REPEAT_HALF_LIVES = np.array([1 / 100, 1 / 10, np.inf])
 _EXAMPLES = 200
 
 # Changes a version's fields, given a reader of its files, and returns the files that change.
-Step = Callable[[Manifest, Callable[[str], bytes]], dict[str, bytes]]
+Step = Callable[[Manifest, Callable[[str], Content]], dict[str, bytes]]
 
 
 def migrate(folder: Path, manifest: Manifest) -> dict[str, bytes]:
@@ -52,7 +60,7 @@ def migrate(folder: Path, manifest: Manifest) -> dict[str, bytes]:
     converted: dict[str, bytes] = {}
 
     def convert(fields: Manifest, step: Step) -> None:
-        def read(name: str) -> bytes:
+        def read(name: str) -> Content:
             entry = fields["files"][name]
             return converted.get(entry["name"]) or read_file(folder, entry)
 
@@ -75,7 +83,26 @@ def migrate(folder: Path, manifest: Manifest) -> dict[str, bytes]:
     return converted
 
 
-def _from_format_1(manifest: Manifest, read: Callable[[str], bytes]) -> dict[str, bytes]:
+def upgraded(files: dict[str, Content]) -> dict[str, Content]:
+    """Converts those of a version's files that can't be mapped, as up to format 3.
+
+    That takes a pass over the log, so it waits until the version is used.
+    """
+    if "histories.parquet" not in files:
+        return files
+    files = dict(files)
+    for name in TABLES:
+        if f"{name}.parquet" in files:
+            events = read_events(files.pop(f"{name}.parquet"))
+            files[f"{name}.safetensors"] = as_safetensors(events_arrays(events))
+    if INTERESTS in files:
+        users = read_ids(files["users.parquet"], "user_id")
+        interests = StoredInterests.of(users, arrays_in(files[INTERESTS])["interests"])
+        files[INTERESTS] = as_safetensors(interests.to_stored())
+    return files
+
+
+def _from_format_1(manifest: Manifest, read: Callable[[str], Content]) -> dict[str, bytes]:
     """Adds times, kinds, the ranking and attributes, and returns the files that change."""
     for name in ("config", "requested"):
         manifest[name] |= {"title_words": False, "unordered_baskets": False}
@@ -106,12 +133,12 @@ def _from_format_1(manifest: Manifest, read: Callable[[str], bytes]) -> dict[str
         if column.type in (CATEGORIES, NUMBER, TITLE) and name.lower() != "available":
             attributes[name] = pc.binary_join(column, "|") if column.type == CATEGORIES else column
 
-    weights = safetensors.numpy.load(read("weights.safetensors"))
+    weights = arrays_in(read("weights.safetensors"))
     weights["items.lengths"] = np.ones(manifest["catalogue"], np.float32)
     return {
         "histories.parquet": _as_parquet(pa.table(columns)),
         ATTRIBUTES: _as_parquet(pa.table(attributes)),
-        "weights.safetensors": safetensors.numpy.save(weights),
+        "weights.safetensors": as_safetensors(weights),
     }
 
 
@@ -138,7 +165,7 @@ def _from_format_3(fields: Manifest) -> None:
     fields |= {"local_time": False, "expired": list(Expired())} | fields
 
 
-def _version_from_format_2(fields: Manifest, read: Callable[[str], bytes]) -> dict[str, bytes]:
+def _version_from_format_2(fields: Manifest, read: Callable[[str], Content]) -> dict[str, bytes]:
     """Counts the events, and converts a ranking that has weights for "later" alone."""
     if fields["events"] is None:
         clicks = read_table(read("histories.parquet"), ["items"])[0]
@@ -146,7 +173,7 @@ def _version_from_format_2(fields: Manifest, read: Callable[[str], bytes]) -> di
     old = fields["ranking"]
     if not old or "questions" in old:
         return {}
-    arrays = safetensors.numpy.load(read("ranking.safetensors"))
+    arrays = arrays_in(read("ranking.safetensors"))
     arrays["repeat_half_lives"] = old["span"] * _REPEAT_HALF_LIVES
     clock = Clock(*fields["clock"]).recognising(fields["newest"] or LONG_AGO)
     later = {"personal": old["weights"], "guest": old["cold_weights"], "examples": _EXAMPLES}
@@ -156,7 +183,7 @@ def _version_from_format_2(fields: Manifest, read: Callable[[str], bytes]) -> di
         "questions": {"later": later},
         "changed_events": 0,
     }
-    return {"ranking.safetensors": safetensors.numpy.save(arrays)}
+    return {"ranking.safetensors": as_safetensors(arrays)}
 
 
 # Live events that are not in the store yet.

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import safetensors.numpy
-import safetensors.torch
 import torch
 
 from mindrec.config import Config, Settings
@@ -17,6 +15,7 @@ from mindrec.data.attributes import Attributes
 from mindrec.data.clock import LONG_AGO, Clock
 from mindrec.data.erasures import Erasure, Erasures, Key
 from mindrec.data.features import Features
+from mindrec.data.flattening import Arrays
 from mindrec.data.ids import Vocabulary
 from mindrec.data.interactions import TABLES, Expired, Interactions
 from mindrec.data.sequences import Sequences
@@ -26,13 +25,17 @@ from mindrec.nn.network import Network
 from mindrec.notes import Notes
 from mindrec.ranking.weights import Ranking
 from mindrec.retrieval.faiss_index import FaissIndex
+from mindrec.storage import derived
 from mindrec.storage.folder import Manifest, Writer
+from mindrec.storage.mapping import Content, arrays_in, as_safetensors
 from mindrec.stored_interests import StoredInterests
+from mindrec.version import __version__
 
 ATTRIBUTES = "attributes.parquet"
 ERASURES = "erasures.parquet"
 LINKS = "links.parquet"
 INDEX = "index.faiss"
+INTERESTS = "interests.safetensors"
 # Marks a table whose ids are written as text, and of which the whole numbers stand for integers.
 _HOLDS_NUMBERS = b"holds_numbers"
 _EVENT_COLUMNS = ("items", "times", "kinds", "marks", "id_hashes")
@@ -74,6 +77,7 @@ def version_fields(stored: Stored) -> Manifest:
         "ranking": engine.ranking and engine.ranking.to_stored()[0],
         "training": engine.trained.record,
         "notes": engine.notes.to_json(),
+        "derived_by": __version__,
     }
 
 
@@ -84,14 +88,15 @@ def version_writers(engine: Engine) -> dict[str, Writer]:
     for name in TABLES:
         events = getattr(interactions, name)
         if events is not None:
-            writers[f"{name}.parquet"] = _parquet(_events_table(events))
+            writers[f"{name}.safetensors"] = _tensors(events_arrays(events))
     if interactions.links is not None:
         writers[LINKS] = _parquet(_events_table(interactions.links))
 
     schema = {}
+    user_features = engine.trained.user_features.merged(None, "user_id", interactions.users)
     for side, ids, features in (
         ("item", interactions.items, engine.trained.item_features),
-        ("user", interactions.users, engine.trained.user_features),
+        ("user", interactions.users, user_features),
     ):
         columns = features.merged(None, f"{side}_id", ids).columns
         writers[f"{side}s.parquet"] = _parquet(_table(f"{side}_id", ids, columns))
@@ -103,10 +108,10 @@ def version_writers(engine: Engine) -> dict[str, Writer]:
         {name: tensor.cpu().numpy() for name, tensor in weights.items()}
     )
     if engine.stored_interests is not None:
-        interests = engine.stored_interests.of_accounts(interactions.users.accounts())
-        writers["interests.safetensors"] = _tensors({"interests": interests})
+        writers[INTERESTS] = _tensors(engine.stored_interests.to_stored())
     if engine.ranking is not None:
         writers["ranking.safetensors"] = _tensors(engine.ranking.to_stored()[1])
+    writers[derived.DERIVED] = _tensors(derived.derived_arrays(engine, user_features))
     index = engine.index
     if isinstance(index, FaissIndex) and index.is_ivf:
         writers[INDEX] = lambda path: path.write_bytes(index.serialized().data)
@@ -129,15 +134,21 @@ def _parquet(table: pa.Table) -> Writer:
     return lambda path: pq.write_table(table, path)
 
 
-def _tensors(arrays: dict[str, np.ndarray]) -> Writer:
+def _tensors(arrays: Arrays) -> Writer:
     # Not save_file, which makes a file that only its owner can read.
-    return lambda path: path.write_bytes(safetensors.numpy.save(arrays))
+    return lambda path: path.write_bytes(as_safetensors(arrays))
 
 
 def _table(key: str, vocabulary: Vocabulary, columns: dict[str, pa.Array]) -> pa.Table:
     ids = vocabulary.to_arrow()
     is_mixed = vocabulary.holds_numbers and ids.type == pa.string()
     return pa.table({key: ids, **columns}, metadata={_HOLDS_NUMBERS: b""} if is_mixed else None)
+
+
+def events_arrays(events: Sequences) -> Arrays:
+    """Returns a table's offsets and the columns that it has, by the names of its fields."""
+    columns = zip(_EVENT_COLUMNS, events.columns, strict=True)
+    return {"offsets": events.offsets} | {name: each for name, each in columns if each is not None}
 
 
 def _events_table(events: Sequences) -> pa.Table:
@@ -155,7 +166,7 @@ def _events_table(events: Sequences) -> pa.Table:
 
 def read_version(
     fields: Manifest,
-    files: Mapping[str, bytes],
+    files: Mapping[str, Content],
     attributes: Attributes,
     erasures: Erasures,
     device: torch.device,
@@ -166,16 +177,25 @@ def read_version(
     """
     require_registered(fields["config"]["extractor"])
     architecture, schedule = Settings.of(Config(**fields["config"]))
-    schema = json.loads(files["features.json"])
+    schema = json.loads(bytes(files["features.json"]))
+    # Another release may count or encode in another way.
+    is_current = fields.get("derived_by") == __version__
+    known = arrays_in(files[derived.DERIVED]) if is_current else {}
     items, item_features = _read_side(files["items.parquet"], schema["item"])
-    users, user_features = _read_side(files["users.parquet"], schema["user"])
+    users, user_features = _read_side(
+        files["users.parquet"], schema["user"], derived.stored_users(known)
+    )
+    user_features = derived.with_encoding(user_features, "user", known)
     item_features = item_features.take(np.arange(fields["catalogue"]))
     item_features = replace(item_features, words=architecture.title_words)
+    item_features = derived.with_encoding(item_features, "item", known)
     event_tables: dict[str, Any] = {
-        name: read_events(files[f"{name}.parquet"])
-        for name in (*TABLES, "links")
-        if f"{name}.parquet" in files
+        name: Sequences(**arrays_in(files[f"{name}.safetensors"]))
+        for name in TABLES
+        if f"{name}.safetensors" in files
     }
+    if LINKS in files:
+        event_tables["links"] = read_events(files[LINKS])
     interactions = Interactions(
         users,
         items,
@@ -187,26 +207,29 @@ def read_version(
         expired=Expired(*fields["expired"]),
         erasures=erasures,
         **event_tables,
-    )
+    ).with_summaries(known)
 
     # Building a network draws random weights, which must not move the caller's random state.
     with torch.random.fork_rng([]):
         network = Network(architecture, item_features, user_features, fields["learned_kinds"])
-    network.load_weights(safetensors.torch.load(files["weights.safetensors"]))
+    weights = arrays_in(files["weights.safetensors"])
+    network.load_weights({name: torch.from_numpy(each) for name, each in weights.items()})
     targets = tuple(fields["target_events"])
     trained = TrainedNetwork(
         network.to(device), schedule, item_features, user_features, targets, fields["training"]
     )
     ranking = None
     if fields["ranking"]:
-        arrays = safetensors.numpy.load(files["ranking.safetensors"])
-        ranking = Ranking.from_stored(fields["ranking"], arrays)
+        ranking = Ranking.from_stored(fields["ranking"], arrays_in(files["ranking.safetensors"]))
 
-    engine = Engine.of(trained, interactions, attributes, ranking)
+    table = derived.stored_vectors(known, device)
+    engine = derived.with_counts(
+        Engine.of(trained, interactions, attributes, ranking, table), known
+    )
     engine = replace(engine, notes=Notes.from_json(fields["notes"]))
-    if "interests.safetensors" in files:
-        interests = safetensors.numpy.load(files["interests.safetensors"])["interests"]
-        engine = replace(engine, stored_interests=StoredInterests.of(users, interests))
+    if INTERESTS in files:
+        interests = StoredInterests.from_stored(arrays_in(files[INTERESTS]))
+        engine = replace(engine, stored_interests=interests)
     return Stored(engine, Config(**fields["requested"]), fields["index"])
 
 
@@ -216,12 +239,12 @@ def clock_of(fields: Manifest) -> Clock:
     return clock if fields["newest"] is None else clock.recognising(fields["newest"])
 
 
-def read_attributes(content: bytes) -> Attributes:
+def read_attributes(content: Content) -> Attributes:
     """Reads the snapshot's attributes."""
     return Attributes(*_read_columns(content))
 
 
-def read_erasures(content: bytes) -> Erasures:
+def read_erasures(content: Content) -> Erasures:
     """Reads the snapshot's erasures."""
     return Erasures.of_rows(
         (
@@ -233,7 +256,7 @@ def read_erasures(content: bytes) -> Erasures:
     )
 
 
-def read_ids(content: bytes, key: str) -> Vocabulary:
+def read_ids(content: Content, key: str) -> Vocabulary:
     """Reads only the ids of a table of users or items."""
     return _ids_of(read_table(content, [key]))
 
@@ -244,24 +267,31 @@ def _ids_of(table: pa.Table) -> Vocabulary:
     return Vocabulary(table.column(0).to_numpy())
 
 
-def read_table(content: bytes, columns: list[str] | None = None) -> pa.Table:
+def read_table(content: Content, columns: list[str] | None = None) -> pa.Table:
     """Reads a Parquet file from memory."""
     return pq.ParquetFile(pa.BufferReader(content)).read(columns)
 
 
-def _read_columns(content: bytes) -> tuple[Vocabulary, dict[str, pa.Array]]:
+def _read_columns(content: Content) -> tuple[Vocabulary, dict[str, pa.Array]]:
     table = read_table(content)
     columns = {name: table[name].combine_chunks() for name in table.column_names[1:]}
     return _ids_of(table), columns
 
 
-def _read_side(content: bytes, schema: dict[str, Any]) -> tuple[Vocabulary, Features]:
-    ids, columns = _read_columns(content)
+def _read_side(
+    content: Content, schema: dict[str, Any], ids: Vocabulary | None = None
+) -> tuple[Vocabulary, Features]:
+    """Reads the users or the items, and their features. Ids that are given are not read again."""
+    if ids is None:
+        ids, columns = _read_columns(content)
+    else:
+        table = read_table(content, pq.read_schema(pa.BufferReader(content)).names[1:])
+        columns = {name: table[name].combine_chunks() for name in table.column_names}
     return ids, Features(len(ids), columns, schema["tokens"], dict(schema["scales"]))
 
 
-def read_events(content: bytes) -> Sequences:
-    """Reads a table that has a row of events, impressions or links for each user."""
+def read_events(content: Content) -> Sequences:
+    """Reads a Parquet table that has a row of links or events for each user."""
     table = read_table(content)
     lists = {name: table[name].combine_chunks() for name in table.column_names}
     columns = {name: column.flatten().to_numpy() for name, column in lists.items()}

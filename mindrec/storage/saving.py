@@ -39,6 +39,7 @@ from mindrec.storage.folder import (
     model_folder,
     prepare_folder,
     remove_training_files,
+    require_intact_mappings,
 )
 from mindrec.storage.model_files import INDEX, Stored
 from mindrec.storage.store import Store
@@ -150,6 +151,8 @@ def save_model(
     folder = model_folder(path)
     if keep_versions is not None:
         require_number("keep_versions", keep_versions, 1, MAX_KEPT_VERSIONS, whole=True)
+    if state.origin is not None:
+        require_intact_mappings(state.origin.folder)
     origin = state.origin if state.is_from(folder) else None
     if store is None and (origin or facts.records(folder, state.address)):
         store = state.address

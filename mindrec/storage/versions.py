@@ -37,7 +37,8 @@ from mindrec.storage.folder import (
     read_file,
     read_folder,
 )
-from mindrec.storage.migrations import migrate
+from mindrec.storage.mapping import Content
+from mindrec.storage.migrations import migrate, upgraded
 from mindrec.storage.model_files import ATTRIBUTES, ERASURES, LINKS, clock_of
 
 KEPT_VERSIONS = 5
@@ -148,13 +149,13 @@ class Contents:
             f"{', '.join(map(str, self.versions))}"
         )
 
-    def read(self, entry: Entry) -> bytes:
+    def read(self, entry: Entry) -> Content:
         """Returns a file's verified content."""
         return self.converted.get(entry["name"]) or read_file(self.folder, entry)
 
-    def files_of(self, fields: Manifest) -> dict[str, bytes]:
+    def files_of(self, fields: Manifest) -> dict[str, Content]:
         """Returns the verified content of all files of a version."""
-        return {name: self.read(entry) for name, entry in fields["files"].items()}
+        return upgraded({name: self.read(entry) for name, entry in fields["files"].items()})
 
     def ids_of(self, fields: Manifest, side: str) -> Vocabulary:
         """Returns a version's "user" or "item" ids."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from mindrec.data.clock import LONG_AGO
 from mindrec.data.impressions import impressions_until
@@ -162,7 +163,9 @@ def _fitted(
             continue
         start = weights.get(name, Weights({}, WHENS[name].guest_fallback))
         data = fitting_data(engine, period, WHENS[name], examples)
-        fitted = fit_question(WHENS[name], data, start, fixed.get(name, {}))
+        # The products are too small to gain from threads, which stall on a busy machine.
+        with threadpool_limits(1, "blas"):
+            fitted = fit_question(WHENS[name], data, start, fixed.get(name, {}))
         weights[name] = fitted._replace(examples=examples.population)
     return replace(engine.ranking, weights=weights)
 
@@ -201,7 +204,7 @@ def reweighted(engine: Engine, interactions: Interactions) -> Ranking | None:
         split = RankingSplit.without(interactions, ~is_learned, kinds)
     if not split.is_target.any():
         return ranking
-    past = replace(engine, ranking=ranking).with_interactions(split.past)
+    past = replace(engine, ranking=ranking).rewound(split.past)
     weights = {}
     for when, newer in split.fitted_ranking(past, seed, days=days).weights.items():
         older = ranking.weights.get(when, newer)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from safetensors.numpy import load_file
 
 import mindrec
 from mindrec import DataError, Recommender
@@ -78,9 +79,7 @@ def test_forgotten_users_leave_the_folder(fit_small, small, tmp_path):
     model.forget(["customer-7"]).save(tmp_path)
     (users,), (histories,) = (list(tmp_path.glob(f"{name}-*")) for name in ("users", "histories"))
     assert "customer-7" not in set(pd.read_parquet(users)["user_id"])
-    assert (
-        pd.read_parquet(histories)["items"].map(len).sum() == (small.events["user_id"] != 7).sum()
-    )
+    assert len(load_file(histories)["items"]) == (small.events["user_id"] != 7).sum()
     for each in (model, Recommender.load(tmp_path, device="cpu")):
         assert each.recommend(["customer-1", "customer-8"], when="vectors").equals(others)
         with pytest.raises(DataError, match="customer-7"):

@@ -12,6 +12,7 @@ from mindrec.data.visits import visit_pause
 from mindrec.ranking.changes import HistoryChange, times_of
 from mindrec.ranking.columns import Columns
 from mindrec.ranking.features.base import Basis, Feature
+from mindrec.ranking.pairs import distinct_codes
 from mindrec.ranking.recent import visit_lengths
 from mindrec.ranking.signals import Items, Listed, Pairs, Users, cached_on_argument
 from mindrec.ranking.tables import RowTable
@@ -46,7 +47,7 @@ class Age(Feature):
         is_earlier = times < self.first[events.items]
         if not is_earlier.any():
             return self
-        items, places = np.unique(events.items[is_earlier], return_inverse=True)
+        items, places = distinct_codes(events.items[is_earlier])
         first = np.full(len(items), np.inf)
         np.minimum.at(first, places, times[is_earlier])
         return replace(self, first=self.first.with_rows(items, first))

@@ -1,8 +1,8 @@
 """The interface of a ranking feature."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
@@ -51,9 +51,10 @@ class Feature:
     A score is a weighted sum of all features' columns, and `fit` finds the weights. They are saved
     by the columns' names, and a column that a saved model has no weight for counts for nothing.
 
-    A subclass is a frozen dataclass whose fields are its state. That is derived from the log and
-    never saved, so any order or grouping of the same events must give the same state. Every method
-    is optional.
+    A subclass is a frozen dataclass whose fields are its state. That is derived from the log, so
+    any order or grouping of the same events must give the same state. A version keeps it, so it
+    consists of arrays and numbers, and of dataclasses and named tuples of those. Every method is
+    optional.
 
     Attributes:
         term: The term of the score that its columns add to.
@@ -63,6 +64,7 @@ class Feature:
         search_weights: Weights under which retrieval finds what it favours, before any is fitted.
         short_term: A regular expression for its columns that say nothing of the coming days.
         tied: A regular expression for its columns whose weights' sum should stay near the prior's.
+        from_basis: The fields that `empty` takes from the basis and no event changes.
     """
 
     term: ClassVar[str]
@@ -72,6 +74,7 @@ class Feature:
     search_weights: ClassVar[dict[str, float]] = {}
     short_term: ClassVar[str] = ""
     tied: ClassVar[str] = ""
+    from_basis: ClassVar[tuple[str, ...]] = ()
 
     def serves(self, when: When) -> bool:
         """Return whether this question uses the feature."""
@@ -90,6 +93,11 @@ class Feature:
         Histories mostly grow. But a login moves a visitor's events to a user, learned or not.
         """
         return self
+
+    def counted(self) -> dict[str, Any]:
+        """Return the fields that events change."""
+        names = (each.name for each in fields(self) if each.name not in self.from_basis)
+        return {name: getattr(self, name) for name in names}
 
     def bounded(self, everyone: Self) -> Self:
         """Return the feature for users' lists, where this one has left out the `Newcomers`.

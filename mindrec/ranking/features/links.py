@@ -60,6 +60,7 @@ class Links(Feature):
 
     term = "together"
     search_weights: ClassVar = {"together.visit_recent_both_share": 1.0}
+    from_basis = ("learned",)
 
     learned: LinkTable
     live: LinkTable

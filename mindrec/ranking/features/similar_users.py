@@ -11,7 +11,7 @@ from mindrec.ranking.changes import HistoryChange
 from mindrec.ranking.columns import Columns
 from mindrec.ranking.features.base import POSITIVE, SHRINKAGE, Basis, Feature, shared_out
 from mindrec.ranking.features.trend import Trend
-from mindrec.ranking.pairs import top_places
+from mindrec.ranking.pairs import distinct_codes, top_places
 from mindrec.ranking.signals import Pairs, Users, cached_on_argument
 from mindrec.ranking.sparse_rows import SparseRows
 from mindrec.ranking.tables import RowTable
@@ -75,14 +75,17 @@ class SimilarUsers(Feature):
         if not len(gained.items):
             return self
         items, places = change.gained_items
-        held = Sequences.from_table(self.samples[items])
-        arrived = pair_keys(places, change.users[gained.rows()])
-        keys = np.sort(np.concatenate([held.keys(), arrived]))
-        offered = Sequences.from_lengths(keys, held.lengths + np.bincount(places))
+        users = change.users[gained.rows()]
         # Every item keeps the users with the largest hash. That doesn't depend on the order of
         # arrival, and two items' samples overlap as much as their users do.
-        hashes = offered.items.astype(np.uint32) * np.uint32(2_654_435_761) >> np.uint32(8)
-        kept, ranks = top_places(offered, hashes, SAMPLED_USERS)
+        table = self.samples[items]
+        least = (_hashes(table) * (table >= 0)).min(axis=1)
+        may_enter = _hashes(users) >= least[places]
+        items, places = distinct_codes(gained.items[may_enter])
+        held = Sequences.from_table(self.samples[items])
+        keys = np.sort(np.concatenate([held.keys(), pair_keys(places, users[may_enter])]))
+        offered = Sequences.from_lengths(keys, held.lengths + np.bincount(places))
+        kept, ranks = top_places(offered, _hashes(offered.items), SAMPLED_USERS)
         samples = np.full((len(items), SAMPLED_USERS), -1, np.int32)
         samples[offered.rows()[kept], ranks] = offered.items[kept]
         return replace(
@@ -149,3 +152,8 @@ class SimilarUsers(Feature):
         means = np.bincount(rows, parts, len(users)) / max(self.pairs, 1)
         parts /= self.sizes[others] * means[rows]
         return SparseRows.of_entries(rows, columns, parts, shape), last
+
+
+def _hashes(users: np.ndarray) -> np.ndarray:
+    """Return 24 bits for each user, which a float32 holds exactly."""
+    return users.astype(np.uint32) * np.uint32(2_654_435_761) >> np.uint32(8)

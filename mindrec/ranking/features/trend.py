@@ -46,6 +46,7 @@ class Trend(Feature):
     # The sum says how an item's odds grow when all its counts grow alike. It is near 1 on most
     # logs, and a small log says little about it.
     tied = r"trend\.(faint_)?\d"
+    from_basis = ("is_learned",)
 
     users: DecayedCounts
     is_learned: RowTable

@@ -14,7 +14,7 @@ from mindrec.ranking.columns import Columns
 from mindrec.ranking.features.base import SHRINKAGE, Basis, Feature
 from mindrec.ranking.features.interest import Interest
 from mindrec.ranking.features.trend import Trend
-from mindrec.ranking.pairs import DistinctItems
+from mindrec.ranking.pairs import DistinctItems, distinct_codes
 from mindrec.ranking.signals import Items, Pairs, Users, cached_on_argument
 from mindrec.ranking.tables import RowTable
 from mindrec.ranking.tastes import taste_changes, tastes_of
@@ -32,6 +32,7 @@ class UserTastes(Feature):
 
     term = "interest"
     search_weights: ClassVar = {"interest.users": 0.2}
+    from_basis = ("basis",)
 
     basis: Basis
     sums: RowTable
@@ -121,7 +122,7 @@ def _learned_events(events: Sequences) -> np.ndarray:
 
 def _with_tastes(sums: RowTable, pairs: Sequences, tastes: np.ndarray) -> RowTable:
     """Add each user's taste to the sums of the items in their row of `pairs`."""
-    items, places = np.unique(pairs.items, return_inverse=True)
+    items, places = distinct_codes(pairs.items)
     ones = np.ones(len(places), np.float32)
     has_user = sparse.csc_array((ones, places, pairs.offsets), (len(items), len(pairs)))
     return sums.with_rows(items, sums[items] + has_user @ tastes)
