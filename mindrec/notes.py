@@ -67,6 +67,7 @@ class Notes:
         fit_id: Identifies the `fit` that it stems from. Updates keep it.
         check: The check of the update that made it, or of the save with which it replaced a model.
         trial: The test by the `train` that it stems from.
+        updated_events: How many events it has learned by updates since that `fit`.
         seconds: The CPU time of its `fit`, if a benchmark measured that.
         imported: For each writer of events outside the store, the number of the last that it holds.
         position: How far it has followed a store.
@@ -80,6 +81,7 @@ class Notes:
     fit_id: str = ""
     check: Check | None = None
     trial: Trial | None = None
+    updated_events: int = 0
     seconds: float = 0.0
     imported: dict[str, int] = field(default_factory=dict)
     position: Position = field(default_factory=lambda: Position({}, {}))
@@ -95,6 +97,7 @@ class Notes:
             "fit_id": self.fit_id,
             "check": self.check,
             "trial": self.trial,
+            "updated_events": self.updated_events,
             "seconds": self.seconds,
             "live_events": self.imported,
             "store": {"events": self.position.events},
@@ -109,6 +112,7 @@ class Notes:
             fit_id=values.get("fit_id", ""),
             check=values.get("check"),
             trial=values.get("trial"),
+            updated_events=values.get("updated_events", 0),
             seconds=values.get("seconds", 0.0),
             imported=values.get("live_events", {}),
             position=Position(values.get("store", {}).get("events", {}), {}),

@@ -3,21 +3,30 @@
 import argparse
 import logging
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mindrec.cli import arguments
+from mindrec.cli.data import add_data_arguments, load_features
 from mindrec.cli.printing import print_lines
+from mindrec.cli.update import read_events, updater_of
 from mindrec.data.clock import parse_duration
-from mindrec.errors import ConfigError, needing_extra
+from mindrec.errors import ConfigError, ModelError, needing_extra
 from mindrec.models.recommender import Recommender
 from mindrec.serving.arms import Challenger
 from mindrec.serving.export import export
 from mindrec.serving.live_model import LiveModel
+from mindrec.serving.trainer import ServerTrainer, Timetable
 from mindrec.storage.facts import open_store
-from mindrec.storage.folder import model_folder
+from mindrec.storage.folder import has_model, model_folder
+from mindrec.storage.schedule import Task
 from mindrec.system import between
+from mindrec.updates.learning import Files
+from mindrec.updates.tasks import Done, log_lines, run_retraining, run_update
+from mindrec.updates.untrained import is_untrained, start_folder
+from mindrec.updates.watching import MAX_QUIET_SECONDS, Watch
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +83,7 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help="""options for every request, such as '{"where": "stock>0", "string_ids": true}'""",
     )
+    _add_updating_arguments(parser)
     add = parser.add_argument_group("measuring outcomes").add_argument
     add(
         "--record-lists",
@@ -99,6 +109,28 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_updating_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("updating")
+    group.add_argument(
+        "--update-every",
+        metavar="DURATION",
+        help="learn the live events so often, such as 1h, and train from scratch when that is due",
+    )
+    group.add_argument(
+        "--watch",
+        type=Path,
+        metavar="DIR",
+        help="also learn the new files in this folder",
+    )
+    arguments.add_keep_versions_argument(group)
+    about = (
+        "If --model has no model yet, the server starts from the catalogue in --items. The other "
+        "flags say how to read the watched files, where that differs from the training log."
+    )
+    add_data_arguments(parser, required=False).description = about
+    parser.set_defaults(impressions=None)
+
+
 def run_serve(args: argparse.Namespace) -> None:
     """Serve a model over HTTP. Set MINDREC_API_KEY to require a key."""
     with needing_extra("serve"):
@@ -110,6 +142,7 @@ def run_serve(args: argparse.Namespace) -> None:
     api_key = _api_key()
     if args.no_key and api_key is not None:
         raise ConfigError("MINDREC_API_KEY is set: unset it, or leave out --no-key")
+    timetable = _timetable(args)
     build_app = partial(_build_app, args, api_key)
     loopback_only = api_key is None and not args.no_key
     serve(
@@ -119,7 +152,54 @@ def run_serve(args: argparse.Namespace) -> None:
         workers=args.workers,
         worker_timeout=_seconds(args.worker_timeout, "--worker-timeout"),
         loopback_only=loopback_only,
+        trainer=None if timetable is None else _trainer(args, timetable).run,
     )
+
+
+def _timetable(args: argparse.Namespace) -> Timetable | None:
+    if args.update_every is not None:
+        return Timetable(_seconds(args.update_every, "--update-every"))
+    if args.watch is not None or args.keep_versions is not None:
+        raise ConfigError("--watch and --keep-versions need --update-every")
+    return None
+
+
+def _trainer(args: argparse.Namespace, timetable: Timetable) -> ServerTrainer:
+    watch = None
+    if args.watch is not None:
+        if not args.watch.is_dir():
+            raise ConfigError(f"--watch needs a folder, and {args.watch} is none")
+        if args.model.resolve().is_relative_to(args.watch.resolve()):
+            raise ConfigError("the model's own files would be watched: keep it outside of --watch")
+        quiet_seconds = min(timetable.interval, MAX_QUIET_SECONDS)
+        watch = Watch(args.watch, partial(_read_watched, args), quiet_seconds)
+    updater = updater_of(args, log_lines)
+    tasks: dict[Task, Callable[[], Done]] = {
+        "update": partial(run_update, updater, watch),
+        "retraining": partial(run_retraining, updater),
+    }
+    return ServerTrainer(timetable, partial(open_store, args.model, args.store), tasks)
+
+
+def _read_watched(args: argparse.Namespace, path: Path, reading: dict[str, Any] | None) -> Files:
+    """Read a file as `update --data` does. The flags of features are about the catalogue."""
+    log_lines([f"reading {path}"])
+    flags = argparse.Namespace(**vars(args) | {"data": str(path.absolute())})
+    return read_events(flags, reading, log_lines)
+
+
+def _start_from_catalogue(args: argparse.Namespace) -> None:
+    """Give a folder without a model the untrained one of --items."""
+    if args.users is not None:
+        raise ConfigError("a server takes no --users: give them to `mindrec train`")
+    if has_model(model_folder(args.model)):
+        return
+    items = load_features(args, "item", None)
+    if items is None:
+        raise ModelError(
+            f"no model at {args.model}: train one, or start from a catalogue with --items"
+        )
+    start_folder(args.model, items, store=args.store)
 
 
 def _seconds(duration: str, flag: str) -> float:
@@ -137,9 +217,13 @@ def _build_app(args: argparse.Namespace, api_key: str | None) -> Any:
 
     defaults = Defaults(args.defaults)
     writes = args.events or args.set_items or args.record_lists or args.challenger is not None
-    store = open_store(args.model, args.store, write=writes)
+    timetable = _timetable(args)
+    _start_from_catalogue(args)
+    store = open_store(args.model, args.store, write=writes or timetable is not None)
     load = partial(Recommender.load, device=args.device, index=args.index, store=store)
     live = LiveModel(args.model, load, store)
+    if timetable is None and is_untrained(live.engine):
+        log.warning("the model is untrained, and stays so without --update-every or `update`")
     if _has_long_ids(live) and not defaults.fields.get("string_ids"):
         log.info('JavaScript would round some of these ids: its callers need "string_ids": true')
     return create_app(
@@ -150,6 +234,7 @@ def _build_app(args: argparse.Namespace, api_key: str | None) -> Any:
         record_lists=args.record_lists,
         defaults=defaults,
         challenger=None if args.challenger is None else _challenger(args, live, load),
+        timetable=timetable,
     )
 
 

@@ -253,7 +253,9 @@ class Recommender(Model[Engine]):
             new, side = _learned(old, interactions, item_features, user_features, titles, epochs)
             check = checked_update(old, new, side.interactions, on_worse)
             new = expiry.without_absent_ids(new)
-            self._adopt(new, replace(old.notes, check=check), side, started_at, from_scratch=False)
+            updated_events = old.notes.updated_events + check["new_events"]
+            notes = replace(old.notes, check=check, updated_events=updated_events)
+            self._adopt(new, notes, side, started_at, from_scratch=False)
             self._unsaved = self._unsaved.after(batch, started_at)
         return self
 

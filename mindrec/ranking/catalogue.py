@@ -132,21 +132,9 @@ class LiveCatalogue:
         """
         tower = self._tower
         codes = np.arange(self._learned, len(self.items))
-        attributes = self.rules.attributes
-        stored = {name.casefold(): name for name in attributes.columns}
-        columns = {}
-        for name in self._features.columns:
-            if len(codes) and name.casefold() in stored:
-                columns[name] = self.rules.values(name, codes).to_pandas()
-        if not columns or tower.features.is_empty:
+        features = None if tower.features.is_empty else self.features_of(codes)
+        if features is None:
             return tower.lengths.new_zeros(len(codes), tower.features.dim)
-        features = self._features.take(np.full(len(codes), -1))
-        for name, column in columns.items():
-            frame = pd.DataFrame({"item_id": codes, name: column})
-            try:
-                features = features.merged(frame, "item_id", Vocabulary(codes))
-            except DataError as error:
-                warn(f"new items get their vectors without {name!r}, because {error}")
         with torch.no_grad():
             vectors = tower.features.embed(features.encoded)
         if tower.unit_length:
@@ -155,6 +143,22 @@ class LiveCatalogue:
             vectors = vectors / (1 + tower.features.columns)
         # The network shortens the vectors of items without clicks, and these are such items.
         return vectors * tower.lengths.min()
+
+    def features_of(self, codes: np.ndarray) -> Features | None:
+        """Return some items' attributes as the network's features, or None if none is one."""
+        stored = {name.casefold() for name in self.rules.attributes.columns}
+        names = [name for name in self._features.columns if name.casefold() in stored]
+        if not names or not len(codes):
+            return None
+        features = self._features.take(np.full(len(codes), -1))
+        for name in names:
+            column = self.rules.values(name, codes).to_pandas()
+            frame = pd.DataFrame({"item_id": codes, name: column})
+            try:
+                features = features.merged(frame, "item_id", Vocabulary(codes))
+            except DataError as error:
+                warn(f"new items get their vectors without {name!r}, because {error}")
+        return features
 
     @cached_property
     def lengths(self) -> RowTable | None:

@@ -27,6 +27,7 @@ from mindrec.serving.gate import (
 from mindrec.serving.live_model import LiveModel
 from mindrec.serving.scheduling import Unavailable
 from mindrec.serving.service import Route, Service
+from mindrec.serving.trainer import Timetable
 from mindrec.version import __version__
 
 _list_route = partial(Route, serves_lists=True)
@@ -105,14 +106,19 @@ def create_app(
     record_lists: bool = False,
     defaults: Defaults | None = None,
     challenger: Challenger | None = None,
+    timetable: Timetable | None = None,
 ) -> FastAPI:
-    """Returns the app. `events`, `set_items` and `record_lists` each let it write to the store."""
+    """Returns the app. `events`, `set_items` and `record_lists` each let it write to the store.
+
+    With the `timetable` of a trainer, it reports on the updates.
+    """
     service = Service(
         live,
         events=events,
         record_lists=record_lists,
         defaults=defaults or Defaults(),
         challenger=challenger,
+        timetable=timetable,
     )
     # The API page takes the key, so it must run no script from another host.
     app = FastAPIOffline(

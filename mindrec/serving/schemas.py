@@ -434,8 +434,8 @@ class Ready(BaseModel):
 
 class Health(BaseModel):
     status: Literal["ok", "degraded"] = Field(
-        description="Degraded if the store failed, the model is behind, or events are set aside. "
-        "Lists are still served"
+        description="Degraded if the store failed, the model is behind, events are set aside, or "
+        "an update failed. Lists are still served"
     )
     model: str = Field(description="Changes with every save, rollback and erasure")
     version: int = Field(description="The model's version, as `mindrec versions` lists it")
@@ -451,6 +451,11 @@ class Health(BaseModel):
         description="Events that an update's check has set aside, until `mindrec store` releases "
         "or drops them"
     )
+    update_failed: bool = Field(
+        description="The last scheduled update or retraining failed or was refused, none is "
+        "running on time, or a watched file is left out"
+    )
+    updates: dict[str, Any] | None = Field(description="With --update-every, the last and the next")
     replaced: int = Field(description="Processes that died or hung since the server started")
     details: dict[str, Any] | None = Field(
         None, description="Counts of events, and messages, for callers who have the key"

@@ -22,6 +22,8 @@ from mindrec.serving.live_model import LiveModel
 from mindrec.serving.metrics import Metrics
 from mindrec.serving.scheduling import Batcher, Unavailable, WorkQueue
 from mindrec.serving.served import ListRecorder, ServedLists
+from mindrec.serving.trainer import Timetable
+from mindrec.serving.update_status import UpdateStatus
 from mindrec.serving.workload import Workload, max_batched_clicks, shared_options, workload_of
 from mindrec.storage import facts
 from mindrec.version import __version__
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 
 FOLLOW_SECONDS = 0.5  # between two looks at the store, and at the folder
 RECORD_SECONDS = 1.0
+UPDATE_STATUS_SECONDS = 1.0
 RETRY_SECONDS = 5.0  # between two trial writes to a store that has failed one
 UPKEEP_SECONDS = 600.0
 # A scoring thread counts as stuck once it has been at one request for so long.
@@ -40,6 +43,7 @@ READY_AGAIN_SECONDS = 1.0  # anyone can ask /ready, so one list answers for so l
 MAX_ORDINARY = 128
 MAX_HEAVY = 8
 MAX_ITEM_WRITES = 32
+_PROBLEMS = ("reload_failed", "store_failed", "write_failed", "behind")
 _ID_FIELDS = frozenset({"item_id", "user_id", "visitor_id", "label_item_id"})
 
 
@@ -70,11 +74,13 @@ class Service:
         record_lists: bool,
         defaults: Defaults,
         challenger: Challenger | None,
+        timetable: Timetable | None = None,
     ) -> None:
         self.live = live
         self.arms = Arms(live, challenger)
         self.metrics = Metrics([arm.name for arm in self.arms.all], self._gauges)
         self.intake = Intake(live.store) if events else None
+        self.updates = None if timetable is None else UpdateStatus(live.store, timetable)
         self.heavy = WorkQueue("heavy", MAX_HEAVY)
         self._ordinary = WorkQueue("ordinary", MAX_ORDINARY)
         self._item_writes = WorkQueue("/items", MAX_ITEM_WRITES)
@@ -306,7 +312,8 @@ class Service:
         is_behind = any(live.is_behind for live in models)
         write_failed = self.live.store.write_failed
         set_aside = self.live.set_aside
-        is_degraded = store_failed or write_failed or is_behind or set_aside > 0
+        update_failed = self.updates is not None and self.updates.has_failed
+        is_degraded = store_failed or write_failed or is_behind or set_aside > 0 or update_failed
         return {
             "status": "degraded" if is_degraded else "ok",
             "model": self.live.manifest_hash,
@@ -317,6 +324,8 @@ class Service:
             "write_failed": write_failed,
             "behind": is_behind,
             "set_aside": set_aside,
+            "update_failed": update_failed,
+            "updates": self.updates and self.updates.summary(),
             "replaced": self.count_replaced(),
             "details": self._details(),
         }
@@ -333,6 +342,7 @@ class Service:
             "unlearned_events": int(events - interactions.counts.sum()),
             "newest_event": interactions.clock.written(interactions.newest) if events else None,
             "check": check and check["summary"],
+            "updates": self.updates and self.updates.details(),
             "errors": [str(error) for error in errors if error is not None],
         }
 
@@ -347,7 +357,14 @@ class Service:
         for arm in self.arms.all:
             share = self.metrics.of_arm(arm.name).coverage.share(arm.live.catalogue())
             coverage.add_metric([arm.name], share)
+        problems = GaugeMetricFamily(
+            "mindrec_problem", "1 while this field of /health is true", labels=["kind"]
+        )
+        for kind in _PROBLEMS:
+            problems.add_metric([kind], status[kind])
         return [
+            problems,
+            *(self.updates.gauges() if self.updates else ()),
             GaugeMetricFamily("mindrec_model_age_seconds", "Time since the model was saved", age),
             GaugeMetricFamily("mindrec_unlearned_events", "Events not trained on yet", unlearned),
             GaugeMetricFamily(
@@ -374,6 +391,8 @@ class Service:
         ]
         if (recorder := self._recorder) is not None:
             jobs.append((RECORD_SECONDS, lambda: asyncio.to_thread(recorder.flush)))
+        if (updates := self.updates) is not None:
+            jobs.append((UPDATE_STATUS_SECONDS, lambda: asyncio.to_thread(updates.follow)))
         tasks = [asyncio.create_task(_repeat(seconds, job)) for seconds, job in jobs]
         yield
         for task in tasks:

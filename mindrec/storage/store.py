@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import RLock
@@ -27,6 +27,7 @@ from mindrec.storage.database import Address, Database, StoreError, require_unch
 from mindrec.storage.erasing import Traces, erase_rows
 from mindrec.storage.folder import FORMAT_VERSION, STORE, STORE_RECORD
 from mindrec.storage.records import Changes, HeldVersion, ServedList
+from mindrec.storage.schedule import UpdateState, WatchedFile
 from mindrec.storage.transaction import (
     ROWS_PER_STATEMENT,
     Transaction,
@@ -506,6 +507,44 @@ class Store:
             for row in rows
         ]
 
+    # Scheduled updates.
+
+    @rereading
+    def update_state(self) -> UpdateState:
+        """Returns whose turn it is to train, and how the last turns went."""
+        with self._reading() as reading:
+            return _update_state(reading) if reading else UpdateState()
+
+    def change_update_state(self, change: Callable[[UpdateState], UpdateState]) -> UpdateState:
+        """Replaces that state by a function of it, which no other writer can come between."""
+        with self._writing() as writing:
+            state = change(_update_state(writing))
+            writing.connection.execute(tables.updates.delete())
+            writing.connection.execute(tables.updates.insert(), {"state": state.to_json()})
+        return state
+
+    @rereading
+    def watched_files(self, *, only_left_out: bool = False) -> list[WatchedFile]:
+        """Returns the account of the watched folder's files."""
+        query = tables.watched_files.select().order_by(tables.watched_files.c.name)
+        if only_left_out:
+            query = query.where(tables.watched_files.c.problem.is_not(None))
+        with self._reading() as reading:
+            if reading is None or reading.lacks(tables.watched_files):
+                return []
+            return list(map(WatchedFile._make, reading.connection.execute(query)))
+
+    def note_watched_files(self, files: Sequence[WatchedFile]) -> None:
+        """Replaces that account."""
+        known = set(self.watched_files())
+        table = tables.watched_files
+        with self._writing() as writing:
+            outdated = [each.name for each in known.difference(files)]
+            for names in parts(outdated, ROWS_PER_STATEMENT):
+                writing.connection.execute(table.delete().where(table.c.name.in_(names)))
+            if rows := [each._asdict() for each in files if each not in known]:
+                writing.connection.execute(table.insert(), rows)
+
     # Copying.
 
     @rereading
@@ -540,7 +579,7 @@ class Store:
             if not knows_all(source, writing):
                 raise StoreError(f"{self} holds other facts than {source_name}: use an empty one")
             for table in tables.metadata.sorted_tables:
-                if table is not tables.state:
+                if table is not tables.state and not source.lacks(table):
                     writing.connection.execute(table.delete())
                     query = source.select(table.c).execution_options(yield_per=ROWS_PER_STATEMENT)
                     for rows in source.connection.execute(query).mappings().partitions():
@@ -649,6 +688,12 @@ class Store:
         if state["moved_to"]:
             raise StoreError(f"{self} has moved to {state['moved_to']}: restart with that store")
         return Transaction(connection, state)
+
+
+def _update_state(reading: Transaction) -> UpdateState:
+    if reading.lacks(tables.updates):
+        return UpdateState()
+    return UpdateState.from_json(reading.connection.execute(tables.updates.select()).scalar() or {})
 
 
 def _count_set_aside(reading: Transaction) -> int:

@@ -58,7 +58,8 @@ class _Json(sa.TypeDecorator[Any]):
 # SQLite's INTEGER has 64 bits, and as a primary key it needs no index of its own.
 _Revision = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
-# In a column's `info`, the first format that has it. An older store gets it with its next write.
+# In the `info` of a column or a table, the first format that has it. An older store gets it with
+# its next write.
 SINCE = "since"
 
 metadata = sa.MetaData()
@@ -177,4 +178,21 @@ challengers = sa.Table(
     sa.Column("training_id", sa.Text, primary_key=True),
     sa.Column("cursor", _Json, nullable=False),  # the live events that its version holds
     sa.Column("used", sa.Double, nullable=False),
+)
+
+# At most one row, which is an `UpdateState`.
+updates = sa.Table(
+    "mindrec_updates", metadata, sa.Column("state", _Json, nullable=False), info={SINCE: 4}
+)
+
+# The columns are the fields of `WatchedFile`.
+watched_files = sa.Table(
+    "mindrec_watched_files",
+    metadata,
+    sa.Column("name", _Text, nullable=False),
+    sa.Column("size", sa.BigInteger, nullable=False),
+    sa.Column("modified", sa.BigInteger, nullable=False),
+    sa.Column("version", sa.Integer),
+    sa.Column("problem", _Text),
+    info={SINCE: 4},
 )

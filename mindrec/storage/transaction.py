@@ -65,9 +65,9 @@ class Transaction:
         older = [(name, revision) for name, revision in cursor.items() if name not in newer]
         return dict([*older, *newer.items()][-_MAX_CURSOR_WRITERS:])
 
-    def lacks(self, column: sa.Column) -> bool:
-        """Says whether the store is of a format from before this column."""
-        return column.info.get(tables.SINCE, 0) > self.state["format"]
+    def lacks(self, part: sa.Column | sa.Table) -> bool:
+        """Says whether the store is of a format from before this column or table."""
+        return part.info.get(tables.SINCE, 0) > self.state["format"]
 
     def select(self, columns: Iterable[sa.Column]) -> sa.Select:
         """Starts a query, in which a column that the store lacks is empty."""
@@ -76,8 +76,10 @@ class Transaction:
         )
 
     def upgrade(self, format: int) -> None:
-        """Adds the columns and indexes that the store lacks, and notes its new format."""
+        """Adds the tables, columns and indexes that the store lacks, and notes its new format."""
         for table in tables.metadata.sorted_tables:
+            if self.lacks(table):
+                table.create(self.connection, checkfirst=True)
             for column in filter(self.lacks, table.c):
                 definition = sa.schema.CreateColumn(column).compile(self.connection)
                 self.connection.execute(
