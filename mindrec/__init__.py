@@ -9,6 +9,8 @@ from mindrec.errors import (
     MindrecError,
     MindrecWarning,
     ModelError,
+    PlacementConflictError,
+    PlacementError,
     TrainingError,
     UpdateRefusedError,
 )
@@ -38,6 +40,7 @@ from mindrec.models.baselines import (
 )
 from mindrec.models.recommender import Recommender
 from mindrec.nn.extractors import register_extractor
+from mindrec.storage.placements import placement_history, undo_placement
 from mindrec.storage.versions import rollback, versions
 from mindrec.version import __version__ as __version__
 
@@ -55,6 +58,8 @@ __all__ = [
     "MindrecError",
     "MindrecWarning",
     "ModelError",
+    "PlacementConflictError",
+    "PlacementError",
     "Popular",
     "Recommender",
     "TrainingError",
@@ -65,6 +70,7 @@ __all__ = [
     "evaluate",
     "load_movielens",
     "outcomes",
+    "placement_history",
     "read_attributes",
     "read_dataset",
     "read_features",
@@ -79,5 +85,6 @@ __all__ = [
     "split",
     "summarize",
     "tuned_baselines",
+    "undo_placement",
     "versions",
 ]

@@ -484,9 +484,7 @@ class Engine:
             if options.diversity and not by_category:
                 parts = [slice(number, number + 1) for number in range(scorer.interests.shape[1])]
             found = [
-                scorer.retrieve(depth, excluded, level, part)
-                for level in options.levels()
-                for part in parts
+                each for part in parts for each in scorer.candidates(depth, excluded, options, part)
             ]
             pairs = found[0] if len(found) == 1 else union([Sequences.empty(len(query)), *found])
         pairs = allowed_pairs(pairs, query, excluded, options)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 # torch's decorators and contextlib stand between some of mindrec's own stack frames.
 _OWN_PACKAGES = ("mindrec", "torch", "contextlib")
@@ -18,6 +18,63 @@ class MindrecError(Exception):
 
 class ConfigError(MindrecError, ValueError):
     """A setting or argument is invalid, or asks for something that this machine lacks."""
+
+
+class FieldFault(NamedTuple):
+    """What is wrong with one field of a placement, such as "rules.0.rank" for the first rule's."""
+
+    field: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.message}"
+
+
+class PlacementError(ConfigError):
+    """A placement's name or settings can't be used, so nothing was changed.
+
+    Args:
+        faults: Each faulty `field`, with a `message`. It is kept as the attribute `faults`.
+    """
+
+    def __init__(self, faults: Iterable[FieldFault]) -> None:
+        self.faults = list(faults)
+        super().__init__(self.faults)
+
+    def __str__(self) -> str:
+        more = f"; and {len(self.faults) - 10} more" if len(self.faults) > 10 else ""
+        return "; ".join(map(str, self.faults[:10])) + more
+
+
+class PlacementConflictError(ConfigError):
+    """Someone else has changed a placement since the revision that a change was based on.
+
+    Args:
+        name: The placement's.
+        revision: Its newest revision, which is kept as the attribute `revision`.
+        based_on: The one that the refused change was based on.
+    """
+
+    def __init__(self, name: str, revision: int, based_on: int) -> None:
+        super().__init__(name, revision, based_on)
+        self.revision = revision
+
+    def __str__(self) -> str:
+        name, revision, based_on = self.args
+        start = f"revision {based_on}" if based_on else "its being new"
+        return (
+            f"the placement {name!r} is at revision {revision}, and this change is based on "
+            f"{start}, so nothing was changed: look at it again, and base your change on {revision}"
+        )
+
+
+class UnknownPlacementError(ConfigError):
+    """No placement has this name. The message lists the known ones."""
+
+    def __str__(self) -> str:
+        name, known = self.args
+        advice = f"the known ones are {quote_values(known, 100)}" if known else "none is set yet"
+        return f"unknown placement {name!r:.80}: {advice}"
 
 
 class DataError(MindrecError, ValueError):

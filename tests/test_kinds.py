@@ -6,7 +6,7 @@ import pytest
 
 from mindrec import ConfigError
 from mindrec.kinds import Choice, Number, Switch
-from mindrec.models.options import Name, NumberMap, SwitchOrDuration
+from mindrec.models.options import Name, NumberMap, SeenPeriods
 
 WHOLE = Number(1, 10**12)
 SHARE = Number(0.0, 1)
@@ -22,8 +22,8 @@ CAPS = NumberMap("attribute", "count", WHOLE, example=("brand", 2))
         (SHARE, np.int64(1), 1.0),
         (SHARE, np.float32(0.5), 0.5),
         (Switch(), np.True_, True),
-        (SwitchOrDuration(), np.False_, False),
-        (SwitchOrDuration(), np.str_("14d"), "14d"),
+        (SeenPeriods(), np.False_, False),
+        (SeenPeriods(), np.str_("14d"), "14d"),
         (Name(), np.str_("price"), "price"),
         (CAPS, MappingProxyType({np.str_("brand"): np.int32(2)}), {"brand": 2}),
     ],
@@ -39,7 +39,7 @@ def test_a_valid_value_comes_back_as_pythons_own(kind, value, plain):
         *((SHARE, value, "must be a number from 0.0 to 1") for value in (True, np.True_, np.nan)),
         *((SHARE, value, "must be a number") for value in (10**400, np.array([0.5]), "0.5", None)),
         (Switch(), 1, "must be True or False, not 1"),
-        (SwitchOrDuration(), 14, "or a duration, not 14"),
+        (SeenPeriods(), 14, "or a duration, or those by kind"),
         (Choice(["live", "later"]), "lvie", "did you mean 'live'"),
         (Name(), b"price", "takes the name of an attribute"),
         (CAPS, {1: 2}, 'must map attributes to counts, as in {"brand": 2}'),

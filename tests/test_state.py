@@ -30,8 +30,9 @@ from hypothesis.stateful import (
 
 import mindrec
 from mindrec.data.ids import visitor_token
+from mindrec.data.placements import in_use
 from mindrec.serving.live_model import LiveModel
-from mindrec.storage import facts, saving
+from mindrec.storage import facts, placements, saving
 from tests.storage.helpers import LiveEvent, append, attribute, history, load
 
 START = 1_800_000_000  # the real time at which each run begins, in Unix seconds
@@ -59,6 +60,12 @@ class Cell(NamedTuple):
     available: bool
 
 
+class Setting(NamedTuple):
+    second: int
+    placement: str
+    k: int  # 0 deletes it
+
+
 @dataclass(frozen=True)
 class Naive:
     """All that a process or a folder has been told."""
@@ -68,13 +75,14 @@ class Naive:
     cells: list[Cell] = field(default_factory=list)
     erasures: list[tuple[int, int]] = field(default_factory=list)  # the second, and the user
     logins: list[int] = field(default_factory=list)  # their seconds
+    settings: list[Setting] = field(default_factory=list)
 
     def __add__(self, other):
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Naive(*(sorted({*own, *more}) for own, more in pairs))
 
     def facts(self):
-        return Naive(cells=self.cells, erasures=self.erasures)
+        return Naive(cells=self.cells, erasures=self.erasures, settings=self.settings)
 
     def items_of(self, user, events):
         erased = max((second for second, who in self.erasures if who == user), default=0)
@@ -87,6 +95,10 @@ class Naive:
 
     def available(self, item):
         return [None, *(cell.available for cell in self.cells if cell.item == item)][-1]
+
+    def placements(self):
+        lengths = {each.placement: each.k for each in self.settings}
+        return {name: {"k": k} for name, k in lengths.items() if k}
 
 
 @dataclass
@@ -140,7 +152,8 @@ picks = st.lists(st.integers(0, 7), max_size=4)
 erasures = st.tuples(st.just("forget"), users)
 # With so few cells, writes often meet.
 cells = st.tuples(st.just("set"), st.sampled_from([1, 101]), flags)
-fact_changes = erasures | cells
+placement_names = st.sampled_from(["home", "cart"])
+fact_changes = erasures | cells | st.tuples(st.just("place"), placement_names, st.integers(0, 3))
 
 
 class Shop(RuleBasedStateMachine):
@@ -187,13 +200,25 @@ class Shop(RuleBasedStateMachine):
         return self.versions[self.serving] + self.store
 
     def change_fact(self, change, process=None):
-        """Forgets a user or sets a cell, in a process or else straight in the folder."""
+        """Forgets a user, or sets a cell or a placement, in a process or straight in the folder."""
         model = process and process.model
         if change[0] == "set":
             _, item, available = change
             told = Naive(cells=[Cell(self.wait(), item, available)])
             rows = pd.DataFrame({"item_id": [item], "available": [available]})
             model.set_items(rows) if model else facts.set_items(self.folder, [rows])
+        elif change[0] == "place":
+            _, name, k = change
+            known = (process.naive if process else self.store).placements()
+            wanted = {"k": k} if k else None
+            if known.get(name) == wanted:
+                return
+            told = Naive(settings=[Setting(self.wait(), name, k)])
+            if model:
+                model.set_placement(name, wanted)
+            else:
+                with facts.open_store(self.folder, write=True) as store:
+                    placements.set_placements(store, {name: wanted}, {})
         elif len(self.world.erasures) < MOST_ERASURES:
             _, user = change
             self.happen(user, 1)  # a last click, which no file has brought yet
@@ -275,6 +300,16 @@ class Shop(RuleBasedStateMachine):
         for change in changes:
             self.change_fact(change)
 
+    @precondition(lambda self: self.store.settings)
+    @rule(place=st.integers(0, 9))
+    def restore_placement(self, place):
+        name = self.store.settings[-1].placement
+        history = mindrec.placement_history(self.folder, name)
+        revision, _, settings = history.iloc[place % len(history)]
+        second = self.wait()
+        mindrec.undo_placement(self.folder, name, to=revision, based_on=len(history))
+        self.store += Naive(settings=[Setting(second, name, settings["k"] if settings else 0)])
+
     @rule(
         place=processes,
         clicks=picks,
@@ -302,7 +337,8 @@ class Shop(RuleBasedStateMachine):
         process = self.processes[place]
         process.model.save(self.folder, overwrite=True, on_worse="ignore")
         inherited = Naive(logins=self.versions[self.serving].logins)
-        self.versions[process.training] = replace(process.naive, cells=[], erasures=[]) + inherited
+        learned = replace(process.naive, cells=[], erasures=[], settings=[])
+        self.versions[process.training] = learned + inherited
         self.serving = process.training
         self.store += process.naive.facts()
 
@@ -336,6 +372,8 @@ class Shop(RuleBasedStateMachine):
         for item in ITEMS:
             available = attribute(engine, "available", item) if has_column else None
             assert available == naive.available(item)
+        stored = {each.name: each.settings for each in in_use(engine.placements)}
+        assert stored == naive.placements()
         log = engine.interactions
         assert log.newest <= log.clock.read(frame([Event(int(self.now), 1, 1)], self.form))[0]
 

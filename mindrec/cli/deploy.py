@@ -77,6 +77,7 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--events", action="store_true", help="take POST /events, which writes to the store")
     add("--set-items", action="store_true", help="take POST /items, which writes to the store")
+    add("--set-placements", action="store_true", help="take changes of placements, likewise")
     add(
         "--defaults",
         default="{}",
@@ -216,7 +217,13 @@ def _build_app(args: argparse.Namespace, api_key: str | None) -> Any:
     from mindrec.serving.defaults import Defaults
 
     defaults = Defaults(args.defaults)
-    writes = args.events or args.set_items or args.record_lists or args.challenger is not None
+    writes = (
+        args.events
+        or args.set_items
+        or args.set_placements
+        or args.record_lists
+        or args.challenger is not None
+    )
     timetable = _timetable(args)
     _start_from_catalogue(args)
     store = open_store(args.model, args.store, write=writes or timetable is not None)
@@ -231,6 +238,7 @@ def _build_app(args: argparse.Namespace, api_key: str | None) -> Any:
         api_key,
         events=args.events,
         set_items=args.set_items,
+        set_placements=args.set_placements,
         record_lists=args.record_lists,
         defaults=defaults,
         challenger=None if args.challenger is None else _challenger(args, live, load),

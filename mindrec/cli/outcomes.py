@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=comma_list,
         default=GROUPINGS,
         metavar="A,B",
-        help="any of day, version, arm and test (default: day,version,arm)",
+        help="any of day, version, placement, arm and test (default: day,version,arm)",
     )
     add(
         "--window",

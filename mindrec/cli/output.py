@@ -100,8 +100,8 @@ def _readable(model: Recommender, rows: pd.DataFrame) -> pd.DataFrame:
     shown = pd.DataFrame(columns, dtype=object)
     if "rank" in shown and "interest" in shown:
         shown["interest"] = shown["interest"].replace("", "popular")
-        if "explored" in shown:
-            shown.loc[rows["explored"].to_numpy(), "interest"] = ""
+        for mark in {"explored", "pinned"}.intersection(shown):
+            shown.loc[rows[mark].to_numpy(), "interest"] = ""
     engine = model.engine.view("live")  # it knows the items that are new since the last update
     title = engine.rules.attributes.title
     names = {name.lower() for name in shown}

@@ -42,6 +42,11 @@ def print_interests(
     `weights` has the rows of `model.interests`, and `listed` those of `model.recommend`.
     """
     print_lines(["", heading])
+    if "pinned" in listed:
+        is_pinned = listed["pinned"]
+        listed = listed.drop(columns="pinned")
+        _print_ranks(model, listed[is_pinned])
+        listed = listed[~is_pinned]
     for interest, clicks in weights.groupby("interest"):
         print_lines([f"interest {interest}"])
         for weight, label in zip(clicks["weight"], _labels(model, clicks), strict=True):

@@ -33,6 +33,10 @@ ITEMS_PER_BLOCK = 4096
 
 def add_similar_arguments(parser: argparse.ArgumentParser) -> None:
     _add_item_arguments(parser, every_item=True)
+    add = parser.add_argument_group("the person whose own items are left out").add_argument
+    add("--user", nargs=1, metavar="ID", help="a user whose history the model holds")
+    add("--visitor", nargs=1, metavar="ID", help="a cookie or a device, with or without --user")
+    add("--history", **IDS, help="in place of those, the items themselves")
     add_question_flags(parser, Recommender.similar_items)
 
 
@@ -42,7 +46,8 @@ def run_similar(args: argparse.Namespace) -> None:
     model = load_model(args)
     engine = model.engine
     items = _items(args, engine)
-    request = request_of(args, engine)
+    # Here --all stands for all items, and not for all users.
+    request = request_of(argparse.Namespace(**vars(args) | {"all": False}), engine)
     # Without any items there is still one block, so that the output has its columns.
     starts = range(0, max(len(items), 1), ITEMS_PER_BLOCK)
     blocks = (items[start : start + ITEMS_PER_BLOCK] for start in starts)

@@ -106,4 +106,4 @@ def _user_by_user(
             name = "this history" if args.history else f"user {user}"
             if block.query.visitors is not None and is_token(user):
                 name = f"visitor {block.query.visitors[row]}"
-            yield name, block._replace(query=block.query.take(np.array([row])))
+            yield name, block.take(np.array([row]))

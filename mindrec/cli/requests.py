@@ -26,9 +26,12 @@ from mindrec.models.options import (
     Names,
     NumberMap,
     Option,
-    SwitchOrDuration,
+    PlacementName,
+    SeenPeriods,
 )
-from mindrec.models.request import OPTIONS, Request, options_of
+from mindrec.models.placement_settings import REPLACEABLE
+from mindrec.models.placements import placed
+from mindrec.models.request import OPTIONS, PlacementUse, Request, options_of
 from mindrec.system import between
 
 log = logging.getLogger(__name__)
@@ -70,9 +73,14 @@ def add_question_flags(
     `defaults` are those in which the command differs from the method.
     """
     group = parser.add_argument_group("options of the question")
-    for name, option in options_of(question).items():
+    options = options_of(question)
+    for name, option in options.items():
         if name not in ("users", "visitors", "history"):
             _add_flag(group, option._replace(default=defaults.get(name, option.default)))
+    if "placement" in options:
+        # A placement stands in for the flags that are left out, so those must stay None.
+        fallbacks = {name: options[name].default for name in REPLACEABLE if name in options}
+        parser.set_defaults(**dict.fromkeys(fallbacks), fallbacks=fallbacks)
 
 
 def _add_flag(group: Any, option: Option) -> None:
@@ -85,9 +93,12 @@ def _add_flag(group: Any, option: Option) -> None:
         # It is on by default, so it needs a flag that turns it off.
         either = group.add_mutually_exclusive_group()
         either.add_argument("--repeats", action="store_true", help="Don't leave out what was seen.")
-        if isinstance(kind, SwitchOrDuration):
-            help = "Leave out only what the user saw in this time, such as 14d."
-            either.add_argument(flag, metavar="DURATION", help=help)
+        if isinstance(kind, SeenPeriods):
+            help = (
+                "Leave out only what the user saw in this time, such as 14d. Or by kind of event: "
+                "purchase,view:1d is what they ever bought, and what they viewed in the last day."
+            )
+            either.add_argument(flag, type=_seen_periods, metavar="DURATION", help=help)
     elif isinstance(kind, ItemIds):
         either = group.add_mutually_exclusive_group()
         either.add_argument(flag, **IDS, help=help)
@@ -100,6 +111,15 @@ def _add_flag(group: Any, option: Option) -> None:
         group.add_argument(flag, **{"default": option.default, "help": help} | _parsing(kind, help))
 
 
+def _seen_periods(text: str) -> str | dict[str, bool | str]:
+    """Read a duration, or kinds of event, each with a duration or else for ever."""
+    is_duration = text.strip()[:1].isdigit() and ":" not in text
+    if is_duration or not comma_list(text):
+        return text
+    kinds = (entry.partition(":") for entry in comma_list(text))
+    return {kind: duration if colon else True for kind, colon, duration in kinds}
+
+
 def _parsing(kind: Kind, help: str) -> dict[str, Any]:
     """Return the arguments of `add_argument` that read a value of this kind."""
     match kind:
@@ -110,7 +130,7 @@ def _parsing(kind: Kind, help: str) -> dict[str, Any]:
             return {"type": between(kind.low, kind.high), "metavar": metavar}
         case Choice():
             return {"choices": kind.values}
-        case Name():
+        case Name() | PlacementName():
             return {"metavar": "NAME"}
         case Names():
             return {"nargs": "+", "action": "extend", "metavar": "NAME"}
@@ -142,7 +162,11 @@ def _map_parsing(kind: NumberMap, help: str) -> dict[str, Any]:
 def request_of(args: argparse.Namespace, engine: Engine) -> Request:
     """Return the request that a command's flags state, with the files that they name read."""
     values = {name: _value_of(option, vars(args), engine) for name, option in OPTIONS.items()}
-    return Request(**{name: value for name, value in values.items() if value is not None})
+    given = {name: value for name, value in values.items() if value is not None}
+    fallbacks = vars(args).get("fallbacks", {})
+    if "placement" in given:
+        given["placement"] = PlacementUse(given["placement"], fallbacks.keys() - given.keys())
+    return placed(Request(**fallbacks | given), engine)
 
 
 def _value_of(option: Option, flags: dict[str, Any], engine: Engine) -> Any:
@@ -153,7 +177,7 @@ def _value_of(option: Option, flags: dict[str, Any], engine: Engine) -> Any:
     if name == "visitors":
         return flags.get("visitor")
     if name == "exclude_seen":
-        return not flags.get("repeats") if flags.get(name) is None else flags[name]
+        return False if flags.get("repeats") else flags.get(name)
     path = flags.get(f"{name}_file")
     if path is not None:
         ids = read_ids(path, "item", engine, pairs=True, timed=name == "context")

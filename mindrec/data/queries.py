@@ -51,12 +51,18 @@ class Query:
 
     @classmethod
     def stack(cls, queries: list["Query"]) -> "Query":
-        """Concatenates queries that have no profiles, candidates or exclusions of their own."""
+        """Concatenates queries that have no profiles, and all or none of which have candidates."""
+        candidates = [query.candidates for query in queries if query.candidates is not None]
+        exclude = None
+        if any(query.exclude is not None for query in queries):
+            exclude = [query.exclude or Sequences.empty(len(query)) for query in queries]
         return cls(
             np.concatenate([query.ids for query in queries]),
             np.concatenate([query.users for query in queries]),
             Sequences.stack([query.histories for query in queries]),
             as_stored=all(query.as_stored for query in queries),
+            candidates=Sequences.stack(candidates) if candidates else None,
+            exclude=None if exclude is None else Sequences.stack(exclude),
         )
 
     def excluding(self, items: Sequences | None) -> "Query":

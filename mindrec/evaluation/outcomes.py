@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from mindrec.data.clock import parse_duration
+from mindrec.data.placements import CHALLENGER, MAIN
 from mindrec.errors import ConfigError, DataError, warn
 from mindrec.evaluation.intervals import Estimate, difference_of_ratios, rate_interval
 from mindrec.limits import require_choice
@@ -19,11 +20,10 @@ from mindrec.storage.facts import open_store
 from mindrec.storage.folder import model_folder
 from mindrec.storage.versions import contents_of
 
-MAIN = "main"
-CHALLENGER = "challenger"
 NO_TEST = "none"
+NO_PLACEMENT = "(none)"  # which no placement can be named
 GROUPINGS = ("day", "version", "arm")
-ALL_GROUPINGS = (*GROUPINGS, "test")
+ALL_GROUPINGS = (*GROUPINGS, "test", "placement")
 WINDOW = "1d"
 
 CLICK_RATE = "click_rate"
@@ -61,12 +61,14 @@ def outcomes(
     kind. "value" is the sum of the credited events' values.
 
     An A/B test is its challenger, share and seed, and each is judged by itself. A warning is given
-    if its arms' sizes don't match the share, or if some server ran without it.
+    if its arms' sizes don't match the share, or if some server ran without it. A placement's test
+    of two settings is judged likewise, on that placement's lists. It gives a list its "arm" and
+    "test", unless two models were being compared too.
 
     Args:
         path: The folder of the main model.
-        by: What to group by: any of "day" (in UTC), "version", "arm" and "test". Where
-            there were several tests, "arm" brings "test" with it.
+        by: What to group by: any of "day" (in UTC), "version", "placement", "arm" and "test".
+            Where there were several tests, "arm" brings "test" with it.
         window: How long after a list an event without a `list_id` is credited to it, such as "2h".
         since: Only use the lists of this last period, such as "14d". By default all that are kept.
         store: The URL of the store. By default the folder's own.
@@ -107,6 +109,8 @@ class Outcomes:
     Attributes:
         lists: A row for each list: `served`, `day`, `version`, `arm`, `share` (that of its arm),
             `test`, `is_anonymous`, and `user`, a code. Each anonymous list is a user of its own.
+            Then `placement`, and for its own test `placement_arm`, `placement_share` and
+            `placement_test`.
         credits: The same rows, with a column for each metric.
         credit_notes: How many events were credited, and by which rule.
     """
@@ -171,11 +175,17 @@ class Outcomes:
         described = lists[["served", "version", "arm", "share"]].assign(
             day=days, test=_test_names(lists), user=users, is_anonymous=is_anonymous
         )
+        described = described.join(_placement_columns(lists))
+        only_placement = described["placement_test"].notna() & (described["test"] == NO_TEST)
+        for name in ("test", "arm", "share"):
+            described[name] = described[name].mask(only_placement, described[f"placement_{name}"])
         return cls(described, pd.DataFrame(credits), _credit_notes(events, rows, window))
 
     def groupings(self, by: list[str]) -> list[str]:
         """Return `by`, with "test" if one arm's rows would otherwise pool several tests."""
-        is_pooling = "arm" in by and "test" not in by and len(self.tests) > 1
+        tested = self.lists["placement"][self.lists["placement_test"].notna()]
+        is_mixed = len(self.tests) > 1 or (len(tested) and self.lists["placement"].nunique() > 1)
+        is_pooling = "arm" in by and "test" not in by and is_mixed
         return ["test", *by] if is_pooling else by
 
     def table(self, by: list[str]) -> pd.DataFrame:
@@ -210,8 +220,19 @@ class Outcomes:
     @cached_property
     def tests(self) -> "list[ABTest]":
         """The A/B tests in which the challenger served a list, newest first."""
-        names = self.lists["test"][self.lists["arm"] == CHALLENGER].iloc[::-1].unique()
-        return [ABTest.of(name, self.lists, self.credits) for name in names]
+        of_models = self.lists[self.lists["test"] != self.lists["placement_test"]]
+        scopes = [(of_models, self.lists, self.credits)]
+        for _, lists in self.lists.groupby("placement"):
+            if lists["placement_test"].notna().any():
+                credits = self.credits.loc[lists.index].reset_index(drop=True)
+                own = _by_placement_test(lists).reset_index(drop=True)
+                scopes.append((own, own, credits))
+        found = [
+            (served, ABTest.of(str(name), lists, credits))
+            for tested, lists, credits in scopes
+            for name, served in _last_challenged(tested).items()
+        ]
+        return [test for _, test in sorted(found, key=lambda pair: -pair[0])]
 
     @property
     def test(self) -> "ABTest | None":
@@ -305,7 +326,7 @@ class ABTest:
             return (
                 f"{self.outside_share:.1%} of the period's lists came from a server without that "
                 "challenger, share and seed. They are not compared, but their users saw both "
-                "models, so don't trust the comparison"
+                "arms, so don't trust the comparison"
             )
         users = self.main_users + self.challenger_users
         if not users:
@@ -429,6 +450,25 @@ def _test_names(lists: pd.DataFrame) -> pd.Series:
     numbers = parts.groupby(list(parts), sort=False).ngroup()
     names = [name(*row) for row in parts.drop_duplicates().itertuples(index=False)]
     return pd.Series(np.array(names, object)[numbers], lists.index)
+
+
+def _placement_columns(lists: pd.DataFrame) -> pd.DataFrame:
+    """Return each list's placement, and its part in that placement's test, if there was one."""
+    names = ["placement", "placement_test", "placement_arm", "placement_share"]
+    columns = lists.reindex(columns=names).astype(object).astype({"placement_share": float})
+    return columns.assign(placement=columns["placement"].where(pd.notna, NO_PLACEMENT))
+
+
+def _by_placement_test(lists: pd.DataFrame) -> pd.DataFrame:
+    """Return described lists with the `test`, `arm` and `share` of their placement's test."""
+    return lists.assign(
+        test=lists["placement_test"], arm=lists["placement_arm"], share=lists["placement_share"]
+    )
+
+
+def _last_challenged(lists: pd.DataFrame) -> pd.Series:
+    """Return for each test the time at which its challenger last served a list."""
+    return lists[lists["arm"] == CHALLENGER].groupby("test")["served"].max()
 
 
 def _challengers_share(lists: pd.DataFrame) -> pd.Series:

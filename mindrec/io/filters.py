@@ -36,7 +36,8 @@ from mindrec.io.equality import (
 )
 from mindrec.io.times import parse_times
 
-_CONDITION = re.compile(r"([^<>=!]+)(>=|<=|==|!=|=|>|<)([^<>=].*)")
+_CONDITION = re.compile(r"([^<>=!~]+)(>=|<=|==|!=|!~|=|>|<|~)([^<>=].*)")
+_CONTAINS = ("~", "!~")
 _QUOTED = re.compile(r"""(['"])(.*)\1""")
 _NUMBER = r"^\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*$"
 _ORDERINGS = {">": np.greater, ">=": np.greater_equal, "<": np.less, "<=": np.less_equal}
@@ -56,7 +57,7 @@ class Unmatched(NamedTuple):
 
 
 class Condition(NamedTuple):
-    """A filter such as `Quantity>0`, `event=view,cart` or `Country!=France`.
+    """A filter such as `Quantity>0`, `event=view,cart`, `Country!=France` or `title~linen`.
 
     Its text is parsed, and never evaluated as code.
     """
@@ -71,10 +72,13 @@ class Condition(NamedTuple):
         match = _CONDITION.fullmatch(text) if isinstance(text, str) else None
         if not match:
             raise ConfigError(
-                f"can't read the filter {text!r}: write a column, one of = != < <= > >=, "
-                "and a value"
+                f"can't read the filter {text!r}: write a column, one of = != < <= > >= "
+                "~ !~, and a value"
             )
-        return cls(match[1].strip(), match[2], match[3].strip())
+        condition = cls(match[1].strip(), match[2], match[3].strip())
+        if condition.operator in _CONTAINS and "" in condition._values.to_pylist():
+            raise ConfigError(f"can't read the filter {text!r}: every text contains an empty one")
+        return condition
 
     def __str__(self) -> str:
         return "".join(self)
@@ -86,6 +90,9 @@ class Condition(NamedTuple):
         An empty cell is unequal to everything, and neither larger nor smaller.
         """
         column = tidy(column)
+        if self.operator in _CONTAINS:
+            contains = np.logical_or.reduce(self._containing(column))
+            return ~contains if self.operator == "!~" else contains
         if self.operator in _ORDERINGS:
             column = blanked(column, NO_VALUE)
             result = to_mask(column.is_valid()).copy()
@@ -107,6 +114,8 @@ class Condition(NamedTuple):
         In a comparison, a cell such as "call us" among numbers or dates counts as empty.
         """
         column = pa.chunked_array([values])
+        if self.operator in _CONTAINS:
+            return self.holds(column, None)
         if self.operator in _ORDERINGS:
             return self._orders_text(column) if is_text(column) else self.holds(column, None)
         cells, places = distinct_cells(tidy(column))
@@ -118,12 +127,16 @@ class Condition(NamedTuple):
 
     @property
     def lists_values(self) -> bool:
-        """Whether the operator is = or !=."""
+        """Whether the operator is =, !=, ~ or !~."""
         return self.operator not in _ORDERINGS
 
     @as_data_errors("a condition's attribute")
     def unmatched(self, values: pa.Array) -> list[Unmatched]:
         """Return the first few of the listed values that no cell of an attribute has."""
+        if self.operator in _CONTAINS:
+            found = zip(self._values.to_pylist(), self._containing(values), strict=True)
+            absent = [Unmatched(str(self), text, None) for text, mask in found if not mask.any()]
+            return absent[:MAX_UNMATCHED]
         parts, _ = _parts(distinct_cells(tidy(pa.chunked_array([values])))[0])
         is_missing = ~equal_values(self._item_keys(parts))
         kind = type_of(parts.type) or TEXT
@@ -135,9 +148,15 @@ class Condition(NamedTuple):
 
     @property
     def _values(self) -> pa.Array:
-        """The values that = and != list. One in quotes may hold commas."""
+        """The values that the condition lists. One in quotes may hold commas."""
         quoted = _QUOTED.fullmatch(self.value)
         return pa.array([quoted[2]] if quoted else list(map(str.strip, self.value.split(","))))
+
+    def _containing(self, column: pa.Array | pa.ChunkedArray) -> list[np.ndarray]:
+        """Return for each listed value which cells contain it, in any letter case."""
+        texts = column.cast(pa.string())
+        values = self._values.to_pylist()
+        return [to_mask(pc.match_substring(texts, each, ignore_case=True)) for each in values]
 
     def _item_keys(self, parts: pa.Array) -> list[Keys]:
         values = self._values

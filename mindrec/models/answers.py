@@ -1,6 +1,6 @@
 """Answers to encoded requests, as frames of raw ids, for Python, the commands and the server."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,8 @@ from mindrec.questions.interests import click_weights
 from mindrec.questions.shelves import Shelf, shelves_of
 from mindrec.questions.terms import reasons_for, terms_of
 from mindrec.ranking.exploration import EXPLORED
-from mindrec.ranking.listing import BYTES_PER_RESULT, Ranker, blocks
+from mindrec.ranking.listing import BYTES_PER_RESULT, Ranker, blocks, make_lists
+from mindrec.ranking.pins import PINNED
 from mindrec.ranking.rules import Options
 from mindrec.ranking.scorers import VectorScorer
 from mindrec.ranking.whens import VECTORS
@@ -39,7 +40,12 @@ _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
 def recommend(ranker: Ranker, asked: EncodedRequest) -> pd.DataFrame:
     """Answer `Recommender.recommend`."""
     ranker = ranker.view(asked.options.when, asked.options.for_accounts)
-    lists = ranker.lists(asked.query, asked.options)
+    return frame_of(ranker, asked, asked.lists(ranker.lists))
+
+
+def frame_of(ranker: Ranker, asked: EncodedRequest, lists: Lists) -> pd.DataFrame:
+    """Return a request's lists as `recommend` gives them."""
+    ranker = ranker.view(asked.options.when, asked.options.for_accounts)
     return with_attributes(_list_frame(ranker, asked, lists), ranker, asked.attributes)
 
 
@@ -47,6 +53,8 @@ def explain(
     engine: Engine, asked: EncodedRequest, clicks: int | None, reasons: bool
 ) -> pd.DataFrame:
     """Answer `Recommender.explain`."""
+    if asked.options_by_row:
+        return _row_by_row(lambda one: explain(engine, one, clicks, reasons), asked)
     engine = engine.view(asked.options.when, asked.options.for_accounts)
     lists = engine.lists(asked.query, asked.options)
     listed = _list_frame(engine, asked, lists)
@@ -67,6 +75,14 @@ def explain(
     return with_attributes(rows[columns], engine, asked.attributes)
 
 
+def _row_by_row(
+    answer: Callable[[EncodedRequest], pd.DataFrame], asked: EncodedRequest
+) -> pd.DataFrame:
+    """Answer each user apart, since a placement's rules differ between them."""
+    rows = np.arange(len(asked.query))[:, None]
+    return pd.concat([answer(asked.take(row)) for row in rows], ignore_index=True)
+
+
 def _reasons(engine: Engine, asked: EncodedRequest, lists: Lists, named: pd.DataFrame) -> list[str]:
     """Return each listed item's reason in words, which ends with the click that did most for it."""
     # A live score is often all trend, and then no click deserves to be called its reason.
@@ -81,6 +97,8 @@ def _reasons(engine: Engine, asked: EncodedRequest, lists: Lists, named: pd.Data
     for phrases, row, column, title in zip(reasons, rows, columns, titles, strict=True):
         if lists.interests[row, column] == EXPLORED:
             phrases.insert(0, "few have seen it yet")
+        if lists.interests[row, column] == PINNED:
+            phrases[:] = ["pinned"]
         click_title = click_titles.get((row, column + 1), title)
         is_named = any(phrase.endswith(f" {click_title}") for phrase in phrases)
         if click_title != title and not is_named:
@@ -99,11 +117,13 @@ def interests(engine: Engine, query: Query, clicks: int | None) -> pd.DataFrame:
 
 def shelves(engine: Engine, asked: EncodedRequest) -> pd.DataFrame:
     """Answer `Recommender.shelves`."""
+    if asked.options_by_row:
+        return _row_by_row(lambda one: shelves(engine, one), asked)
     engine = engine.view(asked.options.when, asked.options.for_accounts)
     found = shelves_of(engine, asked.query, asked.options)
     lists = Lists.empty(len(found), asked.options.k)
     for number, shelf in enumerate(found):
-        interest = np.full(len(shelf.items), shelf.interest)
+        interest = np.where(shelf.is_pinned, PINNED, shelf.interest)
         lists.put(number, Lists(shelf.items, shelf.scores, interest))
     rows = np.array([shelf.row for shelf in found], np.int64)
     centres = np.array([shelf.centre for shelf in found], np.int64)
@@ -169,29 +189,53 @@ def _asking_visitors(frame: pd.DataFrame, request: Request) -> tuple[np.ndarray,
 
 
 @torch.inference_mode()
-def similar_items(engine: Engine, items: Any, request: Request) -> pd.DataFrame:
-    """Answer `Recommender.similar_items`."""
+def similar_items(
+    engine: Engine, items: Any, request: Request, viewer: Query | None = None
+) -> pd.DataFrame:
+    """Answer `Recommender.similar_items`. `viewer` replaces the person whom the request names."""
     if is_frame(request.candidates) or is_frame(request.exclude):
         raise DataError(
             "similar_items takes candidates and exclude as lists of items, not as frames"
         )
     engine = engine.widest_view()
+    request = replace(request, when=VECTORS.name)
     vectors, index = engine.placed_items
     lookup = IdLookup(request.on_unknown)
-    options = replace(request, when=VECTORS.name).options(engine, lookup)
     attributes = request.shown(engine)
     codes = _known_items(engine, items, lookup)
-    needed = len(codes) * options.k * BYTES_PER_RESULT
+    itself = Sequences.from_table(codes[:, None])
+    by_row = request.options_by_row(engine, lookup, itself)
+    needed = len(codes) * by_row[0].k * BYTES_PER_RESULT
     require_memory(needed, "this many similar items", "ask for fewer at a time")
-    lists = Lists.empty(len(codes), options.k)
-    for rows in blocks(len(codes), options.k):
-        # Each item stands in for a user whose only click and only interest it is.
-        query = Query(codes[rows], codes[rows], Sequences.from_table(codes[rows, None]))
-        scorer = VectorScorer(vectors, index, vectors.take(codes[rows])[:, None])
-        lists.put(rows, engine.rank_by(scorer, query, query.histories, options))
+    viewer = _viewer_of(engine, request) if viewer is None else viewer
+    # Each item stands in for a user whose only interest it is, and who has the viewer's history.
+    query = replace(viewer.take(np.zeros(len(codes), np.int64)), ids=codes).excluding(itself)
+
+    def nearest(query: Query, excluded: Sequences, options: Options) -> Lists:
+        scorer = VectorScorer(vectors, index, vectors.take(query.ids)[:, None])
+        return engine.rank_by(scorer, query, excluded, options)
+
+    asked = EncodedRequest(query, by_row[0], options_by_row=by_row if len(by_row) > 1 else ())
+    lists = asked.lists(lambda query, options: make_lists(engine, query, options, nearest))
     vocabulary = engine.interactions.items
     frame = _per_item_frame(engine, codes, lists, vocabulary, ("query_item_id", "item_id"))
+    if request.placement is not None:
+        frame["pinned"] = lists.interests[lists.items >= 0] == PINNED
     return with_attributes(frame, engine, attributes)
+
+
+def _viewer_of(engine: Engine, request: Request) -> Query:
+    """Return the one person whose items `similar_items` leaves out, who may be nobody."""
+    people = {name: getattr(request, name) for name in ("users", "visitors", "history")}
+    if all(each is None for each in people.values()):
+        return Query(np.array([-1]), np.array([-1]), Sequences.empty(1))
+    viewer = Request(**people, on_unknown=request.on_unknown).for_network(engine)
+    if len(viewer) != 1:
+        raise DataError(
+            f"similar_items leaves out what one person has seen, and got {len(viewer):,}: "
+            "ask for each apart"
+        )
+    return viewer
 
 
 def audience(engine: Engine, items: Any, request: Request) -> pd.DataFrame:
@@ -270,6 +314,8 @@ def list_columns(
     }
     if options.exploration is not None:
         columns["explored"] = columns["interest"] == EXPLORED
+    if options.pins is not None:
+        columns["pinned"] = columns["interest"] == PINNED
     return rows, columns
 
 

@@ -30,17 +30,28 @@ class ItemIds(Kind):
     """A list of items for all users alike, or a frame that gives each user their own."""
 
 
-class SwitchOrDuration(Kind):
-    """True, False, or a duration such as "14d"."""
+class SeenPeriods(Kind):
+    """True, False or a duration such as "14d", or a mapping from kinds of event to those."""
 
-    annotation = bool | str
-    requirement = "must be True or False, or a duration"
-    served = bool | Text
+    annotation = bool | str | dict[str, bool | str]
+    requirement = (
+        'must be True or False, or a duration, or those by kind, as in {"purchase": True, '
+        '"view": "1d"}'
+    )
+    served = bool | Text | Annotated[dict[Text, bool | Text], MaxLen(MAX_RULES)]
 
     def check(self, name: str, value: Any) -> Any:
-        if isinstance(value, str):
-            parse_duration(value, name)
-        return super().check(name, value)
+        value = super().check(name, dict(value) if isinstance(value, Mapping) else value)
+        for period in value.values() if isinstance(value, dict) else [value]:
+            if isinstance(period, str):
+                parse_duration(period, name)
+        return value
+
+
+class PlacementName(Kind):
+    """The name of a placement. It is checked as it is looked up in a model."""
+
+    served = Text
 
 
 class Name(Kind):

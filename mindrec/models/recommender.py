@@ -1,5 +1,6 @@
 """`Recommender`: training, asking, changing and storing a multi-interest model."""
 
+import copy
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -23,20 +24,24 @@ from mindrec.data.ids import as_id_list, visitor_token
 from mindrec.data.impressions import merge_impressions, pruned
 from mindrec.data.interactions import Interactions
 from mindrec.data.linking import links_of
+from mindrec.data.placements import in_use, newest_revision
 from mindrec.data.splits import Holdout
 from mindrec.engine import Engine
-from mindrec.errors import ConfigError, DataError
+from mindrec.errors import ConfigError, DataError, warn
 from mindrec.limits import require_choice, require_number
-from mindrec.models import answers
+from mindrec.models import answers, pages
 from mindrec.models.base import Model
 from mindrec.models.features import SideInformation, missing_titles
 from mindrec.models.lookup import IdLookup
+from mindrec.models.placement_settings import require_name
+from mindrec.models.placements import checked_settings, find_placement, notes_on, placed
 from mindrec.models.replacing import checked_replacement
 from mindrec.models.request import (
     AUDIENCE_EXCLUDE_SEEN,
     AUDIENCE_SIZE,
     Ids,
     Request,
+    Seen,
     Texts,
     question,
 )
@@ -284,10 +289,11 @@ class Recommender(Model[Engine]):
         visitors: Ids | None = None,
         history: Ids | pd.DataFrame | None = None,
         context: Ids | pd.DataFrame | None = None,
+        placement: str | Mapping[str, Any] | None = None,
         k: int = 10,
         offset: int = 0,
         when: str | None = None,
-        exclude_seen: bool | str = True,
+        exclude_seen: Seen = True,
         max_shown: int | None = None,
         candidates: Ids | pd.DataFrame | None = None,
         exclude: Ids | pd.DataFrame | None = None,
@@ -312,7 +318,8 @@ class Recommender(Model[Engine]):
             A frame of `user_id`, `item_id`, `score`, `rank` (from 1) and `interest` (from 0), which
             is the interest that scores the item best. A user of whom nothing is known gets popular
             items, whose `interest` is missing. With `explore` there is a column `explored`, and
-            the items that it marks have no `interest` either.
+            the items that it marks have no `interest` either. With `placement`, which also takes
+            unsaved settings, the same goes for a column `pinned`.
 
         Raises:
             ConfigError: An option has a value that it can't take.
@@ -327,6 +334,7 @@ class Recommender(Model[Engine]):
             visitors=visitors,
             history=history,
             context=context,
+            placement=placement,
             k=k,
             offset=offset,
             when=when,
@@ -347,7 +355,7 @@ class Recommender(Model[Engine]):
             on_unknown=on_unknown,
         )
         engine = self.engine
-        return answers.recommend(engine, request.encode(engine))
+        return answers.recommend(engine, placed(request, engine).encode(engine))
 
     @question()
     def explain(
@@ -357,12 +365,13 @@ class Recommender(Model[Engine]):
         visitors: Ids | None = None,
         history: Ids | pd.DataFrame | None = None,
         context: Ids | pd.DataFrame | None = None,
+        placement: str | Mapping[str, Any] | None = None,
         k: int = 10,
         offset: int = 0,
         clicks: int | None = 3,
         reasons: bool = False,
         when: str | None = None,
-        exclude_seen: bool | str = True,
+        exclude_seen: Seen = True,
         max_shown: int | None = None,
         candidates: Ids | pd.DataFrame | None = None,
         exclude: Ids | pd.DataFrame | None = None,
@@ -399,6 +408,7 @@ class Recommender(Model[Engine]):
             visitors=visitors,
             history=history,
             context=context,
+            placement=placement,
             k=k,
             offset=offset,
             clicks=clicks,
@@ -421,7 +431,9 @@ class Recommender(Model[Engine]):
             on_unknown=on_unknown,
         )
         engine = self.engine
-        return answers.explain(engine, request.encode(engine), clicks, request.reasons)
+        return answers.explain(
+            engine, placed(request, engine).encode(engine), clicks, request.reasons
+        )
 
     @question()
     def shelves(
@@ -431,9 +443,10 @@ class Recommender(Model[Engine]):
         visitors: Ids | None = None,
         history: Ids | pd.DataFrame | None = None,
         context: Ids | pd.DataFrame | None = None,
+        placement: str | Mapping[str, Any] | None = None,
         k: int = 6,
         when: str | None = None,
-        exclude_seen: bool | str = True,
+        exclude_seen: Seen = True,
         max_shown: int | None = None,
         candidates: Ids | pd.DataFrame | None = None,
         exclude: Ids | pd.DataFrame | None = None,
@@ -470,6 +483,7 @@ class Recommender(Model[Engine]):
             visitors=visitors,
             history=history,
             context=context,
+            placement=placement,
             k=k,
             when=when,
             exclude_seen=exclude_seen,
@@ -486,7 +500,53 @@ class Recommender(Model[Engine]):
             on_unknown=on_unknown,
         )
         engine = self.engine
-        return answers.shelves(engine, request.encode(engine))
+        return answers.shelves(engine, placed(request, engine).encode(engine))
+
+    @question()
+    def page(
+        self,
+        placements: Texts,
+        users: Ids | None = None,
+        *,
+        visitors: Ids | None = None,
+        history: Ids | pd.DataFrame | None = None,
+        context: Ids | pd.DataFrame | None = None,
+        exclude: Ids | pd.DataFrame | None = None,
+        where: Texts | None = None,
+        attributes: Texts | None = None,
+        user_features: pd.DataFrame | None = None,
+        on_unknown: str = "warn",
+    ) -> pd.DataFrame:
+        """List the items of several placements for each user, with none repeated between them.
+
+        Args:
+            placements: Their names. An item goes to the first that pins it, or else to the first
+                that lists it.
+            {options}
+
+        Returns:
+            A frame of `placement` and `recommend`'s columns, with `rank` counted within each list.
+
+        Raises:
+            ConfigError: A placement is unknown, or an option has a value that it can't take.
+            DataError: An id or a frame is malformed, or is unknown under `on_unknown="raise"`.
+            ModelError: The model is not fitted.
+
+        Example:
+            >>> model.page(["home", "sale"], [196], attributes="title")
+        """
+        request = Request(
+            users=users,
+            visitors=visitors,
+            history=history,
+            context=context,
+            exclude=exclude,
+            where=where,
+            attributes=attributes,
+            user_features=user_features,
+            on_unknown=on_unknown,
+        )
+        return pages.page(self.engine, placements, request)
 
     @question()
     def interests(
@@ -569,7 +629,12 @@ class Recommender(Model[Engine]):
         self,
         items: Ids,
         *,
+        users: Ids | None = None,
+        visitors: Ids | None = None,
+        history: Ids | None = None,
+        placement: str | Mapping[str, Any] | None = None,
         k: int = 10,
+        exclude_seen: Seen = True,
         candidates: Ids | None = None,
         exclude: Ids | None = None,
         where: Texts | None = None,
@@ -579,14 +644,16 @@ class Recommender(Model[Engine]):
     ) -> pd.DataFrame:
         """List the `k` items whose vectors have the largest dot product with each of `items`.
 
-        `candidates` and `exclude` must be lists here, since there are no users.
+        `candidates` and `exclude` must be lists here. `users`, `visitors` or `history` may name
+        one person, whose own items are then left out as `exclude_seen` says.
 
         Args:
             items: The ids of the items to find neighbours for.
             {options}
 
         Returns:
-            A frame of `query_item_id`, `item_id`, `score` and `rank` (from 1).
+            A frame of `query_item_id`, `item_id`, `score` and `rank` (from 1), and with a
+            `placement` also `pinned`.
 
         Raises:
             ConfigError: An option has a value that it can't take.
@@ -594,7 +661,12 @@ class Recommender(Model[Engine]):
             ModelError: The model is not fitted.
         """
         request = Request(
+            users=users,
+            visitors=visitors,
+            history=history,
+            placement=placement,
             k=k,
+            exclude_seen=exclude_seen,
             candidates=candidates,
             exclude=exclude,
             where=where,
@@ -602,7 +674,8 @@ class Recommender(Model[Engine]):
             attributes=attributes,
             on_unknown=on_unknown,
         )
-        return answers.similar_items(self.engine, items, request)
+        engine = self.engine
+        return answers.similar_items(engine, items, placed(request, engine))
 
     @question(AUDIENCE_SIZE, AUDIENCE_EXCLUDE_SEEN)
     def audience(
@@ -785,6 +858,46 @@ class Recommender(Model[Engine]):
                 require_retypable(attributes, cells)
             return self._apply(Batch(cells=cells))
 
+    @property
+    def placements(self) -> dict[str, dict[str, Any]]:
+        """A copy of each placement's settings, by its name."""
+        placements = in_use(self.engine.placements)
+        return {each.name: copy.deepcopy(each.settings or {}) for each in placements}
+
+    def set_placement(self, name: str, settings: Mapping[str, Any] | None) -> Self:
+        """Name a set of options and rules, for `placement=`. `save` writes it to the store.
+
+        A likely slip, such as a value that no item has, gets a warning.
+
+        Args:
+            name: Up to 64 letters, digits, - and _, such as "home".
+            settings: Options of `recommend`, and optionally `rules` that pin, hide or boost items
+                and a `challenger` for an A/B test; see docs/placements.md. They replace any
+                earlier ones. None deletes the placement.
+
+        Returns:
+            This model.
+
+        Raises:
+            PlacementError: The name or the settings can't be used. It names each faulty field.
+            ConfigError: There is no such placement to delete.
+            ModelError: The model is not fitted.
+
+        Example:
+            >>> model.set_placement("home", {"k": 12, "rules": [{"pin": 50, "rank": 1}]})
+        """
+        require_name(name)
+        with self._writing:
+            engine = self.engine
+            newest = newest_revision(engine.placements, name)
+            if settings is None:
+                find_placement(engine, name)
+            checked = None if settings is None else checked_settings(engine, settings)
+            changed = newest.changed(checked, time.time())
+            for note in notes_on(engine, changed):
+                warn(f"in the placement {name!r}, {note}")
+            return self._apply(Batch(placements=[changed]))
+
     def note(self, **notes: Any) -> Self:
         """Keep values in `engine.notes`, for mindrec's own commands. It may change in any release.
 
@@ -816,7 +929,8 @@ class Recommender(Model[Engine]):
 
         Each `fit` or `update` becomes a new version, beside the last ones. What the folder knows
         about items, forgotten users and live events stays, and applies to the new version. If
-        only `set_items` and `forget` were called since `load`, only those facts are written.
+        only `set_items`, `set_placement` and `forget` were called since `load`, only those facts
+        are written.
 
         A model that stems from another `fit` than the serving version is first checked against it.
 
@@ -931,7 +1045,9 @@ class Recommender(Model[Engine]):
         late_cells = [cells for cells in self._unsaved.cells if (cells.written or 0) > started]
         known = Erasures() if self._engine is None else self._engine.interactions.erasures
         late_erasures = covering(known - engine.interactions.erasures, engine.interactions)
-        engine = apply(engine, Batch(cells=late_cells, erasures=late_erasures))
+        placements = [] if self._engine is None else list(self._engine.placements.values())
+        facts = Batch(cells=late_cells, erasures=late_erasures, placements=placements)
+        engine = apply(engine, facts)
         self._engine = replace(engine, notes=notes).with_stored_interests().indexed(self._index)
         unsaved = self._unsaved.after(Batch(cells=side.cells), started)
         self._unsaved = unsaved.after_training(started, from_scratch=from_scratch)

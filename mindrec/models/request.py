@@ -5,9 +5,13 @@ it, and obey it. Its check, docstring, flag and server field follow from the dec
 """
 
 import inspect
+import math
 import textwrap
-from collections.abc import Callable, Iterable, Mapping
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import partial, wraps
+from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,9 +20,10 @@ import pandas as pd
 from mindrec.data.events import as_pairs, is_frame
 from mindrec.data.ids import as_id_list, canonical_text
 from mindrec.data.queries import Query
+from mindrec.data.sequences import Sequences
 from mindrec.data.visits import visit_pause
 from mindrec.engine import Engine
-from mindrec.errors import ConfigError, warn
+from mindrec.errors import ConfigError, suggestion, warn
 from mindrec.io.filters import Unmatched
 from mindrec.kinds import Choice, Number, Switch
 from mindrec.limits import MAX_HISTORY, MAX_K
@@ -32,22 +37,32 @@ from mindrec.models.options import (
     Names,
     NumberMap,
     Option,
-    SwitchOrDuration,
+    PlacementName,
+    SeenPeriods,
     as_texts,
     option,
 )
 from mindrec.ranking.listing import Ranker
+from mindrec.ranking.pins import equal_rows, settled
+from mindrec.ranking.plans import BOOST, HIDE, PIN, REQUIRE, PlacementRule, Plan, Selection
 from mindrec.ranking.recent import visit_lengths
-from mindrec.ranking.rules import Boost, Exploration, Options, Rule, rule_at
+from mindrec.ranking.rules import Boost, Exploration, Options, Pin, Rule, Unmet, rule_at
 from mindrec.ranking.whens import LATER, LIVE, NOW, SHOWN, VECTORS, WHENS
-from mindrec.retrieval.index import Eligible
+from mindrec.retrieval.index import Eligible, Lists
 
 # A later page costs as much as all the pages before it, so their number is limited.
 MAX_EARLIER_PAGES = 100
 MAX_OFFSET = 10_000
+# Up to so many candidates or exclusions are kept for each user, and not as a mask of the catalogue.
+# Requests that differ only in those can then be answered together.
+MAX_OWN_ITEMS = 200
+BOOST_FACTOR = Number(1e-9, 1e9)
+# In `exclude_seen`, this stands for the kinds of event that are not named.
+OTHER_KINDS = "*"
 
 Ids = Iterable[Any]
 Texts = str | Iterable[str]
+Seen = bool | str | Mapping[str, bool | str]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -55,13 +70,46 @@ class EncodedRequest(NamedTuple):
     """A checked request in integer codes.
 
     `attributes` are the columns to show, spelled as they were asked for. `unknown` holds the raw
-    ids that the model does not know.
+    ids that the model does not know. Where a placement's rules differ from row to row of the query,
+    `options_by_row` has each row's own.
     """
 
     query: Query
     options: Options
     attributes: tuple[str, ...] = ()
     unknown: tuple[Any, ...] = ()
+    options_by_row: tuple[Options, ...] = ()
+
+    def take(self, rows: np.ndarray) -> "EncodedRequest":
+        """Return the request for some rows of the query, whose options must be the same."""
+        options = self.options_by_row[rows[0]] if self.options_by_row else self.options
+        return self._replace(query=self.query.take(rows), options=options, options_by_row=())
+
+    def parts(self) -> Iterator[tuple[np.ndarray, "EncodedRequest"]]:
+        """Yield each group of rows that have the same options, and its request."""
+        if not self.options_by_row:
+            yield np.arange(len(self.query)), self
+        rows_of: dict[Options, list[int]] = {}
+        for row, options in enumerate(self.options_by_row):
+            rows_of.setdefault(options, []).append(row)
+        for rows in map(np.array, rows_of.values()):
+            yield rows, self.take(rows)
+
+    def lists(self, make: Callable[[Query, Options], Lists]) -> Lists:
+        """Return the lists that `make` gives each row under its own options."""
+        if not self.options_by_row:
+            return make(self.query, self.options)
+        lists = Lists.empty(len(self.query), max(each.k for each in self.options_by_row))
+        for rows, part in self.parts():
+            lists.put(rows, make(part.query, part.options))
+        return lists
+
+
+class PlacementUse(NamedTuple):
+    """A placement's name or unsaved settings, and the options that the caller left to it."""
+
+    placement: str | Mapping[str, Any]
+    left_out: Collection[str]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -82,6 +130,13 @@ class Request:
     )
     context: Ids | pd.DataFrame | None = option(
         ItemIds(), None, "Clicks that follow the history and are not stored, such as a cart."
+    )
+    # `question` makes a `PlacementUse` of what a caller gives, and `placed` makes a `Plan` of that.
+    placement: Any = option(
+        PlacementName(),
+        None,
+        "The name of a placement, whose rules then apply, and whose options stand in for those "
+        "that are not given. The result marks what it pinned.",
     )
     k: int = option(Number(1, MAX_K, served_high=1000), 10, "The length of each list.")
     offset: int = option(
@@ -104,11 +159,12 @@ class Request:
         "a context, for one visitor in the middle of a visit, or where the model has no other; "
         '"live" for other visitors; and "later" for stored users.',
     )
-    exclude_seen: bool | str = option(
-        SwitchOrDuration(),
+    exclude_seen: Seen = option(
+        SeenPeriods(),
         True,
         "Leave out what is in the user's history. With a duration such as 14d, leave out only what "
-        "they saw in that time.",
+        'they saw in that time. By kind of event, {"purchase": true, "view": "1d"} leaves out what '
+        'they ever bought, and what they viewed in the last day; "*" stands for the other kinds.',
     )
     max_shown: int | None = option(
         Number(1, 1_000_000),
@@ -126,7 +182,7 @@ class Request:
         'Conditions that a listed item must all meet, such as "stock>0" or "published>now-2d".',
     )
     boost: Mapping[str, float] | None = option(
-        NumberMap("condition", "factor", Number(1e-9, 1e9), example=("brand=acme", 1.5)),
+        NumberMap("condition", "factor", BOOST_FACTOR, example=("brand=acme", 1.5)),
         None,
         "Multiply the odds of the items that meet a condition by a factor.",
     )
@@ -182,9 +238,42 @@ class Request:
             return following_the_visit(encoded, ranker, self.now)
         ranker = ranker.view(self.when)
         lookup = IdLookup(self.on_unknown)
-        options = self.options(ranker, lookup)
-        query = self._query(ranker, lookup)
-        return EncodedRequest(query, options, self.shown(ranker), tuple(lookup.unknown))
+        request, candidates, exclude = self._without_short_lists(ranker, lookup)
+        # A placement's options have to wait for the query, on which its rules may depend.
+        options = request.options(ranker, lookup) if self.placement is None else None
+        query, subjects = request._query(ranker, lookup)  # noqa: SLF001
+        by_row = (options,) if options else request.options_by_row(ranker, lookup, subjects)
+        to_each_row = np.zeros(len(query), np.int64)
+        if exclude is not None:
+            query = query.excluding(exclude.take(to_each_row))
+        if candidates is not None:
+            query = replace(query, candidates=candidates.take(to_each_row))
+            by_row = tuple(replace(each, k=min(each.k, candidates.event_count)) for each in by_row)
+        shown = self.shown(ranker)
+        differing = by_row if len(by_row) > 1 else ()
+        return EncodedRequest(query, by_row[0], shown, tuple(lookup.unknown), differing)
+
+    def options_by_row(
+        self, ranker: Ranker, lookup: IdLookup, subjects: Sequences
+    ) -> tuple[Options, ...]:
+        """Return the options of each list, or only one if they are all the same.
+
+        `subjects` has the items that each list is about, which decide a placement's `if` rules.
+        """
+        plan = self.placement
+        if plan is None:
+            return (self.options(ranker, lookup),)
+        subjects = subjects or Sequences.empty(1)  # a request for nobody has options too
+        assert isinstance(plan, Plan), "`placed` comes first"
+        read = partial(self._rule, ranker=ranker)
+        applies = plan.applying(time.time(), subjects, ranker.rules, read)
+        by_row = np.empty(len(subjects), object)
+        for rows, own in equal_rows(applies):
+            options = self.options(ranker, lookup, tuple(compress(plan.rules, own)))
+            if len(rows) == len(subjects):
+                return (options,)
+            by_row[rows] = options
+        return tuple(by_row)
 
     def for_network(self, engine: Engine) -> Query:
         """Check the request, and return its users with the events that the network can read."""
@@ -212,33 +301,38 @@ class Request:
         )
         return replace(self, when=when, candidates=candidates)
 
-    def options(self, ranker: Ranker, lookup: IdLookup) -> Options:
-        """Check a request that has a `when`, and translate what is the same for all its users."""
+    def options(
+        self, ranker: Ranker, lookup: IdLookup, rules: tuple[PlacementRule, ...] = ()
+    ) -> Options:
+        """Check a request that has a `when`, and translate what is the same for all its users.
+
+        `rules` are those of its placement that apply.
+        """
         self._check()
         ranker = ranker.view(self.when)
         if self.diversity or self.diversify_by != "interest":
             ranker.require_grouping(self.diversify_by)
         embargo = ranker.rules.embargo(ranker.interactions.clock, self._now(ranker))
-        eligible = self._eligible(ranker, lookup, embargo)
+        eligible = self._eligible(ranker, lookup, self._conditions(ranker, rules) + embargo)
         if self.warns_of_rules:
             for unmatched in unmatched_values(ranker, self.where, self.boost):
                 warn(str(unmatched))
         listable = ranker.interactions.catalogue_size if eligible is None else eligible.count
-        has_duration = isinstance(self.exclude_seen, str)
-        seen_since = None
-        if has_duration:
-            duration = ranker.interactions.duration(self.exclude_seen, "exclude_seen")
-            seen_since = self._now(ranker) - duration
+        seen_since = self._seen_since(ranker)
         max_per = tuple(self.max_per.items()) if self.max_per else ()
+        pins = None
+        if self.placement is not None:
+            max_per += self.placement.max_per
+            pins = settled([_pin(rule, ranker) for rule in rules if rule.action == PIN], eligible)
         for name, _ in max_per:
             ranker.rules.attributes.name(name)
         return Options(
             k=min(int(self.k), listable),
-            exclude_seen=not has_duration and bool(self.exclude_seen),
+            exclude_seen=seen_since is None and bool(self.exclude_seen),
             seen_since=seen_since,
             when=self._when(ranker),
             eligible=eligible,
-            boost=self._boost(ranker),
+            boost=self._boost(ranker, rules),
             diversity=self.diversity,
             diversify_by=self.diversify_by,
             max_per=max_per,
@@ -247,6 +341,7 @@ class Request:
             exploration=self._exploration(ranker),
             for_accounts=self.users is not None,
             embargo=embargo,
+            pins=pins,
         )
 
     def shown(self, ranker: Ranker) -> tuple[str, ...]:
@@ -270,14 +365,48 @@ class Request:
     def _now(self, ranker: Ranker) -> float:
         return ranker.interactions.newest if self.now is None else self.now
 
-    def _rule(self, condition: str, ranker: Ranker) -> Rule:
+    def _rule(self, condition: Selection, ranker: Ranker) -> Rule:
         return rule_at(condition, ranker.interactions.clock, self._now(ranker))
 
-    def _boost(self, ranker: Ranker) -> Boost | None:
-        if not self.boost and self.value is None:
+    def _seen_since(self, ranker: Ranker) -> tuple[float, ...] | None:
+        """Return `Options.seen_since`."""
+        log = ranker.interactions
+
+        def start(period: bool | str) -> float:
+            if isinstance(period, str):
+                return self._now(ranker) - log.duration(period, "exclude_seen")
+            return -math.inf if period else math.inf
+
+        if isinstance(self.exclude_seen, str):
+            return (start(self.exclude_seen),)
+        if not isinstance(self.exclude_seen, Mapping):
             return None
-        given = self.boost or {}
-        factors = tuple((self._rule(text, ranker), factor) for text, factor in given.items())
+        starts = {kind.strip().lower(): start(each) for kind, each in self.exclude_seen.items()}
+        for kind in starts.keys() - {*log.kinds, OTHER_KINDS}:
+            advice = (
+                suggestion(kind, log.kinds) if log.kinds else "the model's events have no kinds"
+            )
+            raise ConfigError(f"exclude_seen names the unknown kind {kind!r:.60}: {advice}")
+        others = starts.get(OTHER_KINDS, math.inf)
+        # The clicks of a `history` or a `context` have no kind, and a cart should not offer itself.
+        without_kind = starts.get(OTHER_KINDS, -math.inf)
+        return without_kind, *(starts.get(kind, others) for kind in log.kinds), others
+
+    def _conditions(self, ranker: Ranker, rules: tuple[PlacementRule, ...]) -> tuple[Rule, ...]:
+        """Return the conditions that every listed item must meet."""
+        conditions = [self._rule(text, ranker) for text in as_texts(self.where, "where")]
+        for rule in rules:
+            if rule.action in (REQUIRE, HIDE):
+                condition = self._rule(rule.items, ranker)
+                conditions.append(Unmet(condition) if rule.action == HIDE else condition)
+        return tuple(conditions)
+
+    def _boost(self, ranker: Ranker, rules: tuple[PlacementRule, ...]) -> Boost | None:
+        given: list[tuple[Selection, float]] = list((self.boost or {}).items())
+        given += [(rule.items, rule.number) for rule in rules if rule.action == BOOST]
+        if not given and self.value is None:
+            return None
+        factors = tuple((self._rule(items, ranker), factor) for items, factor in given)
         return ranker.rules.boost(factors, self.value)
 
     def _exploration(self, ranker: Ranker) -> Exploration | None:
@@ -297,13 +426,32 @@ class Request:
             )
         raise ConfigError(WHENS[self.when].if_unfitted.format(name=self.when))
 
+    def _without_short_lists(
+        self, ranker: Ranker, lookup: IdLookup
+    ) -> "tuple[Request, Sequences | None, Sequences | None]":
+        """Return the request without a short list of `candidates` or `exclude`, and their codes."""
+        changes: dict[str, Any] = {}
+        rows = {}
+        for name, own_lookup in {"candidates": lookup, "exclude": IdLookup("ignore")}.items():
+            given = getattr(self, name)
+            if given is None or is_frame(given):
+                continue
+            changes[name] = as_id_list(given, name)
+            # Diversity and exploration choose their pools from the mask.
+            needs_mask = name == "candidates" and bool(self.diversity or self.explore)
+            if len(changes[name]) <= MAX_OWN_ITEMS and not needs_mask:
+                codes = own_lookup.codes(ranker.interactions.item_codes, changes[name], name)
+                rows[name] = Sequences.from_table(np.unique(codes)[None])
+                changes[name] = None
+        request = replace(self, **changes) if changes else self
+        return request, rows.get("candidates"), rows.get("exclude")
+
     def _eligible(
-        self, ranker: Ranker, lookup: IdLookup, embargo: tuple[Rule, ...]
+        self, ranker: Ranker, lookup: IdLookup, conditions: tuple[Rule, ...]
     ) -> Eligible | None:
         """Return the items that may be listed for all users alike, or None if all may be."""
         interactions = ranker.interactions
-        where = tuple(self._rule(text, ranker) for text in as_texts(self.where, "where"))
-        eligible = ranker.rules.eligible(where + embargo)
+        eligible = ranker.rules.eligible(conditions)
         mask = None
         if self.candidates is not None and not is_frame(self.candidates):
             codes = lookup.codes(interactions.item_codes, self.candidates, "candidates")
@@ -317,8 +465,11 @@ class Request:
             return eligible
         return Eligible(mask if eligible is None else mask & eligible.mask)
 
-    def _query(self, ranker: Ranker, lookup: IdLookup) -> Query:
-        """Return the users of the request, each with what is their own."""
+    def _query(self, ranker: Ranker, lookup: IdLookup) -> tuple[Query, Sequences]:
+        """Return the users of the request, each with what is their own, and each list's subjects.
+
+        Those are the items of its context, or else the last of a history that is a list.
+        """
         interactions = ranker.interactions
         if (self.users is None and self.visitors is None) == (self.history is None):
             raise ConfigError("pass either users or history; visitors may replace or join users")
@@ -326,8 +477,11 @@ class Request:
             query = look_up.query_of_history(interactions, self.history, lookup)
         else:
             query = look_up.query_of_people(interactions, self.users, self.visitors, lookup)
+        subjects: Any = int(self.history is not None and not is_frame(self.history))
         if self.context is not None:
+            lengths = query.histories.lengths
             query = look_up.with_context(query, self.context, interactions, lookup)
+            subjects = query.histories.lengths - lengths
         if is_frame(self.candidates):
             own = look_up.own_items(query, self.candidates, "candidates", interactions, lookup)
             query = replace(query, candidates=own)
@@ -337,7 +491,13 @@ class Request:
             query = query.excluding(own)
         if self.user_features is not None and isinstance(ranker, Engine):
             query = look_up.with_profiles(query, self.user_features, ranker.trained.user_features)
-        return query
+        if self.placement is None or not np.any(subjects):
+            return query, Sequences.empty(len(query))
+        return query, query.histories.items_only().take(np.arange(len(query)), last=subjects)
+
+
+def _pin(rule: PlacementRule, ranker: Ranker) -> Pin:
+    return Pin(rule.item_code(ranker.rules), int(rule.number), rule.unless_seen)
 
 
 def unmatched_values(
@@ -419,9 +579,26 @@ def question(*own: Option) -> Callable[[Method], Method]:
         if method.__doc__:
             arguments = "\n".join(_documented(each) for each in options.values())
             method.__doc__ = inspect.cleandoc(method.__doc__).replace("    {options}", arguments)
-        return method
+        return _noting_what_is_left_out(method) if "placement" in options else method
 
     return decorate
+
+
+def _noting_what_is_left_out(method: Method) -> Method:
+    """Make a method get its `placement` as a `PlacementUse`.
+
+    Within the method, `k=10` would look the same whether the caller wrote it or left k out.
+    """
+    names = options_of(method).keys()
+
+    @wraps(method)
+    def noting(*arguments: Any, **given: Any) -> Any:
+        if given.get("placement") is not None:
+            own = {name for name, value in given.items() if value is not None}
+            given["placement"] = PlacementUse(given["placement"], names - own)
+        return method(*arguments, **given)
+
+    return noting  # type: ignore[return-value]
 
 
 def options_of(method: Callable[..., Any]) -> dict[str, Option]:

@@ -15,9 +15,11 @@ from mindrec.io.catalogues import HANDLES
 from mindrec.io.columns import plain
 from mindrec.nn.topics import SAME_TOPIC
 from mindrec.questions.interests import RoutedClicks
+from mindrec.ranking.caps import Caps
 from mindrec.ranking.diversity import diversified
-from mindrec.ranking.listing import allowed_pairs, blocks, excluded_items
+from mindrec.ranking.listing import allowed_pairs, blocks, excluded_items, pins_of
 from mindrec.ranking.pairs import union
+from mindrec.ranking.pins import PINNED, with_pins
 from mindrec.ranking.rules import Options
 from mindrec.ranking.scorers import VectorScorer
 from mindrec.retrieval.index import Lists
@@ -45,6 +47,7 @@ class Shelf(NamedTuple):
     category: str | None
     items: np.ndarray
     scores: np.ndarray
+    is_pinned: np.ndarray
 
 
 class _Topics(NamedTuple):
@@ -67,8 +70,9 @@ def shelves_of(engine: Engine, query: Query, options: Options) -> list[Shelf]:
     without_clicks = np.flatnonzero(~has_clicks)
     if len(without_clicks):
         lists = engine.lists(query.take(without_clicks), options)
-        for row, items, scores, _ in zip(without_clicks.tolist(), *lists, strict=True):
-            shelves.append(Shelf(row, -1, -1, None, items[items >= 0], scores[items >= 0]))
+        for row, items, scores, marks in zip(without_clicks.tolist(), *lists, strict=True):
+            columns = (each[items >= 0] for each in (items, scores, marks == PINNED))
+            shelves.append(Shelf(row, -1, -1, None, *columns))
     interests = engine.trained.network.architecture.interests
     for block in blocks(len(query), max(options.k * POOL, NEIGHBOURS) * interests):
         rows = block[has_clicks[block]]
@@ -79,7 +83,11 @@ def shelves_of(engine: Engine, query: Query, options: Options) -> list[Shelf]:
 
 
 def _topic_shelves(engine: Engine, query: Query, options: Options) -> list[Shelf]:
-    """Return the shelves of users who all have clicks."""
+    """Return the shelves of users who all have clicks. Any pins go on each user's first shelf."""
+    pinned = Sequences.empty(len(query))
+    if options.pins:
+        pinned = pins_of(engine, query, options).items(options.k)
+        query = query.excluding(pinned)
     readable = engine.for_network(query)
     routed = RoutedClicks.of(engine, readable)
     topics = _topics(engine, readable.histories, routed, options)
@@ -98,17 +106,20 @@ def _topic_shelves(engine: Engine, query: Query, options: Options) -> list[Shelf
         pools = _assign_to_shelves(nearness[span, : len(own.interests)], options.k)
         for number, pool in enumerate(pools):
             # Live candidates include the ranking's best, so being far drops none of them.
-            if not engine.is_live:
+            # Caps need the farther ones too, to fill the places that they deny to the nearest.
+            if not engine.is_live and not options.max_per:
                 pool = pool[: POOL * options.k]
-            listed = _best(engine, pairs.items[span][pool], scores[span][pool], options)
-            filled = listed.items[0] >= 0
+            own_pins = () if number else tuple(pinned[row].tolist())
+            own_options = replace(options, pinned=own_pins)
+            listed = _best(engine, pairs.items[span][pool], scores[span][pool], own_options)
             shelf = Shelf(
                 row=row,
                 interest=own.interests[number],
                 centre=own.centres[number],
                 category=_distinctive_category(engine, own, number),
-                items=listed.items[0, filled],
-                scores=listed.scores[0, filled],
+                items=listed.items[0],
+                scores=listed.scores[0],
+                is_pinned=listed.interests[0] == PINNED,
             )
             shelves.append(shelf)
     return shelves
@@ -239,13 +250,20 @@ def _assign_to_shelves(nearness: np.ndarray, k: int) -> list[np.ndarray]:
 
 
 def _best(engine: Engine, items: np.ndarray, scores: np.ndarray, options: Options) -> Lists:
-    """Return one list from a shelf's pool."""
+    """Return one list without padding, from a shelf's pool and `options.pinned`."""
     groups = None
     if options.diversify_by != "interest":
         groups = engine.rules.groups(options.diversify_by).members
     pool = Sequences.from_lengths(items, [len(items)])
     one_interest = np.zeros(len(items), np.int64)
-    return diversified(pool, scores, one_interest, groups, options.k, options.diversity)
+    ordered = diversified(pool, scores, one_interest, groups, len(items), options.diversity)
+    room = options.k - len(options.pinned)
+    places = Caps(engine.rules, options).admitted(ordered.items[0].tolist(), room)
+    best = Lists(*(part[:, places] for part in ordered))
+    if not options.pinned:
+        return best
+    ranks = [pin.rank for pin in options.pins or () if pin.item in options.pinned]
+    return with_pins(best, np.array(options.pinned), np.array(ranks) - 1)
 
 
 def _distinctive_category(engine: Engine, topics: _Topics, shelf: int) -> str | None:

@@ -86,14 +86,14 @@ def _within_caps(
 ) -> list[int]:
     """Return up to `wanted` of the `drawn` places, whose items can each replace the list's last."""
     chosen: list[int] = []
+    caps = Caps(rules, options)
     for place in drawn.tolist():
         if len(chosen) == wanted:
             break
         if options.max_per:
-            caps = Caps(rules, options.max_per)
             staying = listed[: len(listed) - len(chosen) - 1]
             items = [*staying[staying >= 0], *offered[chosen], offered[place]]
-            if not all(map(caps.admit, items)):
+            if len(caps.admitted(items, len(items))) < len(items):
                 continue
         chosen.append(place)
     return chosen

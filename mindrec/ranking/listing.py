@@ -1,7 +1,7 @@
 """Making lists that obey the rules and are never short, for the engine and the baselines alike."""
 
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Protocol
 
 import numpy as np
@@ -11,9 +11,10 @@ from mindrec.data.interactions import Interactions
 from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
 from mindrec.limits import require_memory
-from mindrec.ranking.caps import capped_lists
+from mindrec.ranking.caps import RankedItems, capped_lists
 from mindrec.ranking.exploration import explore
 from mindrec.ranking.pairs import find, without
+from mindrec.ranking.pins import WaitingPins
 from mindrec.ranking.rules import Options, Rules
 from mindrec.retrieval.index import Lists
 
@@ -64,26 +65,49 @@ class Ranker(Protocol):
         """Return `make_lists` for this ranker."""
 
 
-def make_lists(ranker: Ranker, query: Query, options: Options) -> Lists:
-    """Return each user's list, which obeys every option and is as full as they allow."""
+def make_lists(
+    ranker: Ranker, query: Query, options: Options, ranked: RankedItems | None = None
+) -> Lists:
+    """Return each user's list, which obeys every option and is as full as they allow.
+
+    `ranked` replaces the ranker's own order of the items.
+    """
     require_memory(
         len(query) * options.k * BYTES_PER_RESULT,
         "this many recommendations",
         "ask for fewer users at a time",
     )
     lists = Lists.empty(len(query), options.k)
-    if not options.k:
-        return lists
-    for rows in blocks(len(query), options.k + options.offset):
-        block = query.take(rows)
-        excluded = excluded_items(ranker, block, options)
-        # Retrieval depends on k, so the top of one long list could differ from the earlier pages.
-        # Making those pages again is what keeps the next one free of repeats and gaps.
-        for length in _earlier_pages(options):
-            earlier = _page(ranker, block, excluded, replace(options, k=length))
-            excluded = excluded.join(Sequences.from_table(earlier.items))
-        lists.put(rows, _page(ranker, block, excluded, options))
+    page = partial(_page, ranked or partial(_ranked, ranker), ranker.rules)
+    for rows in blocks(len(query), options.k and options.k + options.offset):
+        lists.put(rows, _last_page(page, ranker, query.take(rows), options))
     return lists
+
+
+def _last_page(page: RankedItems, ranker: Ranker, query: Query, options: Options) -> Lists:
+    """Return the page that the offset asks for.
+
+    Retrieval depends on k, so the top of one long list could differ from the earlier pages. Making
+    those pages again is what keeps the next one free of repeats and gaps.
+    """
+    seen = _seen_items(query, options)
+    barred = _barred_items(ranker, query, options)
+    excluded = _joined([seen, barred])
+    pins = WaitingPins(options.pins, ranker.rules, query, seen, barred) if options.pins else None
+    if pins is not None:
+        excluded = excluded.join(pins.items())
+
+    def next_page(own: Options, skipped: int) -> Lists:
+        if pins is None:
+            return page(query, excluded, own)
+        return pins.page(page, query, excluded, own, skipped)
+
+    skipped = 0
+    for length in _earlier_pages(options):
+        earlier = next_page(replace(options, k=length), skipped)
+        excluded = excluded.join(Sequences.from_table(earlier.items))
+        skipped += length
+    return next_page(options, skipped)
 
 
 def _earlier_pages(options: Options) -> list[int]:
@@ -93,14 +117,15 @@ def _earlier_pages(options: Options) -> list[int]:
     return first + [options.k] * whole_pages
 
 
-def _page(ranker: Ranker, query: Query, excluded: Sequences, options: Options) -> Lists:
-    ranked = partial(_ranked, ranker)
+def _page(
+    ranked: RankedItems, rules: Rules, query: Query, excluded: Sequences, options: Options
+) -> Lists:
     if options.max_per:
-        lists = capped_lists(ranked, ranker.rules, query, excluded, options)
+        lists = capped_lists(ranked, rules, query, excluded, options)
     else:
         lists = ranked(query, excluded, options)
     if options.exploration is not None:
-        explore(lists, ranked, ranker.rules, query, excluded, options)
+        explore(lists, ranked, rules, query, excluded, options)
     return lists
 
 
@@ -121,24 +146,49 @@ def _best(ranker: Ranker, query: Query, excluded: Sequences, options: Options) -
         return ranker.rank(query, excluded, options)
     # Values differ within a band, so the search of a band must go deeper than k.
     depth = min(VALUE_DEPTH * options.k, ranker.rules.catalogue_size)
-    deep = ranker.rank(query, excluded, replace(options, k=depth))
+    searched = VALUE_DEPTH * options.searched
+    deep = ranker.rank(query, excluded, replace(options, k=depth, searched=searched))
     return Lists(*(part[:, : options.k] for part in deep))
 
 
 def excluded_items(ranker: Ranker, query: Query, options: Options) -> Sequences:
     """Return the items that are ruled out for each user alone."""
+    return _joined([_seen_items(query, options), _barred_items(ranker, query, options)])
+
+
+def pins_of(ranker: Ranker, query: Query, options: Options) -> WaitingPins:
+    """Return the pins that each user is to get."""
+    seen = _seen_items(query, options)
+    barred = _barred_items(ranker, query, options)
+    return WaitingPins(options.pins or (), ranker.rules, query, seen, barred)
+
+
+def _seen_items(query: Query, options: Options) -> Sequences:
+    """Return the items that `exclude_seen` leaves out for each user."""
     histories = query.histories
     if options.exclude_seen:
-        excluded = histories.items_only()
-    elif options.seen_since is not None:
-        excluded = histories.items_only().keep(np.asarray(histories.times) >= options.seen_since)
-    else:
-        excluded = Sequences.empty(len(query))
+        return histories.items_only()
+    if options.seen_since is None:
+        return Sequences.empty(len(query))
+    kinds = 0 if histories.kinds is None else histories.kinds
+    since = np.take(options.seen_since, kinds, mode="clip")
+    times = np.zeros(histories.event_count) if histories.times is None else histories.times
+    return histories.items_only().keep(times >= since)
+
+
+def _barred_items(ranker: Ranker, query: Query, options: Options) -> Sequences:
+    """Return the items that each user must not get, even if they are pinned."""
+    parts = [Sequences.empty(len(query))]
     if ranker.interactions.negatives is not None:
-        excluded = excluded.join(ranker.interactions.rejected(query.users))
+        parts.append(ranker.interactions.rejected(query.users))
     if options.max_shown is not None:
-        excluded = excluded.join(passed_over(ranker.interactions, query.users, options.max_shown))
-    return excluded if query.exclude is None else excluded.join(query.exclude)
+        parts.append(passed_over(ranker.interactions, query.users, options.max_shown))
+    return _joined(parts if query.exclude is None else [*parts, query.exclude])
+
+
+def _joined(parts: list[Sequences]) -> Sequences:
+    filled = [part for part in parts if part.event_count]
+    return reduce(Sequences.join, filled) if filled else parts[0]
 
 
 def allowed_pairs(

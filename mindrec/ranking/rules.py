@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from threading import Lock
 from typing import Any, NamedTuple
@@ -26,7 +26,10 @@ from mindrec.limits import MAX_RULES
 from mindrec.ranking.whens import NOW
 from mindrec.retrieval.index import Eligible
 
+# So many masks and bonuses are cached at least, and more of them while they are small.
 CACHED_RULES = 32
+MAX_CACHED_RULES = 2048
+CACHED_CELLS = 2**26
 # Ranking by value searches so many bands of value, each with a search of its own.
 VALUE_BANDS = 12
 # An item without a value scores this much less than the cheapest one, which puts it last.
@@ -55,12 +58,29 @@ class Embargo(NamedTuple):
     clock: Clock
 
 
-Rule = str | TimeBound | Embargo
+class Among(NamedTuple):
+    """The condition of being one of some items, whose ids are given as text."""
+
+    ids: frozenset[str]
 
 
-def rule_at(text: str, clock: Clock, now: float) -> Rule:
+class Unmet(NamedTuple):
+    """The opposite of a condition."""
+
+    rule: "Rule"
+
+
+Rule = str | TimeBound | Embargo | Among | Unmet
+
+
+def search_depth(k: int) -> int:
+    """Return how many items a ranking's search finds for a list of `k`, as none sees every term."""
+    return 2 * k + 20
+
+
+def rule_at(text: str | Among, clock: Clock, now: float) -> Rule:
     """Return a condition as it stands, or as a `TimeBound` if it compares with `now`."""
-    if "now" not in text.lower():
+    if isinstance(text, Among) or "now" not in text.lower():
         return text
     column, operator, value = Condition.parse(text)
     relative = _RELATIVE_TIME.fullmatch(value)
@@ -119,7 +139,9 @@ class Rules:
         self.attributes = attributes
         self.items = items
         self.catalogue_size = catalogue_size
-        self._cache: LRUCache[Hashable, Any] = LRUCache(CACHED_RULES)
+        room = min(MAX_CACHED_RULES, max(CACHED_RULES, CACHED_CELLS // (1 + 8 * catalogue_size)))
+        self._cache: LRUCache[Hashable, Any] = LRUCache(room)
+        self._masks: LRUCache[Hashable, Any] = LRUCache(2 * room)
         self._unmatched: LRUCache[Hashable, Any] = LRUCache(CACHED_RULES)
         self._publications: dict[Clock, tuple[Clock, np.ndarray]] = {}
         self._lock = Lock()
@@ -161,7 +183,7 @@ class Rules:
             members, names = self.attributes.groups(name, self.rows)
             return Groups(members, names, np.bincount(members.items, minlength=len(names)))
 
-        return self._cached(("groups", name), build)
+        return self.cached(("groups", name), build)
 
     def eligible(self, where: tuple[Rule, ...] = ()) -> Eligible | None:
         """Return the available items that meet all conditions, or None if no rule applies."""
@@ -170,13 +192,13 @@ class Rules:
             return None
 
         def build() -> Eligible:
-            masks = [self._holds(condition) for condition in where]
+            masks = [self.holds(condition) for condition in where]
             if withdrawing:
                 available = self.attributes.values(AVAILABLE, self.rows).fill_null(True)
                 masks.append(available.to_numpy(zero_copy_only=False))
             return Eligible(np.logical_and.reduce(masks))
 
-        return self._cached(("where", where), build)
+        return self.cached(("where", where), build)
 
     def on_offer(self, items: np.ndarray, embargo: tuple[Rule, ...]) -> np.ndarray:
         """Return which items are available and published, so that a page may name them."""
@@ -236,19 +258,18 @@ class Rules:
         def build() -> Boost:
             bonuses = np.zeros(self.catalogue_size, np.float32)
             for condition, factor in factors:
-                bonuses += self._holds(condition) * np.float32(math.log(factor))
+                bonuses += self.holds(condition) * np.float32(math.log(factor))
             distinct, bands = np.unique(bonuses, return_inverse=True)
             if len(distinct) > MAX_RULES + 1:
-                raise ConfigError(
-                    f"these boosts overlap in more than {MAX_RULES} ways: "
-                    "use fewer, or equal factors"
-                )
+                # Each band costs a search, so near bonuses share one.
+                edges = np.linspace(distinct[0], distinct[-1], MAX_RULES, endpoint=False)
+                bands = np.searchsorted(edges, bonuses, side="right")
             if value is None:
                 return Boost({"boost": bonuses}, bands)
             log_values, value_bands = self._log_values(value)
             return Boost({"boost": bonuses, "value": log_values}, bands * VALUE_BANDS + value_bands)
 
-        return self._cached(("boost", factors, value), build)
+        return self.cached(("boost", factors, value), build)
 
     def unmatched(self, conditions: tuple[str, ...]) -> list[Unmatched]:
         """Return the values in these conditions that no item has, be it withdrawn or new."""
@@ -258,7 +279,7 @@ class Rules:
             listing = [each for each in parsed if each.lists_values]
             return [found for each in listing for found in each.unmatched(self._every(each.column))]
 
-        return self._cached(conditions, build, self._unmatched)
+        return self.cached(conditions, build, self._unmatched)
 
     def _every(self, name: str) -> pa.Array:
         """Return a column's cells for all items of which anything is known."""
@@ -298,10 +319,26 @@ class Rules:
             values = self.values(name, np.arange(self.catalogue_size))
             return clock.read_attribute(without_strays(values), name)
 
-        return self._cached(("times", name.casefold(), clock), build)
+        return self.cached(("times", name.casefold(), clock), build)
 
-    def _holds(self, rule: Rule) -> np.ndarray:
-        """Return which items of the catalogue meet a condition."""
+    def codes(self, among: Among) -> np.ndarray:
+        """Return the codes of those of some items that are in the catalogue."""
+
+        def build() -> np.ndarray:
+            codes = self.items.codes(list(among.ids))
+            return codes[(codes >= 0) & (codes < self.catalogue_size)]
+
+        return self.cached(("codes", among), build, self._masks)
+
+    def holds(self, rule: Rule) -> np.ndarray:
+        """Return which items of the catalogue meet a condition. The mask must not be changed."""
+        return self.cached(rule, lambda: self._mask_of(rule), self._masks)
+
+    def _mask_of(self, rule: Rule) -> np.ndarray:
+        if isinstance(rule, Unmet):
+            return ~self.holds(rule.rule)
+        if isinstance(rule, Among):
+            return Eligible.among(self.codes(rule), self.catalogue_size).mask
         if isinstance(rule, Embargo):
             return ~(self._times(PUBLISHED, rule.clock) >= rule.time)
         if isinstance(rule, TimeBound):
@@ -313,7 +350,7 @@ class Rules:
             values = self.attributes.values(self.attributes.name(condition.column), self.rows)
         return condition.holds_for_items(values)
 
-    def _cached(
+    def cached(
         self, key: Hashable, build: Callable[[], Any], cache: LRUCache[Hashable, Any] | None = None
     ) -> Any:
         """Return the cached value for `key`, or build it while other threads go on."""
@@ -337,23 +374,38 @@ def _id_cells(items: Vocabulary) -> pa.Array:
     return as_arrow(pd.Series(items.ids))
 
 
-@dataclass(frozen=True, eq=False)
+class Pin(NamedTuple):
+    """An item's code, its rank from 1 over all pages, and whether it obeys `exclude_seen`."""
+
+    item: int
+    rank: int
+    unless_seen: bool = False
+
+
+@dataclass(frozen=True)
 class Exploration:
     """The `share` of places to explore. `exposure` says how much each item has been seen."""
 
     share: float
     seed: int
-    exposure: np.ndarray
+    exposure: np.ndarray = field(compare=False)  # it is the same for one engine
 
 
 @dataclass(frozen=True)
 class Options:
     """The options that all users of a request share, checked and in item codes.
 
-    Requests with equal options can be answered together. `seen_since` is set in place of
-    `exclude_seen` where only the items that a user has seen since that time are left out.
-    `for_accounts` is set for a request that names a user; see `Engine.view`. `embargo` is as
-    `Rules.embargo` gave it; `eligible` obeys it already.
+    Requests to one engine that have equal options can be answered together.
+
+    Attributes:
+        seen_since: Is set in place of `exclude_seen` where only the items that a user has seen
+            since some time are left out. It has a time for each code of a kind of event, and the
+            last is for all further kinds.
+        for_accounts: Is set for a request that names a user; see `Engine.view`.
+        embargo: As `Rules.embargo` gave it. `eligible` obeys it already.
+        pins: As `pins.settled` returns them, or None for a request without a placement.
+        pinned: The items that are pinned on the page being made, which count for its caps.
+        searched: If not 0, the ranking searches only as deep as for a list of this length.
     """
 
     k: int
@@ -363,13 +415,16 @@ class Options:
     boost: Boost | None = None
     diversity: float = 0.0
     diversify_by: str = "interest"
-    seen_since: float | None = None
+    seen_since: tuple[float, ...] | None = None
     max_per: tuple[tuple[str, int], ...] = ()
     max_shown: int | None = None
     offset: int = 0
     exploration: Exploration | None = None
     for_accounts: bool = False
     embargo: tuple[Rule, ...] = ()
+    pins: tuple[Pin, ...] | None = None
+    pinned: tuple[int, ...] = ()
+    searched: int = 0
 
     def levels(self) -> list[Eligible | None]:
         """Return sets of items, each of which an index can search in score order."""

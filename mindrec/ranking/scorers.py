@@ -10,6 +10,7 @@ from mindrec.ranking.catalogue import ItemVectors
 from mindrec.ranking.features import term_names
 from mindrec.ranking.features.interest import Interest
 from mindrec.ranking.pairs import union
+from mindrec.ranking.rules import Boost, Options, search_depth
 from mindrec.ranking.shortlists import HotItems
 from mindrec.ranking.signals import Pairs, Users
 from mindrec.retrieval.index import Eligible, Index, Lists
@@ -51,6 +52,12 @@ class VectorScorer:
         items, _ = self.index.search(self.interests[:, only], k, excluded, eligible)
         return Sequences.from_table(items)
 
+    def candidates(
+        self, k: int, excluded: Sequences, options: Options, only: slice
+    ) -> list[Sequences]:
+        """Do what `retrieve` does, for the eligible items with their bonuses."""
+        return [self.retrieve(k, excluded, level, only) for level in options.levels()]
+
     def score(self, pairs: Sequences) -> Scores:
         products = self.vectors.products(self.interests, pairs)
         return Scores({"interest": products.max(axis=1)}, products.argmax(axis=1))
@@ -67,10 +74,26 @@ class RankingScorer(VectorScorer):
     def retrieve(
         self, k: int, excluded: Sequences, eligible: Eligible | None, only: slice = slice(None)
     ) -> Sequences:
+        return self._retrieve(k, excluded, eligible, only, None)
+
+    def candidates(
+        self, k: int, excluded: Sequences, options: Options, only: slice
+    ) -> list[Sequences]:
+        if options.searched and not options.diversity:
+            k = options.searched
+        return [self._retrieve(k, excluded, options.eligible, only, options.boost)]
+
+    def _retrieve(
+        self,
+        k: int,
+        excluded: Sequences,
+        eligible: Eligible | None,
+        only: slice,
+        boost: Boost | None,
+    ) -> Sequences:
         users = self.users
         features = users.signals.features
-        # No search sees every feature, so it goes deeper than k.
-        depth = 2 * k + 20
+        depth = search_depth(k)
         hot_depth = depth + sum(feature.extra_depth(users) for feature in features)
         parts = [feature.search_vectors(users, only) for feature in features]
         first, *others = [part for part in parts if part is not None]
@@ -79,10 +102,11 @@ class RankingScorer(VectorScorer):
         skipped = union([excluded, *unsearchable])
 
         found = _present([feature.candidates(users, depth, eligible) for feature in features])
-        found.append(self.hot.search(vectors, users, hot_depth, skipped, eligible))
+        found.append(self.hot.search(vectors, users, hot_depth, skipped, eligible, boost))
         if not self.hot.is_everything:
-            items, _ = self.index.search(vectors, depth, skipped, eligible)
-            found.append(Sequences.from_table(items))
+            for level in [eligible] if boost is None else boost.levels(eligible):
+                items, _ = self.index.search(vectors, depth, skipped, level)
+                found.append(Sequences.from_table(items))
         return union([*unsearchable, *found])
 
     def score(self, pairs: Sequences) -> Scores:

@@ -9,6 +9,7 @@ from torch import Tensor
 from mindrec.data.sequences import Sequences
 from mindrec.ranking.features.interest import Interest
 from mindrec.ranking.pairs import find
+from mindrec.ranking.rules import Boost
 from mindrec.ranking.signals import Items, Signals, Users
 from mindrec.retrieval.index import Eligible
 
@@ -100,7 +101,13 @@ class HotItems:
         self._scores = torch.from_numpy(self.columns.weighted(weights)).to(device)
 
     def search(
-        self, vectors: Tensor, users: Users, k: int, excluded: Sequences, eligible: Eligible | None
+        self,
+        vectors: Tensor,
+        users: Users,
+        k: int,
+        excluded: Sequences,
+        eligible: Eligible | None,
+        boost: Boost | None = None,
     ) -> Sequences:
         """Return each user's `k` best items by all the features that take part in a search.
 
@@ -108,6 +115,8 @@ class HotItems:
         """
         item_scores = self._scores
         device = item_scores.device
+        if boost is not None:
+            item_scores = item_scores + torch.from_numpy(boost.bonuses[self.codes]).to(device)
         if eligible is not None:
             is_barred = torch.from_numpy(~eligible.mask[self.codes]).to(device)
             item_scores = item_scores.masked_fill(is_barred, -torch.inf)

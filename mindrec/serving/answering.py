@@ -15,10 +15,11 @@ from mindrec.data.interactions import Interactions
 from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
 from mindrec.engine import Engine
-from mindrec.models import answers
+from mindrec.models import answers, pages
 from mindrec.models.lookup import IdLookup
 from mindrec.models.request import OPTIONS, EncodedRequest, Request, following_the_visit
 from mindrec.questions.terms import terms_of
+from mindrec.retrieval.index import Lists
 from mindrec.serving import schemas
 from mindrec.serving.intake import Snapshot
 from mindrec.serving.records import plain, records
@@ -34,7 +35,7 @@ def recommend(snapshot: Snapshot, body: schemas.RecommendRequest) -> Content:
 
 
 def recommend_encoded(engine: Engine, requests: list[EncodedRequest]) -> list[Content]:
-    """Answers several requests to /recommend that differ only in their one user's history."""
+    """Answers several requests to /recommend that differ only in their one user's own data."""
     together = requests[0]
     if len(requests) > 1:
         together = together._replace(query=Query.stack([each.query for each in requests]))
@@ -79,6 +80,17 @@ def batch(snapshot: Snapshot, body: schemas.BatchRequest) -> Content:
     return {"lists": lists, "unknown": request.unknown}
 
 
+def page(engine: Engine, parts: list[tuple[Snapshot, schemas.RecommendRequest]]) -> list[Content]:
+    """Answers a request to /recommend for each placement of a page, with no item repeated."""
+    asked = [encode(snapshot, body) for snapshot, body in parts]
+    return [
+        {"items": _items_by_user(snapshot.engine, request, lists)[0], "unknown": request.unknown}
+        for (snapshot, _), request, lists in zip(
+            parts, asked, pages.page_lists(engine, asked), strict=True
+        )
+    ]
+
+
 def explain(snapshot: Snapshot, body: schemas.ExplainRequest) -> Content:
     """Gives the list of /recommend, with the past clicks that raised each item's score."""
     request = encode(snapshot, body)
@@ -109,8 +121,15 @@ def shelves(snapshot: Snapshot, body: schemas.ShelvesRequest) -> Content:
 def similar(snapshot: Snapshot, body: schemas.SimilarRequest) -> Content:
     """Lists the items that are nearest to one item."""
     request = _request(snapshot, body, on_unknown="raise")
-    rows = answers.similar_items(snapshot.engine, [body.item], request)
-    return {"items": records(rows.drop(columns="query_item_id"))}
+    viewer = None
+    people = {name: vars(body)[name] for name in ("user", "visitor", "history")}
+    if any(each is not None for each in people.values()):
+        widest = snapshot._replace(engine=snapshot.engine.widest_view())
+        viewer = encode(widest, schemas.UserVectorsRequest(**people))
+    query = None if viewer is None else viewer.query
+    rows = answers.similar_items(snapshot.engine, [body.item], request, query)
+    items = records(rows.drop(columns="query_item_id"))
+    return {"items": items, "unknown": () if viewer is None else viewer.unknown}
 
 
 def score(snapshot: Snapshot, body: schemas.ScoreRequest) -> Content:
@@ -205,9 +224,11 @@ def _request(snapshot: Snapshot, body: schemas.Body, **overrides: Any) -> Reques
     return Request(**options, now=snapshot.now, warns_of_rules=False)
 
 
-def _items_by_user(engine: Engine, request: EncodedRequest) -> list[list[Content]]:
+def _items_by_user(
+    engine: Engine, request: EncodedRequest, lists: Lists | None = None
+) -> list[list[Content]]:
     """Returns each user's items as `answers.recommend` has them, without the cost of a frame."""
-    lists = engine.lists(request.query, request.options)
+    lists = request.lists(engine.lists) if lists is None else lists
     rows, arrays = answers.list_columns(engine, lists, request.options)
     columns = {name: values.tolist() for name, values in arrays.items()}
     columns["interest"] = [None if number < 0 else number for number in columns["interest"]]

@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
 
 from mindrec.errors import MindrecError, ModelError
-from mindrec.serving import answering, schemas
+from mindrec.serving import answering, placement_routes, schemas
 from mindrec.serving.arms import Challenger
 from mindrec.serving.defaults import Defaults
 from mindrec.serving.gate import (
@@ -82,7 +82,7 @@ class _DirectRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         usual_handler = super().get_route_handler()
         body_type = self.endpoint.__annotations__.get("body")
-        if body_type is None:
+        if body_type is None or self.param_convertors:  # a path's parameters need FastAPI
             return usual_handler
 
         async def handler(request: Request) -> Response:
@@ -103,12 +103,13 @@ def create_app(
     *,
     events: bool = False,
     set_items: bool = False,
+    set_placements: bool = False,
     record_lists: bool = False,
     defaults: Defaults | None = None,
     challenger: Challenger | None = None,
     timetable: Timetable | None = None,
 ) -> FastAPI:
-    """Returns the app. `events`, `set_items` and `record_lists` each let it write to the store.
+    """Returns the app. Each of its switches lets it write something to the store.
 
     With the `timetable` of a trainer, it reports on the updates.
     """
@@ -141,6 +142,8 @@ def create_app(
             name=route.answer.__name__,
             description=route.answer.__doc__,
         )
+
+    placement_routes.add_routes(app, service, QUESTIONS, ERRORS, writes=set_placements)
 
     @app.post(
         "/events", response_model=schemas.EventsAccepted, responses=ERRORS, include_in_schema=events
@@ -183,6 +186,7 @@ def create_app(
         return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     routes = {*QUESTIONS, *ROUTES_WITHOUT_KEY, "/events", "/items", "/metrics"}
+    routes.update(placement_routes.PATHS)
     app.add_middleware(
         Gate, api_key=api_key, routes=routes, heavy=service.heavy, metrics=service.metrics
     )

@@ -4,11 +4,9 @@ import hashlib
 from typing import NamedTuple
 
 from mindrec.data.ids import visitor_token
+from mindrec.data.placements import CHALLENGER, MAIN
 from mindrec.serving.live_model import LiveModel
 from mindrec.storage.facts import hold_challenger
-
-MAIN = "main"
-CHALLENGER = "challenger"
 
 
 class Challenger(NamedTuple):
@@ -52,9 +50,12 @@ class Arms:
         """
         if self._challenger is None or (user is None and visitor is None):
             return self.main
-        unit = self.spelling(user) if visitor is None else visitor_token(visitor)
-        is_challenged = position_of(unit, self._challenger.seed) < self.all[1].share
-        return self.all[1] if is_challenged else self.main
+        position = position_of(self.unit(user, visitor), self._challenger.seed)
+        return self.all[1] if position < self.all[1].share else self.main
+
+    def unit(self, user: object, visitor: object) -> str:
+        """Returns the text by which a test assigns someone: the visitor's, or else the user's."""
+        return self.spelling(user) if visitor is None else visitor_token(visitor)
 
     def spelling(self, user: object) -> str:
         """Returns the one text that stands for a user, whether sent as a number or as text."""

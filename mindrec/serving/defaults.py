@@ -55,6 +55,6 @@ def _combined(name: str, default: Any, body: Any) -> Any:
         }
     if name == "exclude":
         return default + (own or [])
-    if isinstance(default, dict):
+    if name in ("boost", "max_per"):
         return default | (own or {})
     return own

@@ -6,11 +6,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from threading import Lock
+from typing import Any
 
 import numpy as np
 
 from mindrec.data.interactions import Interactions
+from mindrec.data.placements import in_use
 from mindrec.engine import Engine
+from mindrec.models.placements import plans_of
 from mindrec.models.recommender import Recommender
 from mindrec.models.request import Request
 from mindrec.ranking.whens import LIVE
@@ -165,6 +168,11 @@ class LiveModel:
         request = Request(history=first_item).encode(engine)
         engine.lists(request.query, request.options)
         view.interactions.item_codes([0])
+        # A request with a placement joins a batch on the event loop, so its masks must be ready.
+        for placement in in_use(engine.placements):
+            for plan in plans_of(engine, placement):
+                options: dict[str, Any] = {"when": when, **plan.options}
+                Request(users=[], placement=plan, **options).encode(engine)
 
     def _manifest_hash(self) -> str:
         return hashlib.sha256(read_manifest_bytes(self.folder) or b"").hexdigest()[:12]

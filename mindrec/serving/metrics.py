@@ -68,6 +68,15 @@ class ArmMetrics(NamedTuple):
     coverage: Coverage
 
 
+class PlacementMetrics(NamedTuple):
+    """The metrics that are kept for each arm of each placement."""
+
+    lists: Counter
+    fallback: Counter
+    short: Counter
+    clicks: Counter
+
+
 class Metrics(Collector):
     """The counters of one worker.
 
@@ -99,12 +108,18 @@ class Metrics(Collector):
             self.item_ids.labels(source)
             self.unknown_item_ids.labels(source)
         self.unrecorded_lists = counter("unrecorded_lists", "Lists that could not be recorded")
-        by_arm = (
-            counter("lists", "Lists served", "arm"),
-            counter("fallback_lists", "Lists of popular items only", "arm"),
-            counter("short_lists", "Lists with fewer items than were asked for", "arm"),
-            counter("list_clicks", "Live events that named a list_id", "arm"),
-        )
+        of_lists = {
+            "lists": "Lists served",
+            "fallback_lists": "Lists of popular items only",
+            "short_lists": "Lists with fewer items than were asked for",
+            "list_clicks": "Live events that named a list_id",
+        }
+        by_arm = [counter(name, meaning, "arm") for name, meaning in of_lists.items()]
+        self._by_placement = [
+            counter(f"placement_{name}", meaning, "placement", "arm")
+            for name, meaning in of_lists.items()
+        ]
+        self._placements: dict[tuple[str, str], PlacementMetrics] = {}
         self._arms = {
             arm: ArmMetrics._make([*(each.labels(arm) for each in by_arm), Coverage(arm)])
             for arm in arms
@@ -113,6 +128,13 @@ class Metrics(Collector):
     def of_arm(self, arm: str) -> ArmMetrics:
         """Returns the metrics of the arm with this name."""
         return self._arms[arm]
+
+    def of_placement(self, name: str, arm: str) -> PlacementMetrics:
+        """Returns the metrics of a placement's main settings, or of its challenger's."""
+        if (name, arm) not in self._placements:
+            counters = (each.labels(name, arm) for each in self._by_placement)
+            self._placements[name, arm] = PlacementMetrics._make(counters)
+        return self._placements[name, arm]
 
     def count_item_ids(self, source: str, named: int, unknown: int) -> None:
         """Counts the clicked items that came in "events" or "questions", and the unknown ones."""

@@ -49,12 +49,17 @@ class Question(Body):
     )
 
 
-class OneUser(Question):
-    """A question about a user, a visitor or both, or else about a history."""
+class Someone(Question):
+    """A question that may name a user, a visitor or both, or else a history."""
 
     user: Id | None = None
     visitor: Visitor | None = Field(None, description="The id of a cookie or a device.")
     history: Clicks | None = Field(None, description="Item ids, oldest first.")
+
+
+class OneUser(Someone):
+    """A question that must do so."""
+
     user_features: dict[Text, Value | list[float]] | None = Field(
         None, max_length=MAX_COLUMNS, description="A profile that replaces the stored one."
     )
@@ -159,10 +164,24 @@ class ShelvesRequest(options_body(Recommender.shelves), OneUser):  # type: ignor
     model_config = _example(user=196)
 
 
-class SimilarRequest(options_body(Recommender.similar_items, without=["on_unknown"])):  # type: ignore[misc]
+class SimilarRequest(options_body(Recommender.similar_items, without=["on_unknown"]), Someone):  # type: ignore[misc]
+    """What the user, the visitor or the history has seen is left out, if any is named."""
+
     model_config = _example(item=50, k=10)
 
     item: Id
+
+    @model_validator(mode="after")
+    def _refuse_user_with_history(self) -> Self:
+        if self.history is not None and (self.user is not None or self.visitor is not None):
+            raise ValueError("history stands in place of user and visitor")
+        return self
+
+
+class PageRequest(options_body(Recommender.page), OneUser):  # type: ignore[misc]
+    model_config = _example(user=196, placements=["home", "sale"])
+
+    placements: list[Text] = Field(description="An item goes to the first that lists it.")
 
 
 class ScoreRequest(options_body(Recommender.score), OneUser):  # type: ignore[misc]
@@ -181,7 +200,7 @@ class UserVectorsRequest(options_body(Recommender.user_vectors), OneUser):  # ty
     model_config = _example(user=196)
 
 
-class DefaultOptions(options_body(Recommender.recommend, without=["context"])):  # type: ignore[misc]
+class DefaultOptions(options_body(Recommender.recommend, without=["context", "placement"])):  # type: ignore[misc]
     """The options that a server can give every request."""
 
 
@@ -300,12 +319,25 @@ class Answer(BaseModel):
     )
 
 
+class FaultOfField(BaseModel):
+    field: str = Field(description='Such as "rules.0.rank", for the first rule')
+    message: str
+
+
 class Served(BaseModel):
     """What identifies a list."""
 
     list_id: str = Field(description="Send it back with the list's events and impressions")
     version: int = Field(description="The model's version, as `mindrec versions` lists it")
     arm: Literal["main", "challenger"]
+    placement: str | None = Field(None, description="Present if the request named one")
+    placement_revision: int | None = None
+    placement_arm: Literal["main", "challenger"] | None = Field(
+        None, description="Present if the placement runs an A/B test"
+    )
+    faults: list[FaultOfField] = Field(
+        [], description="Parts of the placement that could not be applied; absent if there are none"
+    )
 
 
 class Scored(BaseModel):
@@ -316,6 +348,7 @@ class Scored(BaseModel):
     item_id: Id
     score: float
     rank: int
+    pinned: bool = Field(False, description="Present if the request named a placement")
 
 
 class Recommended(Scored):
@@ -327,6 +360,14 @@ class Recommended(Scored):
 
 class Recommendations(Answer, Ruled, Served):
     items: list[Recommended]
+
+
+class PlacedList(Served):
+    items: list[Recommended]
+
+
+class Page(Answer, Ruled):
+    placements: list[PlacedList]
 
 
 class UserList(Served):
@@ -365,7 +406,7 @@ class Shelves(Answer, Ruled, Served):
     shelves: list[LabelledShelf]
 
 
-class Similar(Ruled, Served):
+class Similar(Answer, Ruled, Served):
     items: list[Scored]
 
 

@@ -7,9 +7,11 @@ from threading import Lock
 from typing import Any
 
 from mindrec.data.ids import visitor_token
+from mindrec.data.placements import CHALLENGER
 from mindrec.engine import Engine
+from mindrec.ranking.plans import Plan
 from mindrec.serving.arms import Arm, Challenger
-from mindrec.serving.metrics import Metrics
+from mindrec.serving.metrics import ArmMetrics, Metrics, PlacementMetrics
 from mindrec.storage.database import StoreError
 from mindrec.storage.records import ServedList
 from mindrec.storage.store import Store
@@ -71,6 +73,24 @@ def _size_of(served: ServedList) -> int:
     return len(served.items) + 5
 
 
+def placement_in(list_id: str) -> str:
+    """Returns the name of the placement that a list's id ends in, or "" if it has none."""
+    return list_id.partition(".")[2]
+
+
+def _placement_fields(plan: Plan | None) -> dict[str, Any]:
+    """Returns what the record of a list says about its placement."""
+    if plan is None or plan.test is None:
+        return {"placement": plan and plan.name}
+    share = plan.test.share if plan.arm == CHALLENGER else 1 - plan.test.share
+    return {
+        "placement": plan.name,
+        "placement_test": plan.test.name,
+        "placement_arm": plan.arm,
+        "placement_share": share,
+    }
+
+
 class ServedLists:
     """Gives each list its id, version and arm, counts it, and records it if that is on."""
 
@@ -93,18 +113,26 @@ class ServedLists:
         interactions = engine.interactions
         version = engine.notes.version
         counters = self._metrics.of_arm(arm.name)
+        plan = vars(body).get("placement")
+        counted: list[ArmMetrics | PlacementMetrics] = [counters]
+        if plan is not None:
+            counted.append(self._metrics.of_placement(plan.name, plan.arm))
         for entry, user, visitor in lists:
-            list_id = self._random.randbytes(12).hex()
+            # With the name in the id, any worker can count a click for its placement.
+            list_id = self._random.randbytes(12).hex() + ("" if plan is None else f".{plan.name}")
             entry |= {"list_id": list_id, "version": version, "arm": arm.name}
             # The shelves of one response count as one list, from the first shelf to the last.
             rows = [shelf["items"] for shelf in entry.get("shelves", [entry])]
             items = [item for row in rows for item in row]
             ids = [item["item_id"] for item in items]
-            counters.lists.inc()
-            if min(map(len, rows), default=0) < body.k:
-                counters.short.inc()
-            if items and all(item.get("interest", 0) is None for item in items):
-                counters.fallback.inc()
+            is_short = min(map(len, rows), default=0) < body.k
+            is_fallback = items and all(item.get("interest", 0) is None for item in items)
+            for each in counted:
+                each.lists.inc()
+                if is_short:
+                    each.short.inc()
+                if is_fallback:
+                    each.fallback.inc()
             counters.coverage.mark(ids)
             if self._recorder is not None:
                 token = None if visitor is None else visitor_token(visitor)
@@ -121,5 +149,6 @@ class ServedLists:
                     visitor=None if user is None else token,
                     challenger=None if self._challenger is None else self._challenger.name,
                     seed=None if self._challenger is None else self._challenger.seed,
+                    **_placement_fields(plan),
                 )
                 self._recorder.add(served)

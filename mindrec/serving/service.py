@@ -10,7 +10,11 @@ from typing import Any, NamedTuple
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from mindrec.data.placements import Placement, in_use
+from mindrec.engine import Engine
 from mindrec.errors import ConfigError, DataError, MindrecError, quote_values
+from mindrec.models.pages import checked_names
+from mindrec.models.placements import DRAFT, checked_settings, faults_of, find_placement, plan_of
 from mindrec.models.request import default_when, unmatched_values
 from mindrec.ranking.whens import VECTORS
 from mindrec.serving import answering, intake, schemas
@@ -20,8 +24,9 @@ from mindrec.serving.defaults import Defaults
 from mindrec.serving.intake import Intake, Snapshot
 from mindrec.serving.live_model import LiveModel
 from mindrec.serving.metrics import Metrics
+from mindrec.serving.placements import ServedPlacements, plan_fields, with_plan
 from mindrec.serving.scheduling import Batcher, Unavailable, WorkQueue
-from mindrec.serving.served import ListRecorder, ServedLists
+from mindrec.serving.served import ListRecorder, ServedLists, placement_in
 from mindrec.serving.trainer import Timetable
 from mindrec.serving.update_status import UpdateStatus
 from mindrec.serving.workload import Workload, max_batched_clicks, shared_options, workload_of
@@ -44,6 +49,7 @@ MAX_ORDINARY = 128
 MAX_HEAVY = 8
 MAX_ITEM_WRITES = 32
 _PROBLEMS = ("reload_failed", "store_failed", "write_failed", "behind")
+PAGE = "/page"
 _ID_FIELDS = frozenset({"item_id", "user_id", "visitor_id", "label_item_id"})
 
 
@@ -57,6 +63,15 @@ class Route(NamedTuple):
     serves_lists: bool = False
     # Vectors from the two arms could not be compared, so those always come from the main one.
     follows_arm: bool = True
+
+
+class _Answered(NamedTuple):
+    """What one arm gave for its part of a request."""
+
+    arm: Arm
+    body: Any
+    snapshot: Snapshot
+    content: Content
 
 
 class Service:
@@ -79,6 +94,7 @@ class Service:
         self.live = live
         self.arms = Arms(live, challenger)
         self.metrics = Metrics([arm.name for arm in self.arms.all], self._gauges)
+        self.placements = ServedPlacements(self.arms)
         self.intake = Intake(live.store) if events else None
         self.updates = None if timetable is None else UpdateStatus(live.store, timetable)
         self.heavy = WorkQueue("heavy", MAX_HEAVY)
@@ -104,29 +120,89 @@ class Service:
 
     async def answer(self, route: Route, body: Any) -> str:
         """Answers a question where its workload belongs, and returns the response as JSON."""
-        body = self._defaults.applied_to(body)
-        parts = self._by_arm(route, body)
-        arm, _ = parts[0]
+        parts = self._parts(route, body)
+        arm, first = parts[0]
         # Most requests ask for a stored user's list. Those take the shortest way if they can.
-        if (options := shared_options(body)) is not None:
-            response = await self._stored_users.submit((route, arm, options), body)
+        if (options := shared_options(first, self._defaults.fields)) is not None:
+            response = await self._stored_users.submit((route, arm, options), first)
             if response is not None:
                 return response
 
-        snapshots = [self._snapshot(each, body) for each, _ in parts]
-        workload = workload_of(body, snapshots[0].engine, self._defaults.conditions)
+        snapshots = [self._snapshot(*part) for part in parts]
+        whole = first if len(parts) == 1 else _for_everyone(first, body)
+        workload = workload_of(whole, snapshots[0].engine, self._defaults.conditions)
         if workload is Workload.BATCHED:
-            content = await self._answer_in_a_batch(snapshots[0], body)
-            return json.dumps(self._response(route, body, [(arm, snapshots[0], content)]))
+            request = answering.encode(snapshots[0], first)
+            has_candidates = request.query.candidates is not None
+            key = snapshots[0].engine, request.options, request.attributes, has_candidates
+            answered = _Answered(
+                arm, first, snapshots[0], await self._histories.submit(key, request)
+            )
+            return json.dumps(self._response(route, first, [answered]))
 
         def work() -> str:
-            answers = [
-                (arm, snapshot, route.answer(snapshot, part))
-                for (arm, part), snapshot in zip(parts, snapshots, strict=True)
-            ]
-            return _json_in_steps(self._response(route, body, answers))
+            return _json_in_steps(self._response(route, whole, _answered(route, parts, snapshots)))
 
         return await (self.heavy if workload is Workload.HEAVY else self._ordinary).run(work)
+
+    async def answer_page(self, route: Route, body: schemas.PageRequest) -> str:
+        """Answers /page. `route` is that of /recommend, whose answer each placement gets."""
+        arm = self.arms.of(body.user, body.visitor)
+        engine = arm.live.engine
+        shared = {name: vars(body)[name] for name in body.model_fields_set - {"placements"}}
+        parts = []
+        for name in checked_names(body.placements):
+            ((_, part),) = self._parts(route, route.body.model_construct(**shared, placement=name))
+            parts.append((self._snapshot(arm, part, engine), part))
+        conditions = self._defaults.conditions
+        workload = max(workload_of(part, snapshot.engine, conditions) for snapshot, part in parts)
+
+        def work() -> str:
+            on_page = route._replace(path=PAGE)
+            lists = [
+                self._response(on_page, part, [_Answered(arm, part, snapshot, content)])
+                for (snapshot, part), content in zip(
+                    parts, answering.page(engine, parts), strict=True
+                )
+            ]
+            response: Content = {"placements": lists}
+            for name in ("unknown", "unmatched"):  # which are about the request, and not a list
+                found = [each.pop(name) for each in lists if name in each]
+                response |= {name: found[0]} if found else {}
+            return _json_in_steps(response)
+
+        return await (self.heavy if workload is Workload.HEAVY else self._ordinary).run(work)
+
+    async def preview(
+        self,
+        route: Route,
+        body: Any,
+        *,
+        settings: object = None,
+        placement_arm: str | None = None,
+    ) -> Content:
+        """Answers a question about one list as `answer` does, but records and counts nothing.
+
+        Args:
+            settings: Unsaved settings, which replace those of the placement that the body names.
+            placement_arm: Whose settings to use, in place of the person's own arm.
+
+        Raises:
+            PlacementError: `settings` could not be stored as they are.
+        """
+
+        def work() -> Content:
+            draft = None
+            if settings is not None:
+                checked = checked_settings(self.live.engine, settings)
+                draft = Placement(body.placement or DRAFT, checked)
+            ((arm, part),) = self._parts(route, body, draft, placement_arm)
+            snapshot = self._snapshot(arm, part)
+            workload_of(part, snapshot.engine, self._defaults.conditions)  # it refuses too much
+            answers = _answered(route, [(arm, part)], [snapshot])
+            return self._response(route, part, answers, is_served=False)
+
+        return await self.heavy.run(work)
 
     def _answer_stored_users(
         self, key: tuple[Route, Arm, str], bodies: list[Any]
@@ -136,35 +212,40 @@ class Service:
         max_clicks = max_batched_clicks(bodies[0], snapshot.engine, self._defaults.conditions)
         contents = answering.recommend_stored(snapshot, bodies, max_clicks)
         return [
-            json.dumps(self._response(route, body, [(arm, snapshot, content)])) if content else None
+            json.dumps(self._response(route, body, [_Answered(arm, body, snapshot, content)]))
+            if content
+            else None
             for body, content in zip(bodies, contents, strict=True)
         ]
 
-    async def _answer_in_a_batch(self, snapshot: Snapshot, body: Any) -> Content:
-        request = answering.encode(snapshot, body)
-        if request.query.exclude is not None:  # a recent dislike, which a stacked query would lose
-            return answering.recommend_encoded(snapshot.engine, [request])[0]
-        key = (snapshot.engine, request.options, request.attributes)
-        return await self._histories.submit(key, request)
+    def _parts(
+        self,
+        route: Route,
+        body: Any,
+        placement: Placement | None = None,
+        placement_arm: str | None = None,
+    ) -> list[tuple[Arm, Any]]:
+        """Returns each arm's part of a request, with its placement's options and the defaults.
 
-    def _by_arm(self, route: Route, body: Any) -> list[tuple[Arm, Any]]:
-        """Returns each arm's part of a request. Only a batch can have two."""
-        if not isinstance(body, schemas.BatchRequest):
-            ids = (vars(body).get("user"), vars(body).get("visitor"))
-            return [(self.arms.of(*ids) if route.follows_arm else self.arms.main, body)]
-        rows: dict[Arm, list[int]] = {}
-        for row, pair in enumerate(body.pairs()):
-            rows.setdefault(self.arms.of(*pair), []).append(row)
+        Only a batch can have several. `placement` and `placement_arm` replace the request's own.
+        """
+        if placement is None and vars(body).get("placement") is not None:
+            placement = find_placement(self.live.engine, body.placement)
+        rows: dict[tuple[Arm, str], list[int]] = {}
+        for row, pair in enumerate(schemas.people_of(body) or [(None, None)]):
+            arm = self.arms.of(*pair) if route.follows_arm else self.arms.main
+            side = "" if placement is None else self.placements.arm_of(placement, *pair)
+            rows.setdefault((arm, placement_arm or side), []).append(row)
+        parts = []
+        for (arm, side), own in rows.items():
+            part = body if len(rows) == 1 else _for_rows(body, own)
+            if placement is not None:
+                part = with_plan(part, plan_of(arm.live.engine, placement, side))
+            parts.append((arm, self._defaults.applied_to(part)))
+        return parts
 
-        def part(own: list[int]) -> Any:
-            named = {name: vars(body)[name] for name in ("users", "visitors") if vars(body)[name]}
-            kept = {name: [ids[row] for row in own] for name, ids in named.items()}
-            return body.model_copy(update=kept)
-
-        return [(arm, part(own)) for arm, own in rows.items()]
-
-    def _snapshot(self, arm: Arm, body: Any) -> Snapshot:
-        engine = arm.live.engine
+    def _snapshot(self, arm: Arm, body: Any, engine: Engine | None = None) -> Snapshot:
+        engine = engine or arm.live.engine
         fields = vars(body)
         when = fields.get("when", VECTORS.name)
         if when is None:
@@ -180,30 +261,34 @@ class Service:
         return Snapshot(engine, when) if self.intake is None else self.intake.snapshot(engine, when)
 
     def _response(
-        self, route: Route, body: Any, answers: list[tuple[Arm, Snapshot, Content]]
+        self, route: Route, body: Any, answers: list[_Answered], *, is_served: bool = True
     ) -> Content:
         """Assembles the response to any question from the content that each arm gave."""
         unknown = {each: None for *_, content in answers for each in content.pop("unknown", ())}
-        on_unknown = vars(body).get("on_unknown")
+        on_unknown = vars(body).get("on_unknown", "warn")
         if unknown and on_unknown == "raise":
             raise DataError(f"unknown ids: {quote_values(unknown)}")
-        self._count_clicked_ids(body, unknown)
-        if route.serves_lists:
-            for arm, snapshot, content in answers:
-                self._served.note(content, body, route.path, arm, snapshot.engine)
+        if is_served:
+            self._count_clicked_ids(body, unknown)
+        for arm, part, snapshot, content in answers if route.serves_lists else ():
+            if part.placement is not None:
+                for entry in content.get("lists", [content]):
+                    entry |= plan_fields(part.placement)
+            if is_served:
+                self._served.note(content, part, route.path, arm, snapshot.engine)
 
-        response, *others = (content for *_, content in answers)
+        response, *others = (each.content for each in answers)
         if others:
             keys = dict.fromkeys(self._key(*pair) for pair in body.pairs())
             order = {key: row for row, key in enumerate(keys)}
-            response["lists"] += others[0]["lists"]
+            response["lists"] += [entry for each in others for entry in each["lists"]]
             response["lists"].sort(
                 key=lambda each: order.get(self._key(each["user_id"], each.get("visitor_id")), 0)
             )
         if unknown and on_unknown == "warn":
             response["unknown"] = list(map(str, unknown) if body.string_ids else unknown)
         rules = vars(body).get("where"), vars(body).get("boost")
-        if unmatched := unmatched_values(answers[0][1].engine, *rules):
+        if unmatched := unmatched_values(answers[0].snapshot.engine, *rules):
             response["unmatched"] = [each._asdict() for each in unmatched]
         if body.string_ids:
             _spell_ids(response)
@@ -254,6 +339,7 @@ class Service:
         for event in events:
             if event.list_id is not None:
                 self.metrics.of_arm(self.arms.of(event.user, event.visitor).name).clicks.inc()
+                self._count_click_of_placement(event, placement_in(event.list_id))
         content: Content = {"accepted": len(events)}
         if body.impressions:
             content["impressions"] = len(batch.impressions)
@@ -267,6 +353,12 @@ class Service:
             content["new_kinds"] = list(dict.fromkeys(new_kinds))
             self.metrics.new_kind_events.inc(len(new_kinds))
         return content
+
+    def _count_click_of_placement(self, event: schemas.Event, name: str) -> None:
+        # Only a known name becomes a label, or any client could make the metrics grow.
+        if (placement := self.live.engine.placements.get(name)) is not None:
+            arm = self.placements.arm_of(placement, event.user, event.visitor)
+            self.metrics.of_placement(name, arm).clicks.inc()
 
     async def take_items(self, body: schemas.SetItemsRequest) -> None:
         """Stores attributes, and applies them before this worker's next request."""
@@ -357,6 +449,12 @@ class Service:
         for arm in self.arms.all:
             share = self.metrics.of_arm(arm.name).coverage.share(arm.live.catalogue())
             coverage.add_metric([arm.name], share)
+        faults = GaugeMetricFamily(
+            "mindrec_placement_faults", "Parts that the model can't apply", labels=["placement"]
+        )
+        engine = self.live.engine
+        for placement in in_use(engine.placements):
+            faults.add_metric([placement.name], len(faults_of(engine, placement)))
         problems = GaugeMetricFamily(
             "mindrec_problem", "1 while this field of /health is true", labels=["kind"]
         )
@@ -375,6 +473,7 @@ class Service:
                 "mindrec_replaced", "Processes that died or hung", status["replaced"]
             ),
             coverage,
+            faults,
         ]
 
     # Background tasks.
@@ -426,6 +525,26 @@ class Service:
             self._challenger.hold()
         if self._recorder is not None:
             self.live.store.prune_lists()
+
+
+def _answered(
+    route: Route, parts: list[tuple[Arm, Any]], snapshots: list[Snapshot]
+) -> list[_Answered]:
+    return [
+        _Answered(arm, part, snapshot, route.answer(snapshot, part))
+        for (arm, part), snapshot in zip(parts, snapshots, strict=True)
+    ]
+
+
+def _for_rows(batch: schemas.BatchRequest, rows: list[int]) -> schemas.BatchRequest:
+    """Returns a batch for some of its people."""
+    named = {name: vars(batch)[name] for name in ("users", "visitors") if vars(batch)[name]}
+    return batch.model_copy(update={name: [ids[n] for n in rows] for name, ids in named.items()})
+
+
+def _for_everyone(part: schemas.BatchRequest, batch: schemas.BatchRequest) -> schemas.BatchRequest:
+    """Returns a part of a batch with all of the batch's people."""
+    return part.model_copy(update={"users": batch.users, "visitors": batch.visitors})
 
 
 async def _repeat(seconds: float, job: Callable[[], Awaitable[None]]) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -17,9 +18,10 @@ from mindrec.data.events import Dataset, as_timed_pairs
 from mindrec.data.features import check_features
 from mindrec.data.ids import canonical_text
 from mindrec.data.linking import without_erased
+from mindrec.data.placements import newest_revision
 from mindrec.data.read_back import unstored_events
 from mindrec.engine import Engine
-from mindrec.errors import ModelError
+from mindrec.errors import ModelError, PlacementConflictError
 from mindrec.state import apply
 from mindrec.storage import migrations
 from mindrec.storage.database import Address, StoreError
@@ -83,6 +85,13 @@ def prepare_store(folder: Path, store: Store) -> None:
     missing = _snapshot_erasures(folder) - store.erasures()
     if missing:
         store.erase(missing)
+    # And every placement, so that the next change follows the newest revision.
+    stored = store.placements()
+    held = read_contents(folder, Contents.placements) if has_model(folder) else []
+    lacking = [each for each in held if each.revision > newest_revision(stored, each.name).revision]
+    if lacking:
+        with suppress(PlacementConflictError):  # another process was first
+            store.add_placements(lacking)
 
 
 def own_store(folder: Path, beside: Store) -> Store:

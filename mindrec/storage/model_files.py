@@ -1,7 +1,7 @@
 """Turns a model into the files of a version and of the snapshot of facts, and back."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from mindrec.data.features import Features
 from mindrec.data.flattening import Arrays
 from mindrec.data.ids import Vocabulary
 from mindrec.data.interactions import TABLES, Expired, Interactions
+from mindrec.data.placements import Placement
 from mindrec.data.sequences import Sequences
 from mindrec.engine import Engine, TrainedNetwork
 from mindrec.nn.extractors import require_registered
@@ -33,6 +34,7 @@ from mindrec.version import __version__
 
 ATTRIBUTES = "attributes.parquet"
 ERASURES = "erasures.parquet"
+PLACEMENTS = "placements.json"
 LINKS = "links.parquet"
 INDEX = "index.faiss"
 INTERESTS = "interests.safetensors"
@@ -118,7 +120,9 @@ def version_writers(engine: Engine) -> dict[str, Writer]:
     return writers
 
 
-def snapshot_writers(attributes: Attributes, erasures: Erasures) -> dict[str, Writer]:
+def snapshot_writers(
+    attributes: Attributes, erasures: Erasures, placements: Collection[Placement] = ()
+) -> dict[str, Writer]:
     """Returns a writer for each file of the snapshot."""
     writers = {ATTRIBUTES: _parquet(_table("item_id", attributes.items, attributes.columns))}
     if erasures:
@@ -127,6 +131,9 @@ def snapshot_writers(attributes: Attributes, erasures: Erasures) -> dict[str, Wr
             for key, digest, each in erasures
         ]
         writers[ERASURES] = _parquet(pa.Table.from_pylist(rows, _ERASURE_SCHEMA))
+    if placements:
+        text = json.dumps(list(map(asdict, placements)))
+        writers[PLACEMENTS] = lambda path: path.write_text(text)
     return writers
 
 

@@ -14,7 +14,8 @@ class ServedList(NamedTuple):
 
     `items` are in the list's order, and `explored` has the positions, from 0, that were explored.
     `user` is a visitor's token if the request had no user, and `visitor` is one if it had both.
-    `challenger` and `seed` are those of the server's A/B test, in both arms.
+    `challenger` and `seed` are those of the server's A/B test, in both arms. `placement_test`
+    names the placement's own test, in which the list has `placement_arm` and `placement_share`.
     """
 
     list_id: str
@@ -29,6 +30,10 @@ class ServedList(NamedTuple):
     visitor: str | None = None
     challenger: str | None = None
     seed: int | None = None
+    placement: str | None = None
+    placement_test: str | None = None
+    placement_arm: str | None = None
+    placement_share: float | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,6 +42,7 @@ from mindrec.storage.folder import (
     require_intact_mappings,
 )
 from mindrec.storage.model_files import INDEX, Stored
+from mindrec.storage.placements import save_placements
 from mindrec.storage.store import Store
 from mindrec.storage.unsaved import Origin, Unsaved, random_id
 from mindrec.storage.versions import TESTED, Contents, contents_of, events_cursor, read_contents
@@ -87,6 +88,8 @@ def load_model(
         files = contents.files_of(fields)
         snapshot = contents.attributes(), contents.erasures()
         stored = model_files.read_version(fields, files, *snapshot, device)
+        placed = apply(stored.engine, Batch(placements=contents.placements()))
+        stored = stored._replace(engine=placed)
         kind = index or stored.index_kind
         stored = Stored(stored.engine.indexed(kind, files.get(INDEX)), stored.requested, kind)
         return contents, fields, stored
@@ -274,6 +277,7 @@ class _Save:
 
         if keep_facts:
             attributes, kept_items = self._merge_attributes(stored.engine, state, origin)
+            self._save_placements(stored.engine, state)
             events = self.store.counts({})["events"]
             self.commit(attributes)
             if writes_version and self.had_model:
@@ -285,6 +289,7 @@ class _Save:
         if state.origin is None:
             # A new model starts with the attributes of the one before it, which are dropped too.
             attributes = cells.with_cells(Attributes(), state.cells)
+        self._save_placements(stored.engine, state)
         self.commit(attributes)
         if self.store.identity():
             self.store.clear(head)
@@ -325,7 +330,10 @@ class _Save:
                 f"the serving version of {self.folder} is damaged: restore it or roll back, and "
                 "try again"
             )
-        writers = model_files.snapshot_writers(attributes or Attributes(), self.erasures)
+        placements = {each.name: each for each in self.contents.placements()}
+        placements |= self.store.placements()
+        snapshot = attributes or Attributes(), self.erasures, placements.values()
+        writers = model_files.snapshot_writers(*snapshot)
         if attributes is None:
             del writers[model_files.ATTRIBUTES]
         for name, write in writers.items():
@@ -448,6 +456,13 @@ class _Save:
             facts.prepare_store(self.folder, self.store)
             self.store.set_cells(changes)
         return self._caught_up(before), len(before.items)
+
+    def _save_placements(self, engine: Engine, state: Unsaved) -> None:
+        in_folder = {each.name for each in self.contents.placements()}
+        held = [each for each in engine.placements.values() if each.name not in in_folder]
+        if held or state.placements:
+            facts.prepare_store(self.folder, self.store)
+            save_placements(self.store, held, state.placements)
 
     def _caught_up(self, attributes: Attributes) -> Attributes:
         position = Position({}, self.contents.snapshot_cursor)

@@ -18,8 +18,9 @@ from mindrec.data.batch import NO_EVENTS, Batch, Events
 from mindrec.data.cells import Cells, conformed, new_types_of
 from mindrec.data.clock import DAY
 from mindrec.data.erasures import Erasures
+from mindrec.data.placements import Placement
 from mindrec.data.times import Time
-from mindrec.errors import DataError
+from mindrec.errors import DataError, PlacementConflictError
 from mindrec.limits import EVENT_DAYS
 from mindrec.notes import Cursor, Position
 from mindrec.storage import tables
@@ -38,12 +39,14 @@ from mindrec.storage.transaction import (
     event_rows,
     insert_live,
     last_received_before,
+    newest_placements,
     note_types,
     parts,
     read_cells,
     read_erasures,
     read_events,
     read_impressions,
+    read_placements,
     retype_cells,
 )
 
@@ -62,7 +65,7 @@ _LIST_COLUMNS = [column.name for column in tables.lists.c]
 
 
 class Store:
-    """Holds item attributes, erasures, live events, impressions and served lists.
+    """Holds item attributes, placements, erasures, live events, impressions and served lists.
 
     Any number of threads and processes may use one database. A method that writes returns once
     the change is on disk. A store that has not been created yet reads as empty.
@@ -137,6 +140,7 @@ class Store:
             if known_snapshot < head:
                 found["cells"] = read_cells(reading, known_snapshot)
                 found["erasures"] = read_erasures(reading, known_snapshot)
+                found["placements"] = newest_placements(reading, known_snapshot)
             keys: Sequence[str | None] = ()
             if known_events < last:
                 found["events"], keys = read_events(reading, known_events, last)
@@ -222,6 +226,30 @@ class Store:
         guard = None if cells.written is None else "written"
         if rows:
             writing.connection.execute(self._database.upsert(tables.cells, guard), rows)
+
+    # Placements.
+
+    @rereading
+    def placements(self) -> dict[str, Placement]:
+        """Returns the newest revision of each placement, be it deleted or not."""
+        with self._reading() as reading:
+            return {each.name: each for each in newest_placements(reading)} if reading else {}
+
+    @rereading
+    def placement_history(self, name: str) -> list[Placement]:
+        """Returns all revisions of a placement, oldest first."""
+        with self._reading() as reading:
+            return read_placements(reading, tables.placements.c.name == name) if reading else []
+
+    def add_placements(self, revisions: Sequence[Placement]) -> None:
+        """Stores new revisions, or none if another writer has taken one of their numbers."""
+        with self._writing() as writing:
+            stored = {each.name: each.revision for each in newest_placements(writing)}
+            for each in revisions:
+                if each.revision <= stored.get(each.name, 0):
+                    raise PlacementConflictError(each.name, stored[each.name], each.revision - 1)
+                row = vars(each) | {"number": each.revision, "revision": writing.take_revisions()}
+                writing.connection.execute(tables.placements.insert(), row)
 
     # Erasures.
 

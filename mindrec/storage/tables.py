@@ -169,6 +169,24 @@ lists = sa.Table(
     # With the share, these identify the A/B test that the server was running, if any.
     sa.Column("challenger", _Text, info={SINCE: 4}),
     sa.Column("seed", sa.BigInteger, info={SINCE: 4}),
+    sa.Column("placement", _Text, info={SINCE: 4}),
+    # The placement's own A/B test, if it ran one, with the list's arm in it and that arm's share.
+    sa.Column("placement_test", _Text, info={SINCE: 4}),
+    sa.Column("placement_arm", sa.Text, info={SINCE: 4}),
+    sa.Column("placement_share", sa.Double, info={SINCE: 4}),
+)
+
+# Every change of a placement is a row, which is never altered.
+placements = sa.Table(
+    "mindrec_placements",
+    metadata,
+    sa.Column("name", _Text, primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True),  # `Placement.revision`
+    sa.Column("settings", _Json),
+    sa.Column("written", sa.Double, nullable=False),
+    sa.Column("undo_to", sa.Integer),
+    sa.Column("revision", _Revision, nullable=False, index=True),
+    info={SINCE: 4},
 )
 
 challengers = sa.Table(

@@ -25,6 +25,7 @@ from mindrec.data.batch import NO_EVENTS, Events
 from mindrec.data.cells import Cells, parse_type, retyped
 from mindrec.data.column_types import is_blank, read_as
 from mindrec.data.erasures import Erasure, Erasures, Key
+from mindrec.data.placements import Placement
 from mindrec.notes import Cursor
 from mindrec.storage import tables
 
@@ -157,6 +158,23 @@ def retype_cells(writing: Transaction, name: str, wanted: str) -> None:
         rows = [{"item": item, "value": text, **shared} for item, text in pairs]
         writing.connection.execute(update, rows)
     writing.state["attribute_types"] = writing.state["attribute_types"] | {name: str(kind)}
+
+
+def read_placements(reading: Transaction, *conditions: Any) -> list[Placement]:
+    """Returns the revisions of placements that meet the conditions, oldest first."""
+    if reading.lacks(tables.placements):
+        return []
+    rows = tables.placements.c
+    query = sa.select(rows.name, rows.settings, rows.written, rows.number, rows.undo_to)
+    query = query.where(*conditions).order_by(rows.revision)
+    return [Placement(*row) for row in reading.connection.execute(query)]
+
+
+def newest_placements(reading: Transaction, after: int = 0) -> list[Placement]:
+    """Returns the newest revision of each placement that was changed after a store's revision."""
+    rows = tables.placements.alias().c
+    newest = sa.select(sa.func.max(rows.revision)).where(rows.revision > after).group_by(rows.name)
+    return read_placements(reading, tables.placements.c.revision.in_(newest))
 
 
 def read_erasures(reading: Transaction, after: int) -> Erasures:

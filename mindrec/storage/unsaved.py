@@ -10,6 +10,7 @@ from typing import NamedTuple
 from mindrec.data.batch import Batch
 from mindrec.data.cells import Cells, last_set
 from mindrec.data.erasures import Erasures
+from mindrec.data.placements import Placement
 from mindrec.storage.database import Address
 
 # So many waiting batches are merged into one, lest a model that is never saved grows for ever.
@@ -33,7 +34,7 @@ class Unsaved:
     """What `save` must know beside the engine. Its pickle holds no password and no erased id.
 
     Attributes:
-        facts: The changes to attributes and the erasures that wait to be written.
+        facts: The changes to attributes and placements, and the erasures, that wait to be written.
         is_changed: Whether the version itself has changed.
         events_since: The Unix time at which it was first given events that are not saved.
         training_id: Identifies its last `fit` or `update`. Each is one version.
@@ -58,20 +59,27 @@ class Unsaved:
         """Says whether the model was loaded from this folder, and has not been fitted since."""
         return self.origin is not None and self.origin.folder == folder.resolve()
 
+    @property
+    def placements(self) -> list[Placement]:
+        """The waiting revisions of placements, oldest first."""
+        return [each for batch in self.facts for each in batch.placements]
+
     def after(self, batch: Batch, at: float | None = None) -> "Unsaved":
         """Notes that a batch was applied. It arrived at the Unix time `at`, or now."""
         at = time.time() if at is None else at
         state = self
         if len(batch.events) or len(batch.impressions):
             state = replace(state, is_changed=True, events_since=min(self.events_since, at))
-        if not batch.cells and not batch.erasures:
+        if not batch.cells and not batch.erasures and not batch.placements:
             return state
         written = [cells._replace(written=at) for cells in batch.cells]
-        state = replace(state, facts=(*self.facts, Batch(cells=written, erasures=batch.erasures)))
+        facts = Batch(cells=written, erasures=batch.erasures, placements=batch.placements)
+        state = replace(state, facts=(*self.facts, facts))
         if len(state.facts) < MAX_WAITING:
             return state
         erasures = Erasures.of_rows(row for each in state.facts for row in each.erasures)
-        return replace(state, facts=(Batch(cells=last_set(state.cells), erasures=erasures),))
+        facts = Batch(cells=last_set(state.cells), erasures=erasures, placements=state.placements)
+        return replace(state, facts=(facts,))
 
     def after_training(self, started: float, *, from_scratch: bool) -> "Unsaved":
         """Notes a `fit` or an `update` that began at this Unix time. The facts outlive both."""

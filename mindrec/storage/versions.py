@@ -2,11 +2,13 @@
 
 A *version* is what one `fit` or `update` produced. The manifest describes the serving version at
 its top level, and the others in `other_versions`. All of them share one *snapshot* of the item
-attributes and the erasures, which stands in for the store in a folder that was copied without it.
+attributes, the placements and the erasures, which stands in for the store in a folder that was
+copied without it.
 
 A version from `train` also keeps the *tested* model, which has not learned the held-out events.
 """
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +25,7 @@ from mindrec.data.batch import NO_EVENTS, Events
 from mindrec.data.erasures import Erasures
 from mindrec.data.ids import Vocabulary
 from mindrec.data.linking import as_links
+from mindrec.data.placements import Placement
 from mindrec.data.times import Time, latest
 from mindrec.errors import ConfigError, ModelError
 from mindrec.notes import Cursor, Notes
@@ -39,7 +42,7 @@ from mindrec.storage.folder import (
 )
 from mindrec.storage.mapping import Content
 from mindrec.storage.migrations import migrate, upgraded
-from mindrec.storage.model_files import ATTRIBUTES, ERASURES, LINKS, clock_of
+from mindrec.storage.model_files import ATTRIBUTES, ERASURES, LINKS, PLACEMENTS, clock_of
 
 KEPT_VERSIONS = 5
 TESTED = "tested"
@@ -85,7 +88,8 @@ class Contents:
         converted = migrate(folder, manifest)
         serving = {name: value for name, value in manifest.items() if name not in _FOLDER_FIELDS}
         files = serving["files"]
-        snapshot = {name: files.pop(name) for name in (ATTRIBUTES, ERASURES) if name in files}
+        names = ATTRIBUTES, ERASURES, PLACEMENTS
+        snapshot = {name: files.pop(name) for name in names if name in files}
         every = sorted([serving, *manifest["other_versions"]], key=lambda each: each["version"])
         return cls(
             folder,
@@ -197,6 +201,13 @@ class Contents:
         if ERASURES not in self.snapshot:
             return Erasures()
         return model_files.read_erasures(self.read(self.snapshot[ERASURES]))
+
+    def placements(self) -> list[Placement]:
+        """Returns the newest revision of each placement that the snapshot has."""
+        if PLACEMENTS not in self.snapshot:
+            return []
+        content = self.read(self.snapshot[PLACEMENTS])
+        return [Placement(**each) for each in json.loads(bytes(content))]
 
     def newest(self) -> Time:
         """Returns the latest time that the clock of any kept version has reached."""

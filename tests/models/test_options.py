@@ -60,8 +60,10 @@ def test_a_question_passes_on_and_documents_each_of_its_options(model, question,
     given = {name: object() for name in inspect.signature(method).parameters}
     if "reasons" in given:
         given["reasons"] = True
+    if "placement" in given:
+        given["placement"] = None  # any other arrives together with the options that were left out
     with pytest.raises(BuiltError) as built:
         method(**given)
-    asked_about = {"items", "pairs"}
+    asked_about = {"items", "pairs", "placements"}
     assert built.value.args[0] == {name: given[name] for name in set(given) - asked_about}
     assert [name for name in given if f"\n    {name}: " not in method.__doc__] == []

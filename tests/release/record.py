@@ -238,11 +238,12 @@ def visitor_lists(folder):
         model.recommend(**people, k=5, when=when).assign(when=when)
         for when in ("now", "live", "later", "vectors")
     ]
+    lists.append(model.recommend(**people, placement="home").assign(when="home"))
     return pd.concat(lists, ignore_index=True)[["when", "item_id", "score"]]
 
 
 def write_visitors(folder):
-    """Record visitors, links, expired visitors and a text id. User 5 is forgotten."""
+    """Record visitors, links, expired visitors, a text id and placements. User 5 is forgotten."""
     path = folder / "model"
     log = mindrec.demo_data(users=80, items_per_topic=8).events.sort_values("timestamp")
     log["visitor_id"] = "c-" + log["user_id"].astype(str)
@@ -251,7 +252,10 @@ def write_visitors(folder):
     singles = log[:5].assign(user_id=None, visitor_id=[f"once-{n}" for n in range(5)])
     model = mindrec.Recommender(mindrec.Config(dim=4, epochs=3), device="cpu")
     model.fit(pd.concat([singles, log[:-100]])).update(log[-100:], on_worse="ignore")
-    model.forget([5]).save(path)
+    rules = [{"pin": 30, "rank": 2, "from": "2020-01-01"}, {"boost": [31], "by": 9.0}]
+    model.set_placement("home", {"k": 2}).set_placement("home", {"k": 4, "rules": rules})
+    model.set_placement("cart", {}).forget([5]).save(path)
+    mindrec.undo_placement(path, "cart")  # which only the store knows of
     events = [
         {"visitor": "shared", "item": 17, "event_id": "first"},
         {"visitor": "shared", "user": "ann", "item": 18},

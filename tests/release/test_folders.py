@@ -124,6 +124,9 @@ def test_the_visitors_and_links_of_format_4(tmp_path):
     assert set(model.interests(["ann"])["item_id"]) == {17, 18}
     assert set(model.interests(visitors=["shared"])["item_id"]) == {40}
     assert len(model.engine.ranking.departed.items)
+    assert list(model.placements) == ["home"]
+    mindrec.undo_placement(folder, "home")
+    assert Recommender.load(folder).placements == {"home": {"k": 2}}
     first = mindrec.demo_data(users=80, items_per_topic=8).events.query("user_id == 5")
     first = first.nsmallest(1, "timestamp").drop(columns="user_id").assign(visitor_id="c-5")
     with pytest.warns(MindrecWarning, match="linked to forgotten users"):

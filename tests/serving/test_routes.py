@@ -67,7 +67,7 @@ def test_every_option_reaches_every_list(ask, shop, options):
         ("/recommend/batch", "recommend", {"history", "user_features"}),
         ("/explain", "explain", {"users", "visitors"}),
         ("/shelves", "shelves", {"users", "visitors"}),
-        ("/similar", "similar_items", {"on_unknown"}),
+        ("/similar", "similar_items", {"users", "visitors", "on_unknown"}),
         ("/score", "score", set()),
         ("/audience", "audience", {"on_unknown"}),
         ("/vectors/items", "item_vectors", set()),
