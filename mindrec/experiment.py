@@ -10,7 +10,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from mindrec.config import Config
@@ -21,13 +20,14 @@ from mindrec.data.events import (
     as_impressions,
     chosen_kinds,
     kinds_of,
+    negative_kinds,
+    summarize_events,
     with_linked_users,
 )
 from mindrec.data.holdouts import follows_history
 from mindrec.data.interactions import Interactions
 from mindrec.data.next_clicks import ReplayKind
 from mindrec.data.splits import MAX_FOLDS, Kinds, Moment, kind_of_split
-from mindrec.data.visitors import are_tokens
 from mindrec.errors import ConfigError, ModelError, TrainingError
 from mindrec.evaluation.assessment import (
     Assessment,
@@ -223,7 +223,7 @@ def run_experiment(
         at=at,
         seed=model.config.seed,
         target_events=chosen_kinds(target_events, kinds),
-        negative_events=chosen_kinds(negative_events, kinds, "negative_events"),
+        negative_events=negative_kinds(negative_events, kinds),
         depths=checked_depths(k),
         exclude_seen=exclude_seen,
         test_users=test_users,
@@ -239,7 +239,8 @@ def run_experiment(
         "item_features": data.items,
         "user_features": data.users,
         "target_events": protocol.target_events,
-        "negative_events": protocol.negative_events,
+        # A kind that is negative by its name need not occur in every cut.
+        "negative_events": None if negative_events is None else protocol.negative_events,
         "time_unit": time_unit,
     }
     save_options = {"store": store, "keep_facts": keep_facts, "keep_versions": keep_versions}
@@ -471,20 +472,6 @@ class _Run:
         if model.engine.trained.record["outcome"] == "interrupted":
             raise KeyboardInterrupt
         return model
-
-
-def summarize_events(events: pd.DataFrame) -> dict[str, Any]:
-    """Count a log's users, items and events, and add what its reader noted about the files."""
-    people = events["user_id"].dropna().unique() if "user_id" in events else np.zeros(0, int)
-    summary = {
-        "users": int((~are_tokens(people)).sum()),
-        "items": events["item_id"].nunique(),
-        "events": len(events),
-    }
-    if "visitor_id" in events:
-        summary["visitors"] = events["visitor_id"].nunique()
-    reading = events.attrs.get("reading", {})
-    return summary | {name: value for name, value in reading.items() if name != "options"}
 
 
 def _summarized(

@@ -16,7 +16,9 @@ import psutil
 
 CONTEXT = multiprocessing.get_context("forkserver")
 # torch's optimisers import torch._dynamo.
-CONTEXT.set_forkserver_preload(["mindrec.cli", "mindrec.serving.app", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(
+    ["mindrec.cli.train", "mindrec.cli.deploy", "mindrec.serving.app", "torch._dynamo"]
+)
 
 
 def _run(module, arguments, setup, environment, stdout, stderr):

@@ -1,13 +1,16 @@
-"""Flags that several commands share."""
+"""Flags that several commands share.
+
+What needs torch is imported where it is used, so that `mindrec inspect` starts without it.
+"""
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from mindrec.models.recommender import Recommender
-from mindrec.retrieval.choice import INDEXES
-from mindrec.storage.saving import MAX_KEPT_VERSIONS
-from mindrec.storage.versions import KEPT_VERSIONS
 from mindrec.system import between
+
+if TYPE_CHECKING:
+    from mindrec.models.recommender import Recommender
 
 # A parser, or a group of its flags. argparse has no public name for this.
 Flags = argparse._ActionsContainer  # noqa: SLF001
@@ -20,6 +23,8 @@ def comma_list(text: str) -> list[str]:
 
 def add_runtime_arguments(parser: Flags) -> None:
     """Add the flags that say where a model runs."""
+    from mindrec.retrieval.choice import INDEXES
+
     parser.add_argument(
         "--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)"
     )
@@ -38,6 +43,9 @@ def add_store_argument(parser: Flags) -> None:
 
 def add_keep_versions_argument(parser: Flags) -> None:
     """Add the flag of the commands that save a new version."""
+    from mindrec.storage.saving import MAX_KEPT_VERSIONS
+    from mindrec.storage.versions import KEPT_VERSIONS
+
     parser.add_argument(
         "--keep-versions",
         type=between(1, MAX_KEPT_VERSIONS),
@@ -58,6 +66,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add_runtime_arguments(parser)
 
 
-def load_model(args: argparse.Namespace) -> Recommender:
+def load_model(args: argparse.Namespace) -> "Recommender":
     """Open the model that the flags name."""
+    from mindrec.models.recommender import Recommender
+
     return Recommender.load(args.model, device=args.device, index=args.index, store=args.store)

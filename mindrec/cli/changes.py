@@ -60,6 +60,7 @@ def add_set_items_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"change columns' types, converting their stored cells: {', '.join(CONTENTS)}",
     )
     add("--items-id-col", metavar="COLUMN", help="that file's id column")
+    add("--items-sheet", metavar="NAME", help="its sheet, if it is an xlsx file")
     add("--day-first", action="store_true", default=None, help="read 1/2/2024 as 1 February")
     add(
         "--month-first",
@@ -85,7 +86,7 @@ def run_set_items(args: argparse.Namespace) -> None:
     frames = []
     if args.items is not None:
         options = {"id": args.items_id_col, "day_first": args.day_first, "encoding": args.encoding}
-        frames.append(read_attributes(args.items, **options))
+        frames.append(read_attributes(args.items, **options, sheet=args.items_sheet))
     facts.set_items(args.model, frames, args.store, types)
     print_lines(f"{name} now has the type {wanted}" for name, wanted in types.items())
     print_lines(_describe_items(frame, args.model) for frame in frames)

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,20 @@ import pandas as pd
 
 from mindrec.cli.arguments import Flags, comma_list
 from mindrec.data.events import Dataset
-from mindrec.errors import ConfigError, DataError
+from mindrec.data.meanings import negative_among
+from mindrec.errors import ConfigError, DataError, quote_values
 from mindrec.io.dataset import features_for, recbole_features, with_features
 from mindrec.io.demo import demo_data
+from mindrec.io.feature_files import FeatureOptions
 from mindrec.io.interactions import LogReader, describe_counts
 from mindrec.io.movielens import SHA256, load_movielens
 
 log = logging.getLogger(__name__)
 
 MOVIELENS = {"movielens": "100k"} | {f"ml-{size}": size for size in SHA256}
+# What a reader has found, and keeps for later logs beside the options that it was given.
+FINDINGS = ("detected", "placeholders")
+_LISTED_KINDS = 12
 
 
 def add_data_arguments(
@@ -32,17 +38,26 @@ def add_data_arguments(
     `features` adds --items and --users, and `impressions` adds --impressions.
     """
     group = parser.add_argument_group("data")
-    add = group.add_argument
-    add(
+    group.add_argument(
         "--data",
         required=required,
         metavar="NAME|PATH",
         help="the log of events: a file, a folder or a glob; or demo, movielens, ml-1m and so on",
     )
+    if impressions:
+        text = "a row for each time that an item was shown"
+        group.add_argument("--impressions", metavar="PATH", help=text)
+    add_reading_arguments(group, features=features)
+    return group
+
+
+def add_reading_arguments(group: Flags, *, features: bool = True) -> None:
+    """Add the flags that say how to read a log, and with `features` also --items and --users."""
+    add = group.add_argument
     for role in ("user", "item", "time"):
         text = f"the {role} column's name or position from 0 (default: detected)"
         if role == "time":
-            text += "; none takes the order of the rows"
+            text += "; Date+Time joins two, and none takes the order of the rows"
         add(f"--{role}-col", metavar="COLUMN", help=text)
     add(
         "--visitor-col",
@@ -55,8 +70,31 @@ def add_data_arguments(
         help="a 0/1 column of --data: clicked rows are the events, and all rows are impressions "
         "(default: detected); none takes every row as an event",
     )
-    if impressions:
-        add("--impressions", metavar="PATH", help="a row for each time that an item was shown")
+    add(
+        "--event-col",
+        metavar="COLUMN",
+        help="the column of kinds, such as view and purchase (default: detected); with none, "
+        "every row is a click",
+    )
+    add(
+        "--impression-events",
+        type=comma_list,
+        metavar="A,B",
+        help="kinds which say that an item was only shown, beside those such as view_item_list",
+    )
+    add(
+        "--guests",
+        type=comma_list,
+        metavar="A,B",
+        help="the ids that stand for all guests, such as 0 (default: detected); or none",
+    )
+    add(
+        "--zones",
+        type=comma_list,
+        metavar="NAME=ZONE,...",
+        help="what the names of time zones stand for, such as CST=-06:00",
+    )
+    add("--sheet", metavar="NAME", help="of an xlsx file (default: the one with a log's header)")
     add("--day-first", action="store_true", default=None, help="read 1/2/2024 as 1 February")
     add(
         "--month-first",
@@ -89,6 +127,7 @@ def add_data_arguments(
     for side in ("items", "users") if features else ():
         add(f"--{side}", metavar="PATH", help=f"a file of the {side}' ids and features")
         add(f"--{side}-id-col", metavar="COLUMN", help="that file's id column")
+        add(f"--{side}-sheet", metavar="NAME", help="its sheet, if it is an xlsx file")
         add(
             f"--{side}-numeric",
             type=comma_list,
@@ -96,7 +135,6 @@ def add_data_arguments(
             metavar="A,B",
             help="its whole numbers that are amounts",
         )
-    return group
 
 
 def add_features(args: argparse.Namespace, data: Dataset) -> Dataset:
@@ -120,8 +158,8 @@ def load_log(
         return data, impressions
     if impressions is not None:
         raise ConfigError(
-            "the click column of --data already gives impressions: leave out --impressions, "
-            "or pass --click-col '' and a --where that keeps the clicks"
+            "--data already gives impressions, by its click column or its kinds of event: leave "
+            "out --impressions, or pass --click-col '' and a --where that keeps the clicks"
         )
     return data, load_impressions(args, data.events.attrs.get("reading", {}).get("options"))
 
@@ -135,17 +173,16 @@ def load_impressions(
     """
     if args.impressions is None:
         return None
-    options = (log_options or {}) | _given_options(args)
-    shared = {
-        name: options[name] for name in ("day_first", "encoding", "detected") if name in options
-    }
+    options = (log_options or {}) | given_options(args)
+    kept = ("day_first", "encoding", "zones", "guests", "impression_events", *FINDINGS)
+    shared = {name: options[name] for name in kept if name in options}
     return LogReader(**shared).read_impressions(args.impressions)
 
 
 def _load_data(
     args: argparse.Namespace, remembered: dict[str, Any] | None, *, allow_empty: bool
 ) -> tuple[Dataset, pd.DataFrame | None]:
-    given = _given_options(args)
+    given = given_options(args)
     inherited = {name: value for name, value in (remembered or {}).items() if name not in given}
     reader = LogReader(**given, **inherited)
     if _is_built_in(args.data):
@@ -159,7 +196,7 @@ def _load_data(
         shown = [
             f"{name}={value!r}"
             for name, value in inherited.items()
-            if name != "detected" and value not in (None, [])
+            if name not in FINDINGS and value not in (None, [])
         ]
         if not shown:
             raise
@@ -181,7 +218,7 @@ def _load_built_in(name: str) -> Dataset:
     return demo_data() if name == "demo" else load_movielens(MOVIELENS[name])
 
 
-def _given_options(args: argparse.Namespace) -> dict[str, Any]:
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
     """Return the `LogReader` options that were set by a flag."""
     flags = {
         "user": args.user_col,
@@ -190,8 +227,16 @@ def _given_options(args: argparse.Namespace) -> dict[str, Any]:
         "time": False if args.time_col == "none" else args.time_col,
         "day_first": args.day_first,
         "encoding": args.encoding,
+        "event": False if args.event_col == "none" else args.event_col,
+        "impression_events": args.impression_events,
+        "guests": [] if args.guests == ["none"] else args.guests,
+        "sheet": args.sheet,
     }
     given = {name: value for name, value in flags.items() if value is not None}
+    if args.zones is not None:
+        if not all("=" in pair for pair in args.zones):
+            raise ConfigError("--zones takes names with their zones, such as CST=-06:00")
+        given["zones"] = dict(pair.rsplit("=", 1) for pair in args.zones)
     if args.click_col is not None:
         # '' clears a remembered one.
         given["click"] = False if args.click_col == "none" else args.click_col or None
@@ -212,26 +257,36 @@ def load_features(
 ) -> pd.DataFrame | None:
     """Load --items or --users, for the `side` "item" or "user", or else return `default`.
 
-    The ids in `events` choose the file's id column, and the log's encoding applies to it too.
+    The ids in `events` choose the file's id column, and the log's encoding and order of dates
+    apply to it too.
     """
     path = getattr(args, f"{side}s")
-    id_column = getattr(args, f"{side}s_id_col")
-    numeric = getattr(args, f"{side}s_numeric")
+    options = feature_options(args, side)
     if path is None and args.data and not _is_built_in(args.data):
         path = recbole_features(args.data, side)
     if path is not None:
-        options = {} if events is None else events.attrs.get("reading", {}).get("options", {})
-        encoding = args.encoding or options.get("encoding")
-        return features_for(events, path, side, id_column, numeric, encoding)
-    if id_column or numeric:
+        return features_for(events, path, side, options)
+    if options.id or options.numeric or options.sheet:
         raise ConfigError(
-            f"--{side}s-id-col and --{side}s-numeric describe the file given as --{side}s"
+            f"--{side}s-id-col, --{side}s-numeric and --{side}s-sheet describe the file given as "
+            f"--{side}s"
         )
     return default
 
 
-def describe_data(summary: dict[str, Any]) -> list[str]:
-    """Format the result of `summarize_events` as lines to print."""
+def feature_options(args: argparse.Namespace, side: str) -> FeatureOptions:
+    """Return what the flags say about the file of the `side` "item" or "user"."""
+    id_column, numeric, sheet = (
+        getattr(args, f"{side}s_{name}") for name in ("id_col", "numeric", "sheet")
+    )
+    return FeatureOptions(id_column, numeric, args.day_first, args.encoding, sheet)
+
+
+def describe_data(summary: dict[str, Any], negative: Collection[str] | None = None) -> list[str]:
+    """Format the result of `summarize_events` as lines to print.
+
+    `negative` has the kinds of event that show no interest, unless their names decide that.
+    """
     lines = ["{events:,} events, {users:,} users, {items:,} items".format(**summary)]
     if "visitors" in summary:
         lines[0] += ", {visitors:,} visitors".format(**summary)
@@ -241,6 +296,30 @@ def describe_data(summary: dict[str, Any]) -> list[str]:
         files += f" in {summary['encoding']}" if summary.get("encoding") else ""
         order = "" if "time" in columns else "; no times, so row order decides"
         lines.append(f"{files}; columns: {chosen}{order}")
+    lines += _describe_kinds(summary, negative)
+    for is_guest, meaning in (True, "stand for all guests"), (False, "are taken as people"):
+        if ids := [
+            id for id, found in summary.get("placeholders", {}).items() if found == is_guest
+        ]:
+            lines.append(f"ids that {meaning}: {quote_values(ids)} (choose with --guests)")
     if summary.get("left_out"):
         lines.append(f"rows left out: {describe_counts(summary['left_out'])}")
+    return lines
+
+
+def _describe_kinds(summary: dict[str, Any], negative: Collection[str] | None) -> list[str]:
+    """Say how each kind of event will count, with its number of rows."""
+    kinds = summary.get("kinds", {})
+    negative = negative_among(kinds) if negative is None else [each.lower() for each in negative]
+    groups = {
+        "show interest": {kind: count for kind, count in kinds.items() if kind not in negative},
+        "show no interest": {kind: count for kind, count in kinds.items() if kind in negative},
+        "are impressions": summary.get("impression_kinds", {}),
+    }
+    lines = []
+    for meaning, counts in groups.items():
+        named = [f"{kind or 'no kind':.40} ({count:,})" for kind, count in counts.items()]
+        more = f" and {len(named) - _LISTED_KINDS} more" if len(named) > _LISTED_KINDS else ""
+        if named:
+            lines.append(f"kinds that {meaning}: {', '.join(named[:_LISTED_KINDS])}{more}")
     return lines

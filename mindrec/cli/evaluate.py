@@ -12,7 +12,7 @@ import pandas as pd
 from mindrec.cli.arguments import add_model_arguments, comma_list, load_model
 from mindrec.cli.data import add_data_arguments, describe_data, load_log
 from mindrec.cli.printing import print_lines, print_table
-from mindrec.data.events import chosen_kinds, kinds_of
+from mindrec.data.events import chosen_kinds, kinds_of, summarize_events
 from mindrec.data.next_clicks import REPLAYS, ReplayKind
 from mindrec.data.splits import SPLITS, kind_of_split, split
 from mindrec.errors import ConfigError, DataError, quote_values
@@ -21,7 +21,6 @@ from mindrec.evaluation.live_assessment import LiveAssessment
 from mindrec.evaluation.past import newest_trained
 from mindrec.evaluation.replay import VISITS
 from mindrec.evaluation.scoring import checked_depths
-from mindrec.experiment import summarize_events
 from mindrec.io import cells, read_features
 from mindrec.io.columns import plain, usual_column
 from mindrec.io.tables import Table, read_tables
@@ -101,7 +100,7 @@ def run(args: argparse.Namespace) -> None:
     events = data.events
     kinds = model.engine.trained.target_events if args.target_events is None else args.target_events
     kinds_in_file = kinds_of(events)[1]
-    negative = model.engine.interactions.negative_kinds
+    negative = model.engine.interactions.negative_with(kinds_in_file)
     protocol = Protocol(
         **_split_options(args, model),
         seed=model.config.seed if args.seed is None else args.seed,
@@ -134,7 +133,7 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({"data": summary, **result.to_json()}))
         return
     _print_sheet(result.sheet())
-    print_lines(["", *describe_data(summary)])
+    print_lines(["", *describe_data(summary, negative)])
 
 
 def _print_trial(args: argparse.Namespace) -> None:
@@ -153,7 +152,8 @@ def _print_trial(args: argparse.Namespace) -> None:
     for sheet in trial["sheets"]:
         _print_sheet(sheet)
         print_lines([""])
-    print_lines(describe_data(trial["figures"]["data"]))
+    # The trial does not keep which kinds were negative, so it can't say how each counted.
+    print_lines(describe_data(trial["figures"]["data"] | {"kinds": {}}))
     print_lines(["This is train's test. To score today's model, pass later events as --data."])
 
 

@@ -13,6 +13,10 @@ class Essentials(NamedTuple):
 
 _WHOSE = "--model --user --history"
 ESSENTIALS = {
+    "inspect": Essentials(
+        "--as --rows --user-col --item-col --time-col --event-col --guests --where --sheet --items",
+        ("orders.csv", "orders.csv --items catalogue.csv --where 'Quantity>0'", "catalogue.xlsx"),
+    ),
     "train": Essentials(
         "--data --user-col --item-col --time-col --where --items --out --split --repeats "
         "--time-budget --device",
@@ -59,6 +63,8 @@ class _ShortHelp(argparse.Action):
         by_flag = parser._option_string_actions  # noqa: SLF001
         actions = [by_flag[flag] for flag in self.const.flags.split()]
         required = [f"{each.option_strings[0]} {each.metavar}" for each in actions if each.required]
+        positional = parser._get_positional_actions()  # noqa: SLF001
+        required += [str(each.metavar) for each in positional]
         formatter = argparse.HelpFormatter(parser.prog, max_help_position=26)
         formatter.add_usage(" ".join([parser.prog, *required, "[flags]"]), [], [])
         formatter.add_text(parser.description)

@@ -19,11 +19,12 @@ from mindrec.cli.evaluate import add_test_arguments, load_lists
 from mindrec.cli.printing import print_lines, print_shelves
 from mindrec.config import PRESETS, Config
 from mindrec.data.clock import TIME_UNITS
+from mindrec.data.events import summarize_events
 from mindrec.data.splits import MAX_FOLDS, SPLITS
 from mindrec.errors import UpdateRefusedError
 from mindrec.evaluation.assessment import scored_options
 from mindrec.evaluation.examples import example_users, top_with_reasons
-from mindrec.experiment import Experiment, run_experiment, summarize_events
+from mindrec.experiment import Experiment, run_experiment
 from mindrec.kinds import Choice, Number, Switch
 from mindrec.models.recommender import Recommender
 from mindrec.storage.folder import REPORT, model_folder
@@ -49,7 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--negative-events",
         type=comma_list,
         metavar="A,B",
-        help="the kinds of event that show no interest, such as dislike or return",
+        help="the kinds of event that show no interest (default: those named like refund, "
+        "remove_from_cart or dislike); '' for none",
     )
     _add_saving_arguments(parser)
     add_runtime_arguments(parser.add_argument_group("hardware"))
@@ -151,7 +153,7 @@ def run(args: argparse.Namespace) -> None:
     lists = load_lists(args.lists)
     data, impressions = load_log(args)
     data = add_features(args, data)
-    lines = describe_data(summarize_events(data.events))
+    lines = describe_data(summarize_events(data.events), args.negative_events)
     if impressions is not None:
         lines.append(f"{len(impressions):,} impressions")
     for line in lines:

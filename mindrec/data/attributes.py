@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mindrec.data.features import as_lists, is_title_column
+from mindrec.data.features import as_lists, title_column
 from mindrec.data.ids import Vocabulary
 from mindrec.data.sequences import Sequences
 from mindrec.errors import ConfigError, suggestion
@@ -46,7 +46,7 @@ class Attributes:
     @property
     def title(self) -> str | None:
         """The name of the column that holds the titles, if there is one."""
-        return next(filter(is_title_column, self.columns), None)
+        return title_column(self.columns)
 
     def values(self, name: str, rows: np.ndarray) -> pa.Array:
         """Returns some rows of a column. Row -1 gives a null."""

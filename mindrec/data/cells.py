@@ -1,7 +1,7 @@
 """Changes to item attributes, as cells: how they are checked, applied and compared."""
 
 import time
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -19,11 +19,14 @@ from mindrec.data.column_types import (
     TIME,
     is_blank,
     joined,
+    may_be_dates,
     prevailing_type,
     read_as,
+    too_large_for_floats,
     type_of,
     unread,
 )
+from mindrec.data.dates import read_dates
 from mindrec.data.features import as_arrow, cell_text, check_features, is_title_column
 from mindrec.data.ids import Vocabulary, parse_ids
 from mindrec.errors import ConfigError, DataError, warn
@@ -140,6 +143,8 @@ def retyped(cells: Cells, wanted: str) -> Cells:
             f"{_named(cells.keep(strays))}: set such cells to another value, or to none, along "
             "with the type. No item was changed"
         )
+    if pa.types.is_floating(values.type):
+        _require_floats_hold(cells)
     return cells._replace(values=values)
 
 
@@ -149,6 +154,44 @@ def require_retypable(attributes: Attributes, changes: Sequence[Cells]) -> None:
     for cells in last_set(with_retyped_columns(changes, attributes)):
         if cells.name in new_types:
             retyped(cells, new_types[cells.name])
+
+
+def require_exact(
+    changes: Sequence[Cells], types: Types, stored: Callable[[str], list[Cells]]
+) -> None:
+    """Refuses a first fraction in a column of whole numbers, if floats would round any of those.
+
+    Args:
+        stored: Returns an attribute's present cells.
+    """
+    fractional = {
+        cells.name
+        for cells in changes
+        if pa.types.is_floating(cells.values.type) and not is_blank(cells.values)
+    }
+    for name in sorted(fractional):
+        is_whole = pa.types.is_integer(types.get(name, pa.null()))
+        own = [cells for cells in changes if cells.name == name]
+        for cells in last_set([*(stored(name) if is_whole else []), *own]):
+            _require_floats_hold(cells)
+
+
+def require_exact_with(attributes: Attributes, changes: Sequence[Cells]) -> None:
+    """Does what `require_exact` does, for attributes that are in memory."""
+
+    def stored(name: str) -> list[Cells]:
+        return all_cells(Attributes(attributes.items, {name: attributes.columns[name]}))
+
+    require_exact(changes, attributes.types, stored)
+
+
+def _require_floats_hold(cells: Cells) -> None:
+    is_rounded = too_large_for_floats(cells.values)
+    if is_rounded.any():
+        raise DataError(
+            f"{cells.name} can't hold both fractions and {_named(cells.keep(is_rounded))}, which "
+            "would be rounded: keep to whole numbers, or give it the type text. No item was changed"
+        )
 
 
 def with_retyped_columns(changes: Sequence[Cells], attributes: Attributes) -> list[Cells]:
@@ -209,7 +252,9 @@ def to_write(changes: Sequence[Cells], stored: Attributes) -> list[Cells]:
                 cells = cells.keep(~_equal(cells.values, stored.values(name, rows)))
         if len(cells.items) or cells.sets_type:
             wanted.append(cells)
-    return with_retyped_columns(conformed(wanted, stored.types), stored)
+    wanted = conformed(wanted, stored.types)
+    require_exact_with(stored, wanted)
+    return with_retyped_columns(wanted, stored)
 
 
 def parse_type(name: str) -> pa.DataType:
@@ -286,6 +331,8 @@ def _in_column(cells: Cells, kind: pa.DataType) -> Cells:
         is_word = pc.match_substring_regex(cells.values, r"(?i)^\s*[yn]").fill_null(False)
         strays |= np.asarray(is_word)
     if strays.any():
+        if wanted == TIME:
+            _require_no_doubt(cells)
         remedy = "" if cells.name == AVAILABLE else ", or set items with types to change the column"
         raise DataError(
             f"{cells.name} holds {CONTENTS[wanted]}, and can't take {_named(cells.keep(strays))}: "
@@ -294,7 +341,20 @@ def _in_column(cells: Cells, kind: pa.DataType) -> Cells:
     if pa.types.is_integer(kind) and pa.types.is_floating(values.type):
         with suppress(pa.ArrowInvalid):  # pandas makes floats of whole numbers with a gap
             values = values.cast(pa.int64())
+    if pa.types.is_floating(kind) or pa.types.is_floating(values.type):
+        _require_floats_hold(cells)
+        values = values.cast(pa.float64())
     return cells._replace(values=values)
+
+
+def _require_no_doubt(cells: Cells) -> None:
+    """Refuses dates whose order or zone is unclear."""
+    doubt = read_dates(cells.values).doubt if type_of(cells.values.type) == TEXT else None
+    if doubt is not None:
+        raise DataError(
+            f"in {cells.name}, {doubt}: write such a time as 2024-03-01 12:00+01:00. "
+            "No item was changed"
+        )
 
 
 def _in_new_column(cells: Cells, warns: bool) -> Cells:
@@ -306,7 +366,11 @@ def _in_new_column(cells: Cells, warns: bool) -> Cells:
     is_published = cells.name.lower() == PUBLISHED
     # 20240301 is a date where one is expected.
     among = (TIME, NUMBER) if is_published else (NUMBER, TIME)
+    if is_published:
+        _require_no_doubt(cells)
     prevailing = prevailing_type(cells.values, among) or TEXT
+    if prevailing == TIME and not may_be_dates(cells.name, cells.values):
+        return cells
     values = read_as(cells.values, prevailing)
     if is_published:
         return _in_column(cells, values.type)

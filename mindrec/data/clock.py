@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from mindrec.data.column_types import TIME, read_as, unread
 from mindrec.data.events import moments_of
 from mindrec.data.times import Time, latest, unix_nanoseconds, unix_unit
 from mindrec.errors import ConfigError, DataError, quote_values
@@ -246,13 +247,16 @@ class Clock(NamedTuple):
         if (times.dtype.kind == "M") != (self.kind == "dates"):
             return None, None
         if self.kind == "numbers":
+            if self.is_unix and self.time_unit == "ns" and times.dtype.kind == "f":
+                # One float would turn the log's times into floats, which can't hold nanoseconds.
+                times = times.clip(-9e18, 9e18).astype(np.int64)
             return times.view(np.int64) if times.dtype.kind == "m" else times, is_timed
         unit = self.unit if times.dtype == "M8[ns]" else "us"
         dates = times.astype(f"M8[{unit}]", copy=False).view(np.int64)
         return self._in_own_unit(dates, unit), is_timed
 
     def read_attribute(self, values: pa.Array, name: str) -> np.ndarray:
-        """Returns an attribute's dates, ISO text or numbers as float64 ticks, NaN where empty.
+        """Returns an attribute's dates, text or numbers as float64 ticks, NaN where empty.
 
         Raises:
             DataError: If a cell is not a time, or the times can't be placed on this clock.
@@ -550,14 +554,11 @@ def _at_most_half(wanted: int, users: int) -> int:
 
 
 def _days_since_1970(values: pa.Array, name: str) -> np.ndarray:
-    """Reads Arrow dates, or ISO text, with NaN for empty cells. Dates without a zone are UTC."""
-    cells = values.to_pandas(date_as_object=False)
-    if cells.dtype.kind != "M":
-        cells = cells.astype("string").str.strip().replace("", None)
-    dates = pd.to_datetime(cells, format="ISO8601", utc=True, errors="coerce")
-    unreadable = cells[dates.isna() & cells.notna()]
-    if len(unreadable):
+    """Reads Arrow dates or text, with NaN for empty cells. Dates without a zone are UTC."""
+    dates = read_as(values, TIME)
+    if unreadable := values.filter(unread(values, dates))[:4].to_pylist():
         raise DataError(
             f"{name} must hold times such as 2024-03-01 12:00, not {quote_values(unreadable, 3)}"
         )
-    return (dates.dt.tz_localize(None).to_numpy() - np.datetime64(0, "s")) / np.timedelta64(1, "D")
+    moments = dates.to_numpy(zero_copy_only=False)
+    return (moments - np.datetime64(0, "s")) / np.timedelta64(1, "D")

@@ -1,12 +1,13 @@
 """The types that an attribute can have, and how cells are read as each."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mindrec.data.dates import read_dates
 from mindrec.data.ids import parse_ids
 
 NUMBER = "number"
@@ -24,8 +25,13 @@ CONTENTS = {
 _TRUE = ("true", "yes", "y", "1")
 _FALSE = ("false", "no", "n", "0")
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?$"
-_DAY = r"^(\d{4}-\d\d-\d\d|\d{8}\b)"
-_ZONE = r":\d\d(\.\d+)? ?(Z|[+-]\d\d(:?\d\d)?)$"
+_SAMPLE = 1000
+# Floats hold every whole number up to this one, and not all above it.
+MAX_EXACT_FLOAT = 2**53
+TIME_NAMES = re.compile(
+    r"(?i)(?<!up)(?<!vali)date|time|tstamp|ymd|day|created|published|(ed|paid|[ _-])(at|on)$|dt$"
+    "|datum|zeit|fecha|日|時"
+)
 
 
 def type_of(kind: pa.DataType) -> str | None:
@@ -61,7 +67,24 @@ def prevailing_type(values: pa.Array, among: Sequence[str] = (NUMBER, TIME)) -> 
     if type_of(values.type) != TEXT:
         return type_of(values.type)
     text = _trimmed(values).drop_null()
+    text = text.take(np.arange(0, len(text), 1 + len(text) // _SAMPLE))
     return next((each for each in among if 2 * read_as(text, each).null_count < len(text)), TEXT)
+
+
+def may_be_dates(name: str, text: pa.Array) -> bool:
+    """Tells whether to try a column as dates. 1.10.24 and 20240301 need a name that says so."""
+    are_codes = pc.match_substring_regex(text, r"^(\d+|\d\d?[.-]\d\d?[.-]\d\d|\d\d?\pL+\d+)$")
+    return bool(TIME_NAMES.search(name)) or not pc.all(are_codes).as_py()
+
+
+def too_large_for_floats(values: pa.Array) -> np.ndarray:
+    """Returns which cells are whole numbers, or spell them, that a float would round."""
+    is_rounded = np.zeros(len(values), bool)
+    if pa.types.is_integer(values.type) or pa.types.is_string(values.type):
+        text = _matching(_trimmed(values), r"^[+-]?\d{16,40}(\.0*)?$")
+        wholes = [int(cell.partition(".")[0]) for cell in text.drop_null().to_pylist()]
+        is_rounded[np.asarray(text.is_valid())] = [abs(each) > MAX_EXACT_FLOAT for each in wholes]
+    return is_rounded
 
 
 def without_strays(values: pa.Array) -> pa.Array:
@@ -125,11 +148,4 @@ def _booleans(text: pa.Array) -> pa.Array:
 
 
 def _times(text: pa.Array) -> pa.Array:
-    """Reads ISO 8601: as days if no cell has a time of day, and in UTC if any names its zone."""
-    text = _matching(text, _DAY)
-    parsed = pd.to_datetime(text.to_pandas(), format="ISO8601", utc=True, errors="coerce")
-    times = pa.Array.from_pandas(parsed).cast(pa.timestamp("us", "UTC"), safe=False)
-    if pc.all(pc.match_substring_regex(text, f"{_DAY}$")).as_py():
-        return times.cast(pa.date32())
-    has_zone = pc.any(pc.match_substring_regex(text, _ZONE)).as_py()
-    return times if has_zone else times.cast(pa.timestamp("us"))
+    return read_dates(text).to_arrow()

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from mindrec.data.ids import as_data_errors, canonical_text, clean_ids, narrowed, visitor_token
 from mindrec.data.links import NOBODY, UNLINKED, Entries
+from mindrec.data.meanings import is_impression_kind, negative_among
 from mindrec.data.sequences import stable_order
 from mindrec.data.visitors import are_tokens
 from mindrec.errors import ConfigError, DataError, quote_values, suggestion, warn
@@ -231,7 +232,23 @@ def as_events(frame: object, name: str = "events", *, allow_empty: bool = False)
     for column in events:
         if re.sub("[^a-z]", "", column.lower()) in CLICK_FLAGS:
             _require_clicks(events[column], name)
+    if "event" in events:
+        _require_no_impressions(events["event"], name)
     return events
+
+
+def _require_no_impressions(kinds: pd.Series, name: str) -> None:
+    """Refuses rows of kinds such as `view_item_list`, which would be learned as clicks."""
+    try:
+        distinct = pd.factorize(kinds)[1]
+    except (TypeError, pa.ArrowException):  # lists or records, of which `kinds_of` warns
+        return
+    if shown := [kind for kind in distinct if isinstance(kind, str) and is_impression_kind(kind)]:
+        raise DataError(
+            f"the rows of {name} of the kind {quote_values(shown)} say that an item was only "
+            "shown: split the frame with read_interactions and read_impressions, or rename that "
+            "kind if it is a click"
+        )
 
 
 def _require_clicks(flags: pd.Series, name: str) -> None:
@@ -360,11 +377,32 @@ def chosen_kinds(
     names = tuple(map(_kind_name, wanted if is_list else [wanted]))
     known = list(known)
     if names and not known:
-        raise DataError(f"{option} needs events with an event column: read_dataset keeps it")
+        raise DataError(f"{option} needs events with an event column")
     for name in names:
         if name not in known:
             raise ConfigError(f"no event is of the kind {name!r}: {suggestion(name, known)}")
     return names
+
+
+def negative_kinds(wanted: str | Iterable[str] | None, known: Iterable[str]) -> tuple[str, ...]:
+    """Checks the option `negative_events`. None gives the kinds that are so by their names."""
+    if wanted is None:
+        return negative_among(known)
+    return chosen_kinds(wanted, known, "negative_events")
+
+
+def summarize_events(events: pd.DataFrame) -> dict[str, Any]:
+    """Counts a log's users, items and events, and adds what its reader noted about the files."""
+    people = events["user_id"].dropna().unique() if "user_id" in events else np.zeros(0, int)
+    summary = {
+        "users": int((~are_tokens(people)).sum()),
+        "items": events["item_id"].nunique(),
+        "events": len(events),
+    }
+    if "visitor_id" in events:
+        summary["visitors"] = events["visitor_id"].nunique()
+    reading = events.attrs.get("reading", {})
+    return summary | {name: value for name, value in reading.items() if name != "options"}
 
 
 def _kind_name(value: object) -> str:

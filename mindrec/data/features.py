@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,6 +20,10 @@ from mindrec.limits import MAX_VALUES_PER_CELL, require_memory
 
 MAX_WORDS = 24
 _WEB_ADDRESS = r"(?i)^(https?:)?//|^www\."
+_TITLE_NAMES = re.compile(
+    r"(?i)((line[ _]?item|item|product|movie|article|listing|post)[ _-]?)?(title|name|description)"
+    "|(artikel|produkt)?(bezeichnung|name)|titel|商品名"
+)
 # Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 # Python's \w leaves out accents and the vowel signs of Hebrew, Arabic and Indic scripts, and so
@@ -60,7 +65,14 @@ class Encoded(NamedTuple):
 
 
 def is_title_column(name: str) -> bool:
-    return bool(re.fullmatch(r"(?i)((item|product|movie)[ _]?)?(title|name|description)", name))
+    """Tells whether a column's name says that it holds the items' titles or descriptions."""
+    return _TITLE_NAMES.fullmatch(name.strip(" *")) is not None
+
+
+def title_column(names: Iterable[str]) -> str | None:
+    """Returns the column that names the items, if any does. A description is the last choice."""
+    titles = filter(is_title_column, names)
+    return min(titles, key=lambda name: "description" in name.lower(), default=None)
 
 
 def check_features(frame: Any, key: str, name: str = "") -> pd.DataFrame:
@@ -267,6 +279,25 @@ def _suggested_kind(name: str, given: pa.DataType) -> pa.DataType:
     if pa.types.is_floating(inner) or pa.types.is_decimal(inner):
         return VECTOR if is_list else NUMBER
     return CATEGORIES
+
+
+def describe_feature(column: pd.Series, of: str) -> str:
+    """Says in a few words what a model makes of a column of "item" or "user" features."""
+    name = str(column.name)
+    given = as_arrow(column).type
+    if of == "item" and name.lower() in ("available", "published"):
+        is_dated = pa.types.is_temporal(given)
+        return "the date from which it is listed" if is_dated else "an attribute, for rules only"
+    if pa.types.is_temporal(given):
+        return "a date"
+    values = _typed(column, None)
+    if values.type != CATEGORIES:
+        return {TITLE: "words", NUMBER: "a number", VECTOR: "a vector"}[values.type]
+    count = len(Features(len(values), {name: values}).fitted().tokens)
+    if not count:
+        return "text that no two rows share, so it is not learned"
+    has_several = len(values.flatten()) > len(values.drop_null())
+    return f"{'several categories' if has_several else 'a category'} (values learned: {count:,})"
 
 
 def cell_text(cell: Any) -> str | None:

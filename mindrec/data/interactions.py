@@ -22,11 +22,12 @@ from mindrec.data.clock import (
     start_of,
 )
 from mindrec.data.erasures import Erasures
-from mindrec.data.events import chosen_kinds, kinds_of, moments_of
+from mindrec.data.events import kinds_of, moments_of, negative_kinds
 from mindrec.data.flattening import Arrays, flattened, restored
 from mindrec.data.ids import FEW_IDS, Vocabulary
 from mindrec.data.linking import with_links, with_owners
 from mindrec.data.links import NOBODY
+from mindrec.data.meanings import negative_among
 from mindrec.data.merging import (
     at_counted_times,
     in_time_order,
@@ -178,15 +179,21 @@ class Interactions:
         `erasures` and `links` are those of an earlier model.
         """
         table = Events.of_frame(events)
-        negative_kinds = chosen_kinds(negative_events, table.kinds.values, "negative_events")
+        kinds = tuple(table.kinds.values.tolist())
+        negative = negative_kinds(negative_events, kinds)
         clock = Clock.for_times(table.times if len(table) else None, time_unit)
-        blank = cls(clock=clock, negative_kinds=negative_kinds, erasures=erasures or Erasures())
+        blank = cls(
+            clock=clock,
+            kinds=kinds if len(kinds) <= MAX_KINDS else (),  # known, so their names decide no more
+            negative_kinds=negative,
+            erasures=erasures or Erasures(),
+        )
         # The links of forgotten users must come first. The others need the log's ids.
         blank = blank.merge_links(links).interactions
         interactions = blank.merge(table).interactions.merge_links(links).interactions
-        if negative_kinds and not interactions.kinds:
+        if negative and not interactions.kinds:
             raise DataError(f"negative_events needs an event column of at most {MAX_KINDS} kinds")
-        if negative_kinds and not interactions.histories.event_count:
+        if negative and not interactions.histories.event_count:
             raise DataError("every event is of a kind in negative_events: nothing is left to learn")
         return interactions.all_learned()
 
@@ -415,6 +422,10 @@ class Interactions:
 
     # Negative events.
 
+    def negative_with(self, kinds: Iterable[str]) -> tuple[str, ...]:
+        """Returns the negative kinds once these have arrived. A new kind's name decides for it."""
+        return (*self.negative_kinds, *negative_among(sorted(set(kinds) - set(self.kinds))))
+
     def rejected(self, users: np.ndarray) -> Sequences:
         """Returns the catalogue's items that each user has rejected, and not taken since."""
         if self.negatives is None:
@@ -624,6 +635,7 @@ class Interactions:
                 "taken as kinds"
             )
             kinds = self.kinds
+        negative = self.negative_with(kinds)
         held_times = self._no_events.times
         adds_times = times is not None and held_times is None
         adds_fractions = (
@@ -635,7 +647,9 @@ class Interactions:
         adds_kinds = bool(kinds) and self._no_events.kinds is None
         adds_ids = has_ids and self._no_events.id_hashes is None
         if not (adds_times or adds_fractions or adds_kinds or adds_ids):
-            return self if kinds == self.kinds else self._changed(kinds=kinds)
+            return (
+                self if kinds == self.kinds else self._changed(kinds=kinds, negative_kinds=negative)
+            )
 
         # This copies the whole log, but each of these cases can happen only once.
         def widened(table: Sequences) -> Sequences:
@@ -652,7 +666,7 @@ class Interactions:
             return table
 
         tables = {name: widened(table.folded()) for name, table in self.tables().items()}
-        return self._changed(clock=clock, kinds=kinds, **tables)
+        return self._changed(clock=clock, kinds=kinds, negative_kinds=negative, **tables)
 
     def _merge(
         self,

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import date, datetime
+from datetime import date
 from numbers import Real
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
+from mindrec.data.dates import read_dates
 from mindrec.data.events import (
     as_events,
     chosen_kinds,
     history_order,
     kinds_of,
+    negative_kinds,
     time_order,
     times_of,
     with_linked_users,
@@ -110,7 +113,8 @@ def split(
             "2011-12-01", or a number where the timestamps are numbers.
         target_events: Only events of these kinds are targets. "last" then holds out each user's
             last such event, and what the user did after it is on neither side.
-        negative_events: Events of these kinds, such as "dislike", are never targets.
+        negative_events: Events of these kinds, such as "dislike", are never targets. By default
+            they are those that `Recommender.fit` knows by their names.
 
     Returns:
         The events to train on, and the holdout. All frames keep the columns of `events`. Where
@@ -155,7 +159,7 @@ def rolling_splits(
         fraction: The share of all events in the newest period.
         at: The moment at which the newest period starts, instead of `fraction`.
         target_events: Only events of these kinds are targets.
-        negative_events: Events of these kinds are never targets.
+        negative_events: Events of these kinds are never targets, as for `split`.
 
     Returns:
         A training frame and a `Holdout` for each fold, oldest first.
@@ -167,7 +171,7 @@ def rolling_splits(
     require_number("folds", folds, 1, MAX_FOLDS, whole=True)
     events = as_events(events)
     kinds = chosen_kinds(target_events, kinds_of(events)[1])
-    negative = chosen_kinds(negative_events, kinds_of(events)[1], "negative_events")
+    negative = negative_kinds(negative_events, kinds_of(events)[1])
     splits = [
         split(
             events, "time", fraction=fraction, at=at, target_events=kinds, negative_events=negative
@@ -214,7 +218,7 @@ def split_checked(
         )
     names = kinds_of(events)[1]
     wanted = of_kinds(events, chosen_kinds(target_events, names))
-    negative = chosen_kinds(negative_events, names, "negative_events")
+    negative = negative_kinds(negative_events, names)
     if negative:
         wanted &= ~of_kinds(events, negative)
     if by == "time":
@@ -337,8 +341,7 @@ def _before_moment(events: pd.DataFrame, at: Moment) -> np.ndarray:
 
 def _as_date(at: object, times: pd.Series) -> pd.Timestamp:
     """Reads `at` in the time zone of `times`. Times without a zone count as UTC."""
-    # Only ISO text, because 1/2/2024 could be either of two days.
-    given = datetime.fromisoformat(at) if isinstance(at, str) else at
+    given = read_dates(pa.array([at])).to_arrow()[0].as_py() if isinstance(at, str) else at
     if not isinstance(given, date | np.datetime64):
         raise TypeError(at)
     moment = pd.Timestamp(given)

@@ -11,7 +11,10 @@ from mindrec.data.ids import clean_ids, parse_ids
 from mindrec.errors import DataError, quote_values, warn
 
 BRACKETED = r"^\[.*\]$"
-NO_VALUE = r"(?i)^(na|#?n/a|<na>|nan|nat|null|none|undefined|\(not set\)|\\n|-)$"
+NO_VALUE = r"(?i)^(na|#?n/a|<na>|nan|nat|null|none|undefined|\(not set\)|\\n|-|0000-00-00[ 0:]*)$"
+# What a spreadsheet shows for a formula that failed, in any language, or for too narrow a column.
+ERROR_CELL = r"^(#[A-ZÀ-Ü¡¿/]{3,}0?[!?]|#N/?[AVD]|#{3,})$"
+_SAMPLED_PLACES = 20
 _ROUNDED = r"^\d([.,]\d+)?[Ee]\+\d+$"
 
 
@@ -45,6 +48,35 @@ def all_match(column: pa.ChunkedArray, pattern: str) -> bool:
     return is_text(column) and bool(pc.all(pc.match_substring_regex(column, pattern)).as_py())
 
 
+def sample_of(column: pa.ChunkedArray, size: int) -> pa.ChunkedArray:
+    """Return the whole column, or about `size` cells from evenly spaced places in a long one."""
+    if len(column) <= size:
+        return column
+    # Slices, since taking single cells from many chunks would copy all of them first.
+    starts = np.linspace(0, len(column), _SAMPLED_PLACES, endpoint=False).astype(int)
+    slices = [column.slice(start, size // _SAMPLED_PLACES) for start in starts]
+    return pa.chunked_array([chunk for each in slices for chunk in each.chunks], column.type)
+
+
+def error_cells(column: pa.ChunkedArray) -> np.ndarray:
+    """Return a mask of the cells in which a spreadsheet reports an error, such as #DIV/0!."""
+    if not is_text(column):
+        return np.zeros(len(column), bool)
+    is_error = to_mask(pc.starts_with(column, "#")).copy()
+    if is_error.any():
+        is_error[is_error] = to_mask(pc.match_substring_regex(column.filter(is_error), ERROR_CELL))
+    return is_error
+
+
+def without_no_values(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Replace words such as N/A with null. It is quick on a long column of numbers."""
+    if not is_text(column):
+        return column
+    first, last = (each.as_py() or "" for each in pc.min_max(column).values())
+    all_start_with_digits = "1" <= first[:1] <= last[:1] <= "9"
+    return column if all_start_with_digits else blanked(column, NO_VALUE)
+
+
 def blanked(column: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
     """Replace the text cells that match a regular expression with null."""
     if not is_text(column):
@@ -60,7 +92,8 @@ def tidy(column: pa.ChunkedArray, empty: tuple[str, ...] = ("",)) -> pa.ChunkedA
     column = column.cast(_basic_type(column.type))
     if is_text(column):
         column = pc.utf8_trim_whitespace(column)
-        return pc.if_else(pc.is_in(column, pa.array(empty)), None, column)
+        is_empty = pc.is_in(column, pa.array(empty))
+        return pc.if_else(is_empty, None, column) if pc.any(is_empty).as_py() else column
     if pa.types.is_floating(column.type):
         return pc.if_else(pc.is_nan(column), None, column)
     return column

@@ -1,25 +1,25 @@
-"""Finding the columns that hold the user, the item and the time."""
+"""A table of any source, and the names that its columns usually have."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn
+from functools import lru_cache
 
 import pyarrow as pa
 
 from mindrec.data.events import CLICK_FLAGS
 from mindrec.errors import DataError, quote_values, suggestion, warn
-from mindrec.io.cells import all_match, holds_records, tidy
-from mindrec.io.times import looks_like_time
+from mindrec.io.cells import holds_records, sample_of, tidy
+from mindrec.limits import MAX_COLUMNS
 
 Column = str | int | None
 
 
 def _id_names(*nouns: str) -> list[str]:
-    suffixes = ("id", "idx", "no", "number", "code", "key", "")
-    return [noun + suffix for noun in nouns for suffix in suffixes]
+    forms = ("{}id", "id{}", "{}idx", "{}no", "{}number", "{}code", "{}cd", "{}key", "{}")
+    return [form.format(noun) for noun in nouns for form in forms]
 
 
 # Names of columns in which one cell holds several items.
@@ -30,14 +30,17 @@ ITEM_LISTS = [
 # The names of each role's column, as `plain` spells them, in order of preference.
 USUAL_NAMES = {
     "user": [
-        *_id_names("user", "customer", "visitor", "reviewer", "client", "member", "buyer"),
+        # A till's plain "User" is the cashier, so a customer's id comes before it.
+        *_id_names("user")[:-1], *_id_names("customer")[:-1], "user", "customer",
+        *_id_names("visitor", "reviewer", "client", "member", "buyer"),
         *_id_names("account", "person", "cust"), "uid", "username", "userpseudoid", "profileid",
         *_id_names("session"), "sid", "usersession",
     ],
     # A cookie or a device, beside a user column.
     "visitor": [
         "visitorid", "anonymousid", "anonid", "userpseudoid", "fullvisitorid", "cookieid",
-        "browserid", "deviceid", "visitor", "cookie", "sessionid", "usersession", "session",
+        "domainuserid", "idvisitor", "browserid", "deviceid", "visitor",
+        "cookie", "sessionid", "usersession", "session",
     ],
     "item": [
         *_id_names("item", "movie", "product", "article"), "stockcode", "stockid", "asin",
@@ -49,11 +52,11 @@ USUAL_NAMES = {
         "timestamp", "eventtime", "eventtimestamp", "unixreviewtime", "unixtime", "datetime", "ts",
         "time", "timems", "timestampms", "invoicedate", "createdat", "clicktime", "ordertime",
         "orderdate", "purchasedate", "transactiondate", "eventdate", "reviewtime", "tdat", "date",
-        "timestamps", "times",
+        "timestamps", "times", "derivedtstamp",
     ],
     "event": [
         "eventtype", "event", "eventname", "behaviortype", "behavior", "behaviour", "action",
-        "actiontype",
+        "actiontype", "feedbacktype", "interactiontype", "activitytype", "eventkind",
     ],
     "event_id": ["eventid"],
     # Whether an item that was shown was clicked.
@@ -69,13 +72,18 @@ USUAL_NAMES = {
 FALLBACK_NAMES = {
     "user": [
         "distinctid",
-        r"(customer|user|buyer|client|contact|billing)?email(address|billing)?",
-        "anonymousid|amplitudeid",
+        "(customer|buyer)user(id|name)?",
+        "kunden?(id|nr|nummer)?|(顧客|会員|ユーザー?)(id|コード|番号|no|cd)",
+        r"(customer|user|buyer|client|contact|billing|from)?email(address|adresse|billing)?",
+        "anonymousid|amplitudeid|domainuserid",
     ],
-    "item": [r"(lineitem|item|product|variant|seller|merchant)sku|(variant|listing)id", "aid"],
+    "item": [
+        r".*sku|(variant|listing)id",
+        "(artikel|produkt)(id|nr|nummer)|商品(id|コード|番号|cd)|品番",
+        "aid|(product|item)reference|ean|gtin|upc|plu|barcode|jan(コード|code)",
+    ],
 }
-_ROLES = ("user", "visitor", "item", "time", "clock")
-_TIME_OF_DAY = r"^\s*\d{1,2}:\d\d(:[\d.]+)?\s*([AaPp][Mm])?\s*$"
+_SAMPLE = 2000
 
 
 @dataclass
@@ -106,7 +114,7 @@ class Table:
 
     def cells(self, at: int) -> pa.ChunkedArray:
         """Return a tidy column. In text, NULL and \\N are how a database writes an empty cell."""
-        return tidy(self.data.column(at), ("", "NULL", "null", "\\N") if self.is_text else ("",))
+        return tidy(self.data.column(at), self._empty)
 
     def candidates(self, role: str, taken: Collection[int] = ()) -> list[int]:
         """Return the positions of the columns that suit `role`, best first."""
@@ -116,12 +124,43 @@ class Table:
             skipped.update(range(self.first_field, len(schema)))
         return candidates(schema.names, role, skipped.union(taken), by_field=self.is_nested)
 
-    def usual_column(self, role: str, option: str, taken: Collection[int] = ()) -> int | None:
-        """Like the function `usual_column`, but also looks into a nested log's records."""
-        return _best(self.data.column_names, self.candidates(role, taken), role, option)
+    def share_filled(self, at: int) -> float:
+        """Return about what share of a column's cells have a value. It is 0 only if none has."""
+        cells = tidy(sample_of(self.data.column(at), _SAMPLE), self._empty)
+        if cells.null_count == len(cells):
+            cells = self.cells(at)
+        return 1 - cells.null_count / len(cells) if len(cells) else 1.0
+
+    def filled_candidates(self, role: str, taken: Collection[int] = ()) -> list[int]:
+        """Like `candidates`, but a column without values counts as absent."""
+        skipped = set(taken)
+        while True:
+            ranked = self.candidates(role, skipped)
+            empty = {at for at in ranked if not self.share_filled(at)}
+            if not empty:
+                return ranked
+            skipped |= empty
+
+    def well_filled(self, role: str, taken: Collection[int] = ()) -> list[int]:
+        """Return all columns whose names suit `role`, but for those far emptier than others."""
+        ranked: list[int] = []
+        while more := self.filled_candidates(role, {*taken, *ranked}):
+            ranked += more
+        shares = {at: self.share_filled(at) for at in ranked}
+        return [at for at in ranked if shares[at] >= max(shares.values()) / 2]
+
+    def candidates_among(self, role: str, positions: Collection[int]) -> list[int]:
+        """Like `candidates`, with only some columns to choose from."""
+        return self.candidates(role, set(range(self.data.num_columns)) - set(positions))
+
+    @property
+    def _empty(self) -> tuple[str, ...]:
+        anywhere = ("", "(not set)")  # the second is Google Analytics' empty cell
+        return (*anywhere, "NULL", "null", "\\N") if self.is_text else anywhere
 
 
-def plain(name: object) -> str:
+@lru_cache(4 * MAX_COLUMNS, typed=True)
+def plain(name: Hashable) -> str:
     """Return a column's name without case, spacing, punctuation or RecBole's type suffix."""
     name = re.sub(r":(token|float)(_seq)?$", "", unicodedata.normalize("NFKC", str(name)).strip())
     return re.sub(r"[\W_]", "", name.lower())
@@ -174,10 +213,11 @@ def usual_column(
     If other columns could serve too, a warning names them and the `option` that chooses. Columns
     at the positions in `taken` are skipped.
     """
-    return _best(names, candidates(names, role, taken), role, option)
+    return best_column(names, candidates(names, role, taken), role, option)
 
 
-def _best(names: Sequence[str], ranked: list[int], role: str, option: str) -> int | None:
+def best_column(names: Sequence[str], ranked: list[int], role: str, option: str) -> int | None:
+    """Return the first of the `ranked` positions, with a warning if there are more."""
     if len(ranked) > 1:
         best, *others = (names[at] for at in ranked)
         warn(
@@ -203,132 +243,3 @@ def candidates(
     for pattern in map(re.compile, FALLBACK_NAMES.get(role, ())):
         ranked = ranked or [at for at in free if any(map(pattern.fullmatch, free[at]))]
     return list(dict.fromkeys(ranked))
-
-
-def find_roles(table: Table, given: dict[str, Column], detected: dict[str, str]) -> dict[str, int]:
-    """Return the positions of a log's "user", "visitor", "item" and "time" columns.
-
-    Args:
-        table: The log.
-        given: The column that the caller chose for each role, or None to find it.
-        detected: The names of an earlier log's columns, which are preferred to the usual names.
-
-    Returns:
-        Positions by role. "time" is absent if the log has none, and so is one of "user" and
-        "visitor". "clock" is added if the time of day has a column of its own, beside the dates.
-    """
-    names = table.data.column_names
-    given = {role: name for role, name in given.items() if role != "visitor" or name is not None}
-    found = {
-        role: named_column(names, name, table.name)
-        for role, name in given.items()
-        if name is not None
-    }
-    if len(set(found.values())) < len(found):
-        raise DataError(f"the {', '.join(found)} must be different columns")
-    missing = [role for role in given if role not in found]
-    if table.has_header:
-        found = _roles_by_name(table, _with_visitor(table, found, detected), given, detected)
-    else:
-        missing = [role for role in missing if role != "user" or "visitor" not in found]
-        if "user" in missing or "item" in missing:
-            found = _roles_by_position(table, found, missing)
-    for role in ("item",) if "visitor" in found else ("user", "item"):
-        if role not in found:
-            _refuse_without(table, role)
-    if "time" in given and "time" not in found:
-        _warn_of_unused_times(table, found.values())
-    return {role: found[role] for role in _ROLES if role in found}
-
-
-def _with_visitor(table: Table, found: dict[str, int], detected: dict[str, str]) -> dict[str, int]:
-    """Add the column of visitors. Unless it was named, it must stand beside one of users."""
-    names = table.data.column_names
-    taken = set(found.values())
-    if "visitor" in found:
-        return found
-    if detected.get("visitor") in names and names.index(detected["visitor"]) not in taken:
-        return found | {"visitor": names.index(detected["visitor"])}
-    users = [found["user"]] if "user" in found else table.candidates("user", taken)
-    if detected.get("user") in names:
-        taken.add(names.index(detected["user"]))
-    visitors = table.candidates("visitor", taken.union(users[:1]))
-    return found | {"visitor": visitors[0]} if users and visitors else found
-
-
-def _refuse_without(table: Table, role: str) -> NoReturn:
-    schema = table.data.schema
-    records = [column.name for column in schema if holds_records(column.type)]
-    names = [name for name in schema.names if name not in records]
-    message = f"{table.name} has no {role} column among {quote_values(names, 30)}"
-    if records:
-        message += f", or in the lists or records {quote_values(records)}"
-    example = ", with a dotted name for a record's field" if records else ""
-    raise DataError(f"{message}: use {role}= or --{role}-col{example}")
-
-
-def _roles_by_name(
-    table: Table, found: dict[str, int], given: dict[str, Column], detected: dict[str, str]
-) -> dict[str, int]:
-    names = table.data.column_names
-    missing = [role for role in given if role not in found]
-    found = found | (_date_and_clock(table) if "time" in missing else {})
-    for role in missing:
-        if role in found:
-            continue
-        taken = [*found.values()]
-        if role == "user" and "visitor" in found:
-            # A column of sessions is no account, unless it is all that stands for the user.
-            accounts = set(table.candidates("user", taken)) - set(table.candidates("visitor"))
-            is_named = "visitor" in given or "visitor" in detected
-            taken += table.candidates("visitor") if accounts or is_named else []
-        if detected.get(role) in names and names.index(detected[role]) not in taken:
-            found[role] = names.index(detected[role])
-        elif (at := table.usual_column(role, f"{role}= or --{role}-col", taken)) is not None:
-            found[role] = at
-    return found
-
-
-def _date_and_clock(table: Table) -> dict[str, int]:
-    """Find a date and a time of day that have a column each."""
-    names = [plain(name) for name in table.data.column_names]
-    dates = [at for at, name in enumerate(names) if "date" in name]
-    clocks = [
-        at
-        for at, name in enumerate(names)
-        if name == "time" and all_match(table.data.column(at)[:200], _TIME_OF_DAY)
-    ]
-    return {"time": dates[0], "clock": clocks[0]} if len(dates) == len(clocks) == 1 else {}
-
-
-def _roles_by_position(table: Table, found: dict[str, int], missing: list[str]) -> dict[str, int]:
-    """Take the last column of times as the time, and the first others as the user and item."""
-    names = table.data.column_names
-    id_roles = [role for role in missing if role != "time"]
-    free = [at for at, name in enumerate(names) if name.isdigit() and at not in found.values()]
-    timed = [at for at in free if at > 0 and looks_like_time(table.data.column(at))]
-    if timed and "time" in missing and len(free) > len(id_roles):
-        found = found | {"time": timed[-1]}
-        free.remove(timed[-1])
-    found = found | dict(zip(id_roles, free, strict=False))
-    guess = ", ".join(f"{role} {found[role]}" for role in ("user", "item", "time") if role in found)
-    warn(
-        f"no header: taking the columns {guess} (from 0); "
-        "choose with --user-col, --item-col and --time-col"
-    )
-    return found
-
-
-def _warn_of_unused_times(table: Table, used: Collection[int]) -> None:
-    unused = [
-        name
-        for at, name in enumerate(table.data.column_names)
-        if at not in used
-        and not holds_records(table.data.column(at).type)
-        and (looks_like_time(table.data.column(at)) or re.search("time|date", plain(name)))
-    ]
-    if unused:
-        warn(
-            f"column {quote_values(unused)} looks like a time, yet row order is used: "
-            "name it with time= or --time-col"
-        )

@@ -18,6 +18,8 @@ from mindrec.limits import MAX_COLUMNS, MAX_LINE_BYTES
 SAMPLE_LINES = 200
 HEADER_SEARCH_LINES = 30
 ABOVE_TABLE = "line above the table"
+BELOW_TABLE = "line below the table"
+_MAX_FOOTER_LINES = 5
 CUT_OFF = "cut-off last line"
 
 # ASCII's unit separator stands in for "::", since pyarrow takes only one character. Real text
@@ -31,8 +33,9 @@ _QUOTED_CELL = rb'"(?:[^"%(not)b]++|"")*+" *+(?![^%(edge)b])'
 # Text in which every quote that opens a cell also closes it properly.
 _WELL_QUOTED = rb'(?:[^"]++|(?<=[^%(edge)b])"|' + _QUOTED_CELL + b")*+"
 
-# mindrec, like other exporters, puts a ' before text that a spreadsheet would run as a formula.
-_PROTECTED = r"^'('*[-=+@\t\n])"
+# Exporters protect a cell from spreadsheets as ="0123", or with a ' before text that would run as
+# a formula or lose its digits. mindrec's own files have the second form.
+_PROTECTED = r"""^="([^"]*)"$|^'('*[-=+@\t\n]|\d[^\s']*$)"""
 
 IsName = Callable[[object], bool]
 
@@ -60,7 +63,10 @@ def read_delimited(name: str, content: bytes, is_name: IsName) -> Table:
 
     start = sum(len(line.encode()) + 1 for line in lines[:lines_above])
     end = len(content)
-    if _ends_in_partial_row(content, start, separator, width):
+    if footer := _footer(content, start, separator, width):
+        left_out[BELOW_TABLE] = sum(any(_cells(line.decode(), separator)) for line in footer)
+        end -= len(b"\n".join(footer))
+    elif _ends_in_partial_row(content, start, separator, width):
         left_out[CUT_OFF] = 1
         end = content.rfind(b"\n") + 1
     open_ended = not content.endswith(b"\n", 0, end)
@@ -69,10 +75,15 @@ def read_delimited(name: str, content: bytes, is_name: IsName) -> Table:
         spaced = separator + " " in lines[first]
         body = _escape_stray_quotes(name, bytes(body) + b"\n", separator.encode(), width, spaced)
     data = _parse(name, body, separator, width, lines_above).rename_columns(names)
-    if re.search(rb"'[-=+@\t\n]", content):
-        columns = [pc.replace_substring_regex(each, _PROTECTED, r"\1") for each in data.columns]
-        data = pa.table(columns, names)
+    if b"'" in content or b"=" in content:
+        data = pa.table([_unprotected(column) for column in data.columns], names)
     return Table(name, data, has_header, open_ended=open_ended, left_out=left_out)
+
+
+def _unprotected(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if not any(pc.any(pc.starts_with(column, mark)).as_py() for mark in "'="):
+        return column
+    return pc.replace_substring_regex(column, _PROTECTED, r"\1\2", max_replacements=1)
 
 
 def _find_separator(content: bytes, is_name: IsName) -> tuple[bytes, str]:
@@ -116,7 +127,7 @@ def _with_standard_quotes(content: bytes, separator: str) -> bytes:
     mark = re.escape(separator.encode())
     if separator != " " and re.search(mark + b' +"', "\n".join(_sample(content)).encode()):
         content = re.sub(rb'(?<![^%b\n]) *+("(?:[^"]++|"")*+")' % mark, rb"\1", content)
-    if separator == _DOUBLE_COLON or b'\\"' not in content:
+    if separator == _DOUBLE_COLON or b"\\" not in content or b'\\"' not in content:
         return content
     if re.fullmatch(_WELL_QUOTED % {b"edge": mark + b"\n", b"not": b""}, content):
         return content  # the backslashes are text, as in "C:\"
@@ -133,6 +144,19 @@ def _table_width(header: list[str], rows: list[list[str]]) -> int:
     if width == len(header) - 1 and not header[-1]:
         return width
     return len(header)
+
+
+def _footer(content: bytes, start: int, separator: str, width: int) -> list[bytes]:
+    """Return the last lines, if an empty row sets them off and they are much shorter than rows."""
+    lines = content[max(start, len(content) - 2**12) :].split(b"\n")[1:][-_MAX_FOOTER_LINES - 1 :]
+    rows = [_cells(line.decode(), separator) for line in lines]
+    for at, row in enumerate(rows):
+        below = [each for each in rows[at:] if any(each)]
+        # An odd number of quotes would close a cell that has the empty line within it.
+        is_own = b"".join(lines[at:]).count(b'"') % 2 == 0
+        if not any(row) and below and is_own and all(len(each) < width / 2 for each in below):
+            return lines[at:]
+    return []
 
 
 def _ends_in_partial_row(content: bytes, start: int, separator: str, width: int) -> bool:
@@ -172,7 +196,8 @@ def _usual_width(rows: list[list[str]]) -> int:
 
 def _regularity(lines: list[str], separator: str) -> float:
     """Score a separator by how many lines it splits into the same number of cells."""
-    rows = [row for line in lines if len(row := _cells(line, separator)) > 1]
+    rows = [_cells(line, separator) for line in lines if separator in line]
+    rows = [row for row in rows if len(row) > 1]
     width = _usual_width(rows)
     count = sum(len(row) == width for row in rows) + len(rows) / 2
     # Spaces also occur inside cells, so they count for less.

@@ -3,21 +3,25 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mindrec.data.attributes import AVAILABLE, PUBLISHED
+from mindrec.data.column_types import may_be_dates, too_large_for_floats
+from mindrec.data.dates import DateOrderError, read_dates
 from mindrec.data.features import check_features, is_title_column
 from mindrec.data.ids import as_data_errors, parse_ids
 from mindrec.errors import DataError, quote_values, warn
 from mindrec.io import cells
-from mindrec.io.catalogues import HANDLES, join_variants, split_categories
-from mindrec.io.columns import Column, Table, named_column, plain, usual_column
+from mindrec.io.catalogues import HANDLES, join_variants, split_categories, without_repeats
+from mindrec.io.columns import Column, Table, best_column, named_column, plain
 from mindrec.io.interactions import describe_counts
 from mindrec.io.tables import Source, read_tables, source_name
-from mindrec.io.times import looks_like_time, parse_times, require_day_first
+from mindrec.io.times import ORDER_ADVICE, looks_like_time, require_day_first
 from mindrec.limits import require_choice
 
 # Text that a person would read as an amount.
@@ -33,6 +37,22 @@ _RECBOLE_TYPES = ("token", "token_seq", "float", "float_seq")
 _TOTAL = "(?i)^(grand )?total$"
 
 
+class FeatureOptions(NamedTuple):
+    """The options of `read_features`, and whether a rule may depend on any column of dates."""
+
+    id: Column = None
+    numeric: Sequence[str] = ()
+    day_first: bool | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    needs_dates: bool = False
+
+    def tables(self, source: Source, of: str) -> list[Table]:
+        """Read a source of item or user features."""
+        require_day_first(self.day_first)
+        return list(read_tables(source, of, [self.id], self.encoding, self.sheet))
+
+
 @as_data_errors("the features")
 def read_features(
     source: Source,
@@ -40,7 +60,9 @@ def read_features(
     *,
     id: Column = None,
     numeric: Sequence[str] = (),
+    day_first: bool | None = None,
     encoding: str | None = None,
+    sheet: str | None = None,
 ) -> pd.DataFrame:
     """Read item or user features into a frame for `fit` or `update`.
 
@@ -51,20 +73,23 @@ def read_features(
         id: The id column's name, or its position from 0. By default it is found by its name, or
             is the first column of a file without a header.
         numeric: Columns whose whole numbers are amounts. Otherwise whole numbers are categories.
+        day_first: Whether 1/2/2024 is 1 February. Needed only if the dates don't show it.
         encoding: The encoding of text files, as for `read_interactions`.
+        sheet: The sheet of an xlsx file. By default it is the one with such a table's header.
 
     Returns:
         A frame with `item_id` or `user_id`, and each other column of the source that has values.
-        Amounts are floats, and a cell with several categories is a list or reads `a|b`.
+        Amounts are floats, dates are dates, and a cell with several categories is a list or reads
+        `a|b`.
 
     Raises:
-        DataError: The source can't be read, has no rows or no id column, or repeats an id, or a
-            `numeric` column holds text.
+        DataError: The source can't be read, has no rows or no id column, or gives one id to
+            different things, or a `numeric` column holds text, or `published` is ambiguous.
         ConfigError: `of` or `encoding` is unknown.
     """
     require_choice("kind of features", of, ("item", "user"))
-    tables = list(read_tables(source, of, [id], encoding))
-    return features_of(tables, source_name(source), of, id, numeric)
+    options = FeatureOptions(id, numeric, day_first, encoding, sheet)
+    return features_of(options.tables(source, of), source_name(source), of, options)
 
 
 @as_data_errors("the attributes")
@@ -74,17 +99,19 @@ def read_attributes(
     id: Column = None,
     day_first: bool | None = None,
     encoding: str | None = None,
+    sheet: str | None = None,
 ) -> pd.DataFrame:
     """Read items' attributes, such as stock and prices, into a frame for `set_items`.
 
     This is how `mindrec set-items` reads its file. It differs from `read_features` in that whole
-    numbers, true and false, and dates get their own types instead of staying text.
+    numbers, and true and false, get their own types instead of staying text.
 
     Args:
         source: A file, folder, glob, DataFrame or Arrow table with a row for each item.
         id: The id column's name, or its position from 0. By default it is found by its name.
         day_first: Whether 1/2/2024 is 1 February. Needed only if the dates don't show it.
         encoding: The encoding of text files, as for `read_interactions`.
+        sheet: The sheet of an xlsx file, as for `read_features`.
 
     Returns:
         A frame with `item_id`, and each other column of the source that has values.
@@ -94,31 +121,31 @@ def read_attributes(
             or has dates whose order is ambiguous.
         ConfigError: `day_first` or `encoding` is invalid.
     """
-    require_day_first(day_first)
-    frame = read_features(source, id=id, encoding=encoding)
+    options = FeatureOptions(id, (), day_first, encoding, sheet, needs_dates=True)
+    frame = features_of(options.tables(source, "item"), source_name(source), "item", options)
     names = frame.columns.drop("item_id")
     if names.empty:
         raise DataError(f"{source_name(source)} has no values beside its ids")
     for name in names:
         if not is_title_column(name):
-            frame[name] = _typed_attribute(frame[name], day_first)
+            frame[name] = _typed_attribute(frame[name])
     return frame
 
 
-def features_of(
-    tables: list[Table], source: str, of: str, id: Column, numeric: Sequence[str]
-) -> pd.DataFrame:
+def features_of(tables: list[Table], source: str, of: str, options: FeatureOptions) -> pd.DataFrame:
     """Convert a source's tables to the frame that `read_features` returns."""
     if not sum(len(table.data) for table in tables):
         raise DataError(f"no {of} features in {source}")
     first = tables[0]
     names = first.data.column_names
-    id_at = _id_column(first, of, id)
-    numeric = [numeric] if isinstance(numeric, str) else numeric
+    id_at = _id_column(first, of, options.id)
+    numeric = [options.numeric] if isinstance(options.numeric, str) else options.numeric
     amounts = {named_column(names, name, source) for name in numeric}
     columns = join_variants(_flat_columns(tables, source, id_at), names, id_at)
     if len(columns[id_at]) > 1 and cells.all_match(columns[id_at][-1:], _TOTAL):
         columns[id_at] = cells.blanked(columns[id_at], _TOTAL)  # a spreadsheet's row of sums
+    columns = _without_errors(columns, names, id_at)
+    columns = without_repeats(columns, names, id_at)
 
     _warn_of_thousands_points({names[at]: columns[at] for at in columns if at != id_at})
 
@@ -129,7 +156,10 @@ def features_of(
         if at == id_at or column.null_count == len(column):
             continue
         name = f"{key}_2" if names[at] == key else names[at]
-        name, values = _feature(name, column.filter(has_id), first, amount=at in amounts)
+        column = column.filter(has_id)
+        if at not in amounts:
+            column = _with_dates(name, column, options)
+        name, values = _feature(name, column, first, amount=at in amounts)
         if name in features:
             raise DataError(f"{source} has two columns that would be named {name!r}: rename one")
         features[name] = values
@@ -138,7 +168,11 @@ def features_of(
     without_id = Counter({f"no {of} id": int((has_values & ~has_id).sum())})
     if left_out := sum((table.left_out for table in tables), without_id):
         warn(f"rows left out of {source}: {describe_counts(left_out)}")
-    return check_features(pd.DataFrame(features), key)
+    frame = check_features(
+        pd.DataFrame(features), key, f"{source}, by its column {names[id_at]!r},"
+    )
+    frame.attrs["reading"] = {"columns": {of: names[id_at]}, "left_out": dict(left_out)}
+    return frame
 
 
 def _id_column(table: Table, of: str, wanted: Column) -> int:
@@ -146,11 +180,12 @@ def _id_column(table: Table, of: str, wanted: Column) -> int:
     if wanted is not None or not table.has_header:
         return named_column(names, wanted or 0, table.name)
     option = f"id= or --{of}s-id-col"
-    if (at := usual_column(names, of, option)) is not None:
+    ranked = table.candidates_among(of, table.well_filled(of))
+    if (at := best_column(names, ranked, of, option)) is not None:
         return at
     plain_names = [plain(name) for name in names]
     for name in ("id", *HANDLES):
-        if name in plain_names:
+        if name in plain_names and table.share_filled(plain_names.index(name)):
             return plain_names.index(name)
     raise DataError(
         f"{table.name} has no {of} id column among {quote_values(names, 20)}: name it with {option}"
@@ -169,6 +204,47 @@ def _flat_columns(tables: list[Table], source: str, id_at: int) -> dict[int, pa.
         skipped = quote_values(names[at] for at in nested)
         warn(f"nested columns of {source} are skipped: {skipped}")
     return {at: cells.joined(parts[at]) for at in parts if at not in nested}
+
+
+def _without_errors(
+    columns: dict[int, pa.ChunkedArray], names: list[str], id_at: int
+) -> dict[int, pa.ChunkedArray]:
+    """Empty the cells in which a spreadsheet reports an error, and name them in a warning."""
+    mended = dict(columns)
+    for at, column in columns.items():
+        is_error = cells.error_cells(column)
+        if not is_error.any():
+            continue
+        found = quote_values(column.filter(is_error).unique().to_pylist(), 3)
+        ids = quote_values(columns[id_at].filter(is_error)[:4].to_pylist(), 3)
+        place = f"the column {names[at]!r} has {found}" + ("" if at == id_at else f" for {ids}")
+        if names[at].lower() == AVAILABLE:
+            raise DataError(f"{place}, and an empty cell would offer the item: correct it")
+        warn(f"{place}: such cells count as empty")
+        mended[at] = pc.if_else(is_error, None, column)
+    return mended
+
+
+def _with_dates(name: str, column: pa.ChunkedArray, options: FeatureOptions) -> pa.ChunkedArray:
+    """Convert text to dates, if all its cells are. They are read as a log's times are."""
+    if not cells.is_text(column) or is_title_column(name) or not looks_like_time(column):
+        return column
+    text = cells.blanked(column, cells.NO_VALUE)
+    if not may_be_dates(name, text):
+        return column
+    is_filled = cells.to_mask(text.is_valid())
+    dates = read_dates(text, options.day_first)
+    if options.day_first is not None and np.isnat(dates.times[is_filled]).any():
+        dates = read_dates(text)  # a catalogue may come from another system than the log
+    if not np.isnat(dates.times[is_filled]).any():
+        return pa.chunked_array([dates.to_arrow()])
+    if dates.doubt is not None:
+        is_order = isinstance(dates.doubt, DateOrderError)
+        problem = f"{dates.doubt}: {ORDER_ADVICE if is_order else 'write its offset instead'}"
+        if options.needs_dates or name.lower() == PUBLISHED:
+            raise DataError(f"in the column {name!r}, {problem}")
+        warn(f"the column {name!r} is taken as text, because {problem}")
+    return column
 
 
 def _warn_of_thousands_points(columns: dict[str, pa.ChunkedArray]) -> None:
@@ -259,6 +335,13 @@ def _parse_amounts(
             )
         return column
     if whole_too or is_money or numbers.type == pa.float64():
+        is_rounded = too_large_for_floats(bare.combine_chunks())
+        if is_rounded.any() and not whole_too:
+            warn(
+                f"the column {name!r} is taken as text, because a decimal number can't hold "
+                f"{bare.filter(is_rounded)[0].as_py()} exactly"
+            )
+            return column
         return numbers.cast(pa.float64(), safe=False)
     return column  # whole numbers stay as written: they are categories, and 007 is not 7
 
@@ -270,8 +353,8 @@ def _looks_like_titles(column: pa.ChunkedArray) -> bool:
     return is_varied and has_spaces
 
 
-def _typed_attribute(column: pd.Series, day_first: bool | None) -> pd.Series:
-    """Convert text that is all booleans, whole numbers or dates to that type."""
+def _typed_attribute(column: pd.Series) -> pd.Series:
+    """Convert text that is all booleans or whole numbers to that type."""
     if pd.api.types.infer_dtype(column) != "string":
         return column
     text = pa.chunked_array([pa.array(column, pa.string(), from_pandas=True)])
@@ -283,11 +366,6 @@ def _typed_attribute(column: pd.Series, day_first: bool | None) -> pd.Series:
         values = pc.equal(pc.utf8_lower(text), "true")
     else:
         values = parse_ids(text)
-    if not cells.is_text(values):
-        return pd.Series(pd.arrays.ArrowExtensionArray(values), column.index)
-    are_times = looks_like_time(filled) and looks_like_time(filled[-200:])
-    if not are_times or cells.as_numbers(filled) is not None:
+    if cells.is_text(values):
         return column
-    times = parse_times(filled, day_first).set_axis(column.index[cells.to_mask(text.is_valid())])
-    has_time_of_day = (times != times.dt.normalize()).any()
-    return (times if has_time_of_day else times.dt.date).reindex(column.index)
+    return pd.Series(pd.arrays.ArrowExtensionArray(values), column.index)

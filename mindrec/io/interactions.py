@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any
@@ -13,30 +13,35 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mindrec.data.events import Dataset, as_pairs, with_linked_users
-from mindrec.data.features import is_title_column
 from mindrec.data.ids import as_data_errors, canonical_text
+from mindrec.data.meanings import is_impression_kind
 from mindrec.errors import DataError, quote_values, warn
-from mindrec.io import cells
-from mindrec.io.columns import (
-    ITEM_LISTS,
-    Column,
-    Table,
-    candidates,
-    find_roles,
-    last_part,
-    named_column,
-    plain,
-)
-from mindrec.io.delimited import ABOVE_TABLE, CUT_OFF
-from mindrec.io.filters import Condition, k_core
+from mindrec.io import cells, clicks, event_kinds, guests
+from mindrec.io.columns import ITEM_LISTS, Column, Table, named_column, plain
+from mindrec.io.delimited import ABOVE_TABLE, BELOW_TABLE, CUT_OFF
+from mindrec.io.equality import distinct_cells
+from mindrec.io.filters import MAX_UNMATCHED, Condition, k_core
 from mindrec.io.nested import unnest
+from mindrec.io.roles import find_roles, title_position
 from mindrec.io.tables import Source, read_tables, source_name
-from mindrec.io.times import is_cut, parse_times, proven_day_first, require_day_first
+from mindrec.io.times import (
+    holds_zones,
+    is_cut,
+    require_day_first,
+    require_zones,
+    times_and_order,
+    with_time_of_day,
+    with_zones,
+)
 from mindrec.limits import require_number
 
 log = logging.getLogger(__name__)
 
 Part = dict[str, pa.ChunkedArray]  # one file's events, by role
+_PEOPLE = {"user", "visitor"}
+GUEST = "guest id"
+SHOWN = "shown, not clicked"
+_MAX_COUNTED_KINDS = 64
 # Item ids that look like several ids in one cell.
 _LIST_LIKE = (
     r"^[\w-]*\d[\w-]*( [\w-]*\d[\w-]*)+$"  # N1 N2
@@ -59,6 +64,11 @@ def read_interactions(
     min_item_events: int = 1,
     encoding: str | None = None,
     click: Column | bool = None,
+    event: Column | bool = None,
+    impression_events: str | Sequence[str] = (),
+    guests: str | int | Sequence[str | int] | None = None,
+    zones: Mapping[str, str] | None = None,
+    sheet: str | None = None,
 ) -> pd.DataFrame:
     """Read a log of clicks, purchases or other events into a frame for `fit` or `update`.
 
@@ -68,7 +78,7 @@ def read_interactions(
         visitor: The column of cookies or devices, beside the user column or in place of it. By
             default it is found by its name, and used if some rows have no user.
         item: The item column. By default it is found by its name.
-        time: The time column, likewise. False orders the events by row.
+        time: The time column, likewise, or two as in "Date+Time". False orders the events by row.
         day_first: Whether 1/2/2024 is 1 February. Needed only if the dates don't show it.
         where: Conditions that a row must all meet, such as "Quantity>0" or "Country=France,Spain".
         event_types: The values to keep of the event-type column.
@@ -78,14 +88,24 @@ def read_interactions(
         click: The 0/1 column of a log that has a row for everything shown. Only the clicked rows
             are events; `read_impressions` gives all of them. By default it is found by its name.
             False takes every row as an event.
+        event: The column of kinds, such as view and purchase. By default it is found by its name
+            and its values. False reads no kinds, so that every row is a click.
+        impression_events: Kinds which say that an item was only shown, beside those that are known
+            by their names, such as `view_item_list`.
+        guests: The ids that stand for all guests, such as 0, whose rows count as having no user.
+            By default the log decides. With an empty list, every id is a person's.
+        zones: What the names of time zones stand for, such as {"CST": "-06:00"}. Needed only for
+            those that have several meanings.
+        sheet: The sheet of an xlsx file. By default it is the one with a log's header.
 
     Returns:
-        A frame with `user_id`, `item_id` and, if the log has times, `timestamp`. With
-        visitors it also has `visitor_id`, and a row may lack one of the two ids. An `event_id`
-        column is kept as text, so that an event that comes again counts once. The frame's
-        `attrs["reading"]` has the `columns` and `encoding` used, the number of `files`, the rows
-        `left_out` by reason, and the `options` with which `mindrec update` reads later logs. A file
-        with a header and no rows gives an empty frame, with a warning.
+        A frame with `user_id`, `item_id` and, where the log has them, `timestamp` and `event`.
+        With visitors it also has `visitor_id`, and a row may lack one of the two ids. An
+        `event_id` column is kept as text, so that an event that comes again counts once. The
+        frame's `attrs["reading"]` has the `columns` and `encoding` used, the number of `files`,
+        the rows `left_out` by reason, the rows of each of the `kinds` and `impression_kinds`,
+        which `placeholders` stand for all guests, and the `options` with which `mindrec update`
+        reads later logs. A file with a header and no rows gives an empty frame, with a warning.
 
     Raises:
         DataError: The source can't be read, lacks a needed column, has rows but no usable one, or
@@ -104,8 +124,13 @@ def read_interactions(
         min_item_events=min_item_events,
         encoding=encoding,
         click=click,
+        event=event,
+        impression_events=impression_events,
+        guests=guests,
+        zones=zones,
+        sheet=sheet,
     )
-    return reader.read(source, allow_empty=True).events.drop(columns="event", errors="ignore")
+    return reader.read(source, allow_empty=True).events
 
 
 def read_impressions(
@@ -120,12 +145,18 @@ def read_impressions(
     where: str | Sequence[str] = (),
     event_types: str | Sequence[str] = (),
     encoding: str | None = None,
+    event: Column | bool = None,
+    impression_events: str | Sequence[str] = (),
+    guests: str | int | Sequence[str | int] | None = None,
+    zones: Mapping[str, str] | None = None,
+    sheet: str | None = None,
 ) -> pd.DataFrame:
     """Read a log of what users were shown, clicked or not, into a frame for `impressions=`.
 
     Args:
         source: A file, folder or glob, a DataFrame, or a table of Arrow, polars or DuckDB, with a
-            row for each time that an item was shown.
+            row for each time that an item was shown. Of a log that has kinds such as
+            `view_item_list` among others, only those rows are read.
         user: The user column's name, or its position from 0. By default it is found by its name.
         visitor: The column of cookies or devices, beside the user column or in place of it. By
             default it is found by its name, and used if some rows have no user.
@@ -137,6 +168,11 @@ def read_impressions(
         where: Conditions that a row must all meet, such as "page=home".
         event_types: The values to keep of the event-type column.
         encoding: The encoding of text files, as for `read_interactions`.
+        event: The column of kinds, likewise.
+        impression_events: Further kinds which say that an item was only shown, likewise.
+        guests: The ids that stand for all guests, likewise.
+        zones: What the names of time zones stand for, likewise.
+        sheet: The sheet of an xlsx file, likewise.
 
     Returns:
         A frame with `user_id`, `item_id` and, where the log has them, `timestamp` and a boolean
@@ -157,6 +193,11 @@ def read_impressions(
         where=where,
         event_types=event_types,
         encoding=encoding,
+        event=event,
+        impression_events=impression_events,
+        guests=guests,
+        zones=zones,
+        sheet=sheet,
     )
     return reader.read_impressions(source)
 
@@ -166,6 +207,7 @@ class LogReader:
     """Reads one log, with the options of `read_interactions`, and counts the rows left out.
 
     `detected` has the column names of an earlier log, by role. They are used where a file has them.
+    `placeholders` says of ids such as 0 whether they stood for all guests there, which still holds.
     """
 
     user: Column = None
@@ -179,8 +221,14 @@ class LogReader:
     min_item_events: int = 1
     encoding: str | None = None
     click: Column | bool = None
+    event: Column | bool = None
+    impression_events: str | Sequence[str] = ()
+    guests: str | int | Sequence[str | int] | None = None
+    zones: Mapping[str, str] | None = None
+    sheet: str | None = None
     detected: dict[str, str] = field(default_factory=dict)
-    # With a click column, `read` leaves all rows here, clicked or not.
+    placeholders: dict[str, bool] = field(default_factory=dict)
+    # `read` leaves the rows here that say what was shown, if the log has any.
     impressions: pd.DataFrame | None = field(default=None, init=False)
     _reads_impressions: bool = False
     # Rows left out, by reason. Only the faulty ones cause a warning.
@@ -189,9 +237,16 @@ class LogReader:
     # What the files turned out to have.
     _files: int = 0
     _columns: dict[str, str] = field(default_factory=dict)
+    _other_columns: dict[str, str] = field(default_factory=dict)  # which each file finds anew
+    _header: list[str] = field(default_factory=list)
     _encodings: set[str] = field(default_factory=set)
     _from_text: bool = False
     _order_column: str = ""
+    _found_placeholders: dict[str, bool] = field(default_factory=dict)
+    _kinds: dict[str, int] = field(default_factory=dict)
+    _advice_for_guests: str = ""
+    # For each condition, the values that no row has had so far, with the nearest that some has.
+    _unmatched: dict[Condition, dict[str, str | None]] = field(default_factory=dict)
 
     @as_data_errors("the log")
     def read(self, source: Source, *, allow_empty: bool = False) -> Dataset:
@@ -204,12 +259,7 @@ class LogReader:
         name = source_name(source)
         events, items = self._read_rows(source)
         rows = len(events)
-        if "click" in events:
-            if "timestamp" in events or self.click is not None:  # a model needs their times
-                self.impressions = events.drop(columns="event", errors="ignore")
-            self._filtered["shown, not clicked"] = int((~events["click"]).sum())
-            log.info("%s rows were shown and not clicked", f"{(~events['click']).sum():,}")
-            events = events[events["click"]].drop(columns="click").reset_index(drop=True)
+        events = self._without_impressions(events)
         if events.empty and allow_empty:
             warn(f"{name} has no {'clicked rows' if rows else 'rows'}, and so no events")
         else:
@@ -225,23 +275,62 @@ class LogReader:
 
     @as_data_errors("the impressions")
     def read_impressions(self, source: Source) -> pd.DataFrame:
-        """Return all rows, clicked or not. The click column is found by name, if not given."""
+        """Return what was shown, clicked or not. The click column is found by name by default."""
         self._reads_impressions = True
-        impressions = self._read_rows(source)[0].drop(columns="event", errors="ignore")
+        rows = self._read_rows(source)[0]
+        if "click" not in rows and (kinds := self._impression_kinds()):
+            rows = rows[rows["event"].isin(kinds)].reset_index(drop=True)
+        impressions = rows.drop(columns="event", errors="ignore")
         impressions.attrs["reading"] = self._summary()
         return impressions
+
+    def columns_used(self) -> tuple[dict[str, str], list[str]]:
+        """Return, after `read`, the name of the column for each role, and the other names."""
+        used = self._columns | self._other_columns
+        records = {name.partition(".")[0] for name in used.values()}
+        return used, [name for name in self._header if name not in {*used.values(), *records}]
+
+    def _impression_kinds(self) -> list[str]:
+        """Return the log's kinds which say that an item was only shown."""
+        named = {str(kind).strip().lower() for kind in _as_list(self.impression_events)}
+        return [kind for kind in self._kinds if kind in named or is_impression_kind(kind)]
+
+    def _without_impressions(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Return the rows that are events, and keep what was shown in `impressions`."""
+        kinds = self._impression_kinds()
+        if "click" in rows:
+            shown = rows
+            is_event = rows["click"]
+            rows = rows.drop(columns="click")
+            if kinds:
+                rows["event"] = rows["event"].mask(rows["event"].isin(kinds), "click")
+        elif kinds:
+            is_event = ~rows["event"].isin(kinds)
+            shown = rows[~is_event].reset_index(drop=True)
+        else:
+            return rows
+        if "timestamp" in rows or self.click is not None:  # a model needs their times
+            self.impressions = shown.drop(columns="event", errors="ignore")
+        self._filtered[SHOWN] = int((~is_event).sum())
+        log.info("%s rows were shown and not clicked", f"{self._filtered[SHOWN]:,}")
+        events = rows[is_event].reset_index(drop=True)
+        if "click" in shown and "event" in events:
+            self._kinds = events["event"].value_counts().to_dict()
+        return events
 
     def _read_rows(self, source: Source) -> tuple[pd.DataFrame, pd.DataFrame | None]:
         """Return the rows that pass the filters, and the items' titles."""
         require_day_first(self.day_first)
+        require_zones(self.zones or {})
         name = source_name(source)
-        parts = self._read_parts(source)
-        self._files = len(parts)
+        parts = self._without_guests(self._read_parts(source))
         sizes = [len(part["item"]) for part in parts]
         left_out = self._faulty + self._filtered
         # A header without rows is a quiet day. An empty file or all-faulty rows are not.
-        if not parts or left_out.keys() - {ABOVE_TABLE}:
+        if not parts or left_out.keys() - {ABOVE_TABLE, BELOW_TABLE}:
             self._require_events(sum(sizes), name)
+        for slip in self._slips(only_likely=True):
+            warn(slip)
         rows = self._as_frame(parts)
         items = None
         if all("title" in part for part in parts):
@@ -252,8 +341,60 @@ class LogReader:
             rows = _oldest_first(rows, sizes)
         pa.default_memory_pool().release_unused()
         if self._faulty.total():
-            warn(f"rows left out of {name}: {describe_counts(self._faulty)}")
+            warn(f"rows left out of {name}: {describe_counts(self._faulty)}{self._advice()}")
         return rows, items
+
+    def _without_guests(self, parts: list[Part]) -> list[Part]:
+        """Empty the ids that stand for all guests, and leave out the rows that then have none."""
+        for role in ("user", "visitor"):
+            own = [part for part in parts if role in part]
+            if not own or (role == "visitor" and not self._has_anonymous_rows(parts)):
+                continue
+            if self.guests is None:
+                ids = cells.joined([part[role] for part in own])
+                found = guests.judge_placeholders(ids, self.placeholders)
+            else:
+                found = dict.fromkeys(map(guests.spelling, _as_list(self.guests)), True)
+            self._found_placeholders = found | self._found_placeholders
+            names = [name for name, is_guest in found.items() if is_guest]
+            for part in own if names else ():
+                part[role] = pc.if_else(guests.are_among(part[role], names), None, part[role])
+        names = [name for name, is_guest in self._found_placeholders.items() if is_guest]
+        if not names:
+            return parts
+        kept = []
+        for part in parts:
+            ids_given = [cells.to_mask(part[role].is_valid()) for role in _PEOPLE & part.keys()]
+            has_id = np.logical_or.reduce(ids_given)
+            self._faulty[f"{GUEST} {quote_values(names, 4)}"] += int((~has_id).sum())
+            kept.append({role: column.filter(has_id) for role, column in part.items()})
+        return kept
+
+    def _has_anonymous_rows(self, parts: list[Part]) -> bool:
+        """Return whether the column of visitors is needed, or was asked for."""
+        is_named = self.visitor is not None or "visitor" in self.detected
+        has_gaps = any("user" not in part or part["user"].null_count for part in parts)
+        return has_gaps or (is_named and any("visitor" in part for part in parts))
+
+    def _advice(self) -> str:
+        """Return the end of a message about rows left out, with the options that keep guests."""
+        if not any(reason.startswith(GUEST) for reason in +self._faulty):
+            return ""
+        return (
+            ". Such an id stands for all guests, and is not learned as one person: if it is one, "
+            f"pass guests=[] (--guests none){self._advice_for_guests}"
+        )
+
+    def _slips(self, *, only_likely: bool) -> list[str]:
+        """Describe the filters' values that no row has. A likely slip is a word close to a cell."""
+        slips = []
+        for condition, values in self._unmatched.items():
+            for value, nearest in values.items():
+                is_likely = nearest is not None and any(map(str.isalpha, value))
+                if is_likely or not only_likely:
+                    advice = "" if nearest is None else f": the nearest is {nearest!r:.60}"
+                    slips.append(f"no row has the value {value!r:.60} of {condition!s:.80}{advice}")
+        return slips[:MAX_UNMATCHED]
 
     def _warn_if_out_of_order(self, users: pd.Series, order: pa.ChunkedArray) -> None:
         if (order.to_pandas().groupby(users, sort=False).diff() < 0).any():
@@ -272,11 +413,23 @@ class LogReader:
             given["time"] = self.time
         # Files with the same header share their roles, so that a warning is given only once.
         roles_by_header: dict[tuple[str, ...], dict[str, int]] = {}
-        parts = []
-        click = None if self.click is False else self.click
-        for raw in read_tables(source, "inter", [*given.values(), click], self.encoding):
+        parts: list[Part] = []
+        has_rows = False
+        named = [*given.values(), self.click, self.event]
+        for raw in read_tables(source, "inter", named, self.encoding, self.sheet):
             table = unnest(raw, given)
             names = tuple(table.data.column_names)
+            self._files += 1
+            if has_rows and not len(table.data):
+                self._faulty += table.left_out
+                continue
+            if not has_rows:
+                # Only a file with rows shows what its columns hold.
+                roles_by_header.clear()
+                self._columns = {}
+                self._header = raw.data.column_names
+                parts.clear()
+                has_rows = len(table.data) > 0
             if names not in roles_by_header:
                 roles_by_header[names] = find_roles(table, given, self.detected)
             roles = roles_by_header[names]
@@ -299,18 +452,20 @@ class LogReader:
             for part in parts:
                 part.setdefault(role, pa.chunked_array([pa.repeat("", len(part["item"]))]))
         if self.click is None and not self._reads_impressions:
-            _settle_found_clicks(parts)
+            clicks.settle_found_clicks(parts)
         for role in self._id_roles(parts):
             ids = _pop_column(parts, role)
             given = cells.as_ids(ids.drop_null(), role, from_text=self._from_text)
             values[f"{role}_id"] = _with_gaps(given, ids) if ids.null_count else given
         if "time" in self._columns:
             times = _pop_column(parts, "time")
-            if self.day_first is None:
-                self.day_first = proven_day_first(times)
-            values["timestamp"] = parse_times(times, self.day_first)
+            values["timestamp"], self.day_first = times_and_order(times, self.day_first)
         for role in optional:
-            values[role] = _pop_column(parts, role).to_pandas()
+            column = _pop_column(parts, role)
+            values[role] = column.to_pandas()
+            if role == "event":
+                kinds, counts = pc.value_counts(column).flatten()
+                self._kinds = dict(zip(kinds.to_pylist(), counts.to_pylist(), strict=True))
         if any("click" in part for part in parts):
             if not all("click" in part for part in parts):
                 raise DataError("some files have a click column and some don't: read them apart")
@@ -319,18 +474,18 @@ class LogReader:
 
     def _id_roles(self, parts: list[Part]) -> list[str]:
         """Return the roles of the id columns to keep, and give every file a column for each."""
-        is_named = self.visitor is not None or "visitor" in self.detected
-        has_gaps = any("user" not in part or part["user"].null_count for part in parts)
-        if not has_gaps and not (is_named and any("visitor" in part for part in parts)):
+        if not self._has_anonymous_rows(parts):
             self._columns.pop("visitor", None)
             return ["user", "item"]
         for part in parts:
             for role in {"user", "visitor"} - part.keys():
                 part[role] = pa.chunked_array([pa.nulls(len(part["item"]), pa.string())])
+        if all(part["user"].null_count == len(part["user"]) for part in parts):
+            self._columns.pop("user", None)
         return ["user", "visitor", "item"]
 
     def _summary(self) -> dict[str, Any]:
-        options = {
+        options: dict[str, Any] = {
             "user": self.user,
             "item": self.item,
             "time": self.time,
@@ -340,15 +495,31 @@ class LogReader:
             "detected": self._columns,
             "event_types": list(map(str, _as_list(self.event_types))),
         }
-        if self.click is not None:
-            options["click"] = self.click
-        if self.visitor is not None:
-            options["visitor"] = self.visitor
+        placeholders = self.placeholders | self._found_placeholders
+        seldom_set = {
+            "click": self.click,
+            "visitor": self.visitor,
+            "event": self.event,
+            "impression_events": list(map(str, _as_list(self.impression_events))) or None,
+            "guests": None if self.guests is None else list(self._found_placeholders),
+            "zones": dict(self.zones) if self.zones else None,
+            "sheet": self.sheet,
+            "placeholders": placeholders if self.guests is None and placeholders else None,
+        }
+        options |= {name: value for name, value in seldom_set.items() if value is not None}
+        kinds = dict(Counter(self._kinds).most_common(_MAX_COUNTED_KINDS))
+        shown = {kind: kinds.pop(kind) for kind in self._impression_kinds() if kind in kinds}
+        found = {
+            "kinds": kinds,
+            "impression_kinds": shown,
+            "placeholders": self._found_placeholders,
+        }
         return {
             "files": self._files,
             "columns": self._columns,
             "encoding": ", ".join(sorted(self._encodings - {""})) or None,
             "left_out": dict(self._faulty + self._filtered),
+            **{name: each for name, each in found.items() if each},
             "options": options,
         }
 
@@ -356,22 +527,26 @@ class LogReader:
         if count:
             return
         if left_out := describe_counts(self._faulty + self._filtered):
-            raise DataError(f"{name} has no events left, after leaving out: {left_out}")
+            slips = "".join(f"; {slip}" for slip in self._slips(only_likely=False))
+            raise DataError(
+                f"{name} has no events left, after leaving out: {left_out}{slips}{self._advice()}"
+            )
         raise DataError(f"{name} has no events")
 
     def _select(self, table: Table, roles: dict[str, int], conditions: list[Condition]) -> Part:
         """Return one file's columns, by role, for the rows that are whole and pass the filters."""
         names = table.data.column_names
         part = {role: table.cells(at) for role, at in roles.items()}
-        if "clock" in part:
-            dates = part["time"].cast(pa.string())
-            part["time"] = pc.binary_join_element_wise(dates, part.pop("clock"), " ")
         if "time" in part:
-            part["time"] = cells.blanked(part["time"], cells.NO_VALUE)
+            part["time"] = self._whole_times(part)
         kept = self._whole_rows(table, roles, part)
+        for at in table.candidates("order", roles.values())[:1]:
+            self._advice_for_guests = (
+                f". To learn each of their orders by itself, pass visitor={names[at]!r} "
+                f"(--visitor-col {names[at]!r})"
+            )
 
-        taken = () if self.event_types else roles.values()
-        event_at = table.usual_column("event", "where= or --where", taken)
+        event_at = self._event_column(table, () if self.event_types else roles.values())
         if self.event_types:
             if event_at is None:
                 raise DataError(
@@ -382,7 +557,11 @@ class LogReader:
             conditions = [*conditions, Condition(names[event_at], "=", wanted)]
         for condition in conditions:
             at = named_column(names, condition.column, table.name)
-            holds = condition.holds(cells.tidy(table.data.column(at)).filter(kept), self.day_first)
+            column = cells.tidy(table.data.column(at))
+            if at == roles.get("time"):
+                column = with_zones(column, self.zones or {})
+            holds = condition.holds(column.filter(kept), self.day_first)
+            self._note_unmatched(condition, column)
             self._filtered[f"not {condition}"] += int((~holds).sum())
             kept[np.flatnonzero(kept)[~holds]] = False
 
@@ -390,19 +569,73 @@ class LogReader:
         clicked = self._clicked(table, kept, {*roles.values()}, filtered)
         if self.time is None and "time" not in roles and not self._reads_impressions:
             part |= self._order(table, roles)
-        if (titles := _title_column(table, roles)) is not None:
+        title_at = title_position(table, roles["item"], roles.values())
+        if title_at is not None and cells.is_text(titles := table.cells(title_at)):
             part["title"] = titles
-        if event_at is not None and not pa.types.is_nested(table.data.column(event_at).type):
-            part["event"] = pc.utf8_lower(table.cells(event_at).cast(pa.string())).fill_null("")
+            self._other_columns["title"] = names[title_at]
+        if self.event is not False:
+            statuses_at = event_kinds.status_columns(table, {*roles.values(), event_at})
+            if statuses_at:
+                self._other_columns["status"] = names[statuses_at[0]]
+            if (kinds := event_kinds.row_kinds(table, event_at, statuses_at)) is not None:
+                part["event"] = kinds
+            event_kinds.warn_of_returns(table, kept, kinds)
         for at in table.candidates("event_id", roles.values())[:1]:
             if not pa.types.is_nested(table.data.column(at).type):
                 part["event_id"] = _event_ids(table.cells(at))
+                self._other_columns["event_id"] = names[at]
         if not kept.all():
             part = {role: column.filter(kept) for role, column in part.items()}
         if clicked is not None:
             part["click"] = pa.chunked_array([clicked], pa.bool_())
         part["item"] = _split_item_lists(part["item"], names[roles["item"]])
         return self._one_item_a_row(part, table.name) if cells.is_list(part["item"]) else part
+
+    def _whole_times(self, part: Part) -> pa.ChunkedArray:
+        """Return the times, joined with any time of day and zone, which leave the part."""
+        times = cells.without_no_values(part["time"])
+        if "clock" in part:
+            times = with_time_of_day(times, part.pop("clock"))
+        times = with_zones(times, self.zones or {})
+        if "zone" not in part:
+            return times
+        zones = with_zones(part.pop("zone").cast(pa.string()), self.zones or {})
+        if holds_zones(zones):
+            return pc.binary_join_element_wise(times, zones.fill_null(""), " ")
+        name = zones.drop_null()[0].as_py()
+        warn(
+            f"the time zone {name!r:.60} is unknown, so the times are read as UTC: name a place, "
+            f"as in zones={{{name!r:.60}: 'America/Chicago'}} (--zones NAME=America/Chicago)"
+        )
+        return times
+
+    def _event_column(self, table: Table, taken: Collection[int]) -> int | None:
+        names = table.data.column_names
+        if self.event is False:
+            return None
+        at: int | None
+        if self.event is not None:
+            at = named_column(names, self.event, table.name)
+        else:
+            earlier = self._columns.get("event", self.detected.get("event"))
+            at = event_kinds.event_column(table, taken, earlier)
+        if at is not None:
+            self._columns["event"] = names[at]
+        return at
+
+    def _note_unmatched(self, condition: Condition, column: pa.ChunkedArray) -> None:
+        """Keep those of a condition's values that neither this file nor an earlier one has."""
+        earlier = self._unmatched.get(condition)
+        if not condition.lists_values or earlier == {} or not len(column):
+            return
+        missing = {}
+        for _, value, nearest in condition.unmatched(distinct_cells(column)[0]):
+            # In a text file, a value may also match as a number or a date.
+            alone = Condition(condition.column, "=", value)
+            is_new = earlier is None or value in earlier
+            if is_new and not alone.holds(column, self.day_first).any():
+                missing[value] = (earlier or {}).get(value) or nearest
+        self._unmatched[condition] = missing
 
     def _clicked(
         self, table: Table, kept: np.ndarray, taken: set[int], filtered: set[int]
@@ -418,21 +651,22 @@ class LogReader:
         if self.click is not None:
             found = [named_column(names, self.click, table.name)]
         else:
-            found = _click_columns(table, taken)
+            found = clicks.click_columns(table, taken)
         is_guess = self.click is None and not self._reads_impressions
         if not found or (is_guess and filtered.intersection(found)):
             return None
         if is_guess:
-            _require_clear_clicks(table, found, kept)
+            clicks.require_clear_clicks(table, found, kept)
         at = found[0]
+        self._other_columns["click"] = names[at]
         column = table.cells(at).filter(kept)
-        clicks = cells.as_clicks(column)
-        if odd := column.filter(np.isnan(clicks)):
+        counts = cells.as_clicks(column)
+        if odd := column.filter(np.isnan(counts)):
             raise DataError(
                 f"the click column {names[at]!r} of {table.name} must hold 0 and 1, counts, or "
                 f"true and false, not {quote_values(odd[:4].to_pylist(), 3)}"
             )
-        return clicks > 0
+        return counts > 0
 
     def _order(self, table: Table, roles: dict[str, int]) -> Part:
         """Return a column of numbers that seems to give the order of events, if there is one."""
@@ -466,6 +700,8 @@ class LogReader:
         if table.has_header and cells.is_text(part[who]) and cells.is_text(part["item"]):
             is_name = [pc.equal(part[role], names[roles[role]]) for role in (who, "item")]
             leave_out("repeated header", cells.to_mask(pc.and_(*is_name)))
+        for column in part.values():
+            leave_out("error cell, such as #REF!", cells.error_cells(column))
         is_empty = {role: cells.to_mask(column.is_null()) for role, column in part.items()}
         if "user" in part and "visitor" in part:
             is_empty["user"] &= is_empty.pop("visitor")  # either of the two ids will do
@@ -520,65 +756,6 @@ def _by_owner(events: pd.DataFrame) -> pd.DataFrame:
 def _pop_column(parts: list[Part], role: str) -> pa.ChunkedArray:
     """Join one column of all files, and remove it from them so that its memory can be freed."""
     return cells.joined([part.pop(role) for part in parts])
-
-
-def _click_columns(table: Table, taken: set[int]) -> list[int]:
-    """Return the positions of the columns whose names, and most of whose cells, tell of clicks."""
-    names = table.data.column_names
-    found = []
-    for at in candidates(names, "click", taken, by_field=True):
-        clicks = cells.as_clicks(table.cells(at).drop_null())
-        are_classes = last_part(names[at]) == "label" and (clicks > 1).any()
-        if np.isnan(clicks).sum() < len(clicks) / 2 and not are_classes:
-            found.append(at)
-    return found
-
-
-def _require_clear_clicks(table: Table, found: list[int], kept: np.ndarray) -> None:
-    """Refuse to guess that rows were not clicked, unless the columns that were found say so."""
-    names = table.data.column_names
-    columns = [table.cells(at).filter(kept) for at in found]
-    unclicked = [cells.as_clicks(column) <= 0 for column in columns]
-    name = names[found[0]]
-    if any((other != unclicked[0]).any() for other in unclicked[1:]):
-        doubt = f"the columns {quote_values(names[at] for at in found)} disagree"
-    elif empty := cells.blanked(columns[0], cells.NO_VALUE).null_count:
-        doubt = f"{name!r} is empty in {empty:,} rows"
-    elif last_part(name) == "label" and unclicked[0].any():
-        doubt = f"{name!r} may mean that {unclicked[0].sum():,} rows were only shown"
-    else:
-        return
-    raise DataError(
-        f"can't tell which rows of {table.name} are clicks, as {doubt}. Pass click={name!r} "
-        f"(--click-col {name!r}) if only the rows that it marks are, or click=False "
-        "(--click-col none) if every row is"
-    )
-
-
-def _settle_found_clicks(parts: list[Part]) -> None:
-    """Keep a click column that was found by name only if some row is not a click.
-
-    The rows of a file without one are all clicks.
-    """
-    marked = [part["click"] for part in parts if "click" in part]
-    has_unclicked = not all(cells.to_mask(clicks).all() for clicks in marked)
-    for part in parts:
-        if has_unclicked:
-            part.setdefault("click", pa.chunked_array([pa.repeat(True, len(part["item"]))]))
-        else:
-            part.pop("click", None)
-
-
-def _title_column(table: Table, roles: dict[str, int]) -> pa.ChunkedArray | None:
-    """Return a log's column of item titles. One called just "name" may be the user's or order's."""
-    names = table.data.column_names
-    record, dot, _ = names[roles["item"]].rpartition(".")
-    for at, full_name in enumerate(names):
-        name = full_name.removeprefix(record + dot)  # a field beside the item's id counts too
-        if is_title_column(name) and at not in roles.values():
-            titles = table.cells(at)
-            return titles if plain(name) != "name" and cells.is_text(titles) else None
-    return None
 
 
 def _split_item_lists(items: pa.ChunkedArray, name: str) -> pa.ChunkedArray:

@@ -22,9 +22,9 @@ import pyarrow.parquet as pq
 from charset_normalizer import from_bytes
 
 from mindrec.data.ids import as_data_errors, canonical_text, parse_ids
-from mindrec.errors import ConfigError, DataError, quote_values, warn
+from mindrec.errors import ConfigError, DataError, quote_values, suggestion, warn
 from mindrec.io.catalogues import HANDLES
-from mindrec.io.columns import FALLBACK_NAMES, USUAL_NAMES, Table, plain
+from mindrec.io.columns import FALLBACK_NAMES, USUAL_NAMES, Table, candidates, plain
 from mindrec.io.delimited import CUT_OFF, HEADER_SEARCH_LINES, SAMPLE_LINES, IsName, read_delimited
 from mindrec.io.nested import NO_FIELDS
 from mindrec.io.sources import ZIP_MAGIC, read_sources
@@ -58,7 +58,11 @@ def source_name(source: Source) -> str:
 
 
 def read_tables(
-    source: Source, part: str, named_columns: list[Any], encoding: str | None
+    source: Source,
+    part: str,
+    named_columns: list[Any],
+    encoding: str | None,
+    sheet: str | None = None,
 ) -> Iterator[Table]:
     """Yield a table for each file of a source that is not empty, or one for a frame.
 
@@ -67,6 +71,7 @@ def read_tables(
         part: Which files of a RecBole data set to read: "inter", "item" or "user".
         named_columns: Names that the caller expects, which help to recognise a header.
         encoding: The encoding of text files, or None to detect it.
+        sheet: The sheet to read of an xlsx file, or None to choose it by its header.
     """
     name = source_name(source)
     if isinstance(source, pd.DataFrame):
@@ -81,14 +86,16 @@ def read_tables(
     header = re.compile("|".join(words))
 
     def is_name(cell: object) -> bool:
-        return bool(header.fullmatch(plain(cell)))
+        return bool(header.fullmatch(plain(str(cell))))
 
     for name, content in read_sources(source, part):
+        if sheet is not None and not content.startswith(ZIP_MAGIC):
+            warn(f"{name} is no xlsx file, so it is read whole, and not its sheet {sheet!r}")
         if content.startswith(b"PAR1"):
             yield _with_partitions(_read_parquet(name, content), source)
             continue
         if content.startswith(ZIP_MAGIC):
-            content = _sheet_as_csv(name, content, is_name)
+            content = _sheet_as_csv(name, content, is_name, part, sheet)
             used = ""
         else:
             content, used = _decoded(name, content, encoding)
@@ -194,7 +201,9 @@ def _decoded(name: str, content: bytes, encoding: str | None) -> tuple[bytes, st
             f"reading text that is not UTF-8 as {used}; "
             "if that is wrong, name its encoding= or --encoding"
         )
-    return content.replace(b"\r\n", b"\n").replace(b"\r", b"\n"), codecs.lookup(used).name
+    if b"\r" in content:
+        content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return content, codecs.lookup(used).name
 
 
 def _read_parquet(name: str, content: bytes) -> Table:
@@ -257,31 +266,50 @@ def _as_table(name: str, records: list[Any]) -> pa.Table:
     return pa.table({key: _to_arrow([record.get(key) for record in records]) for key in keys})
 
 
-def _sheet_as_csv(name: str, content: bytes, is_name: IsName) -> bytes:
-    """Convert to CSV the sheet of an xlsx file whose first rows hold the most known names."""
+def _sheet_as_csv(
+    name: str, content: bytes, is_name: IsName, part: str, wanted: str | None
+) -> bytes:
+    """Convert to CSV the `wanted` sheet of an xlsx file, or the one whose header suits `part`."""
     import openpyxl  # slow to import, and seldom needed
 
-    def header_cells(sheet: Any) -> int:
-        sheet.reset_dimensions()  # some writers state them wrongly
-        return sum(
-            is_name(cell) for row in islice(sheet.values, HEADER_SEARCH_LINES) for cell in row
-        )
+    def suitability(sheet: Any) -> tuple[bool, int]:
+        head = islice(sheet.values, HEADER_SEARCH_LINES)
+        known = [str(cell) for row in head for cell in row if is_name(cell)]
+        # A sheet that names both users and items is the log, and not a file of features.
+        is_log = all(candidates(known, role) for role in ("user", "item"))
+        return is_log if part == "inter" else not is_log and bool(known), len(known)
 
     with as_data_errors(f"{name}, a damaged xlsx file"):
         sheets = openpyxl.load_workbook(
             io.BytesIO(content), read_only=True, data_only=True
         ).worksheets
-        sheet = max(sheets, key=header_cells)
+        for each in sheets:
+            each.reset_dimensions()  # some writers state them wrongly
+        sheet = max(sheets, key=suitability) if wanted is None else _named(sheets, wanted, name)
         rows = [
             [_cell_text(cell) for cell in row]
             for row in sheet.values
             if any(cell is not None for cell in row)
         ]
-    if others := [each.title for each in sheets if each is not sheet]:
-        warn(f"read the sheet {sheet.title!r} of {name}, and not {quote_values(others)}")
+    others = [each.title for each in sheets if each is not sheet]
+    if others and wanted is None:
+        option = "sheet= or --sheet" if part == "inter" else f"--{part}s-sheet, or sheet="
+        warn(
+            f"read the sheet {sheet.title!r} of {name}, and not {quote_values(others)}: "
+            f"choose with {option}"
+        )
     width = max(map(len, rows), default=0)
     require_memory(len(rows) * width * 16, f"reading {name}", "clear its stray cells", DataError)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerows(row + [None] * (width - len(row)) for row in rows)
     return b"sep=,\n" + text.getvalue().encode() if rows else b""
+
+
+def _named(sheets: list[Any], wanted: str, name: str) -> Any:
+    """Return the sheet of this title, in any case."""
+    for sheet in sheets:
+        if sheet.title.strip().casefold() == str(wanted).strip().casefold():
+            return sheet
+    titles = [sheet.title for sheet in sheets]
+    raise DataError(f"{name} has no sheet {wanted!r}: {suggestion(wanted, titles)}")

@@ -1,30 +1,24 @@
-"""Parsing the times in logs. Numbers stay numbers; dates become datetimes in UTC."""
+"""A log's times. Numbers stay numbers; dates become datetimes in UTC."""
 
 import re
-import warnings
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mindrec.data.column_types import MAX_EXACT_FLOAT
+from mindrec.data.dates import DateOrderError, Dates, read_dates
 from mindrec.errors import ConfigError, DataError, quote_values, warn
-from mindrec.io.cells import all_match, as_numbers, blanked, is_text, matching, tidy, to_mask
+from mindrec.io.cells import NO_VALUE, as_numbers, blanked, is_text, matching, sample_of, tidy
 
-_NUMERIC_DATE = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)(?:,?( )|(T)|\b)"
-_MONTH = (
-    "(?i:jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(tember)?"
-    "|oct(ober)?|nov(ember)?|dec(ember)?)"
-)
-# 31 Jan 2024, January 31, 2024 or 31-Jan-24, followed by nothing or by a time of day.
-_NAMED_DATE = (
-    rf"^(\d\d?[ -]{_MONTH}[ -]\d{{4}}|{_MONTH} \d\d?,? \d{{4}}|\d\d?-{_MONTH}-\d\d)($|,? \d\d?:)"
-)
-# Only text that matches this is parsed. Given anything else, pandas would swap an impossible month
-# with the day, or add today's date to a time of day.
-_DATE = r"\d{4}[-/.](0?[1-9]|1[0-2])[-/.]\d|\d{8}T|[A-Za-z]{3}.*\d{4}|\d-[A-Za-z]{3}-\d\d"
-_TWELVE_HOURS = r"(?i)([^\d:](?:{}):\d\d(?::[\d.]+)?)\pZ*{}\.?m\b\.?"
+ORDER_ADVICE = "pass day_first=True or False (--day-first or --month-first)"
+_ZONE_ADVICE = "say what it stands for, as in zones={'CST': '-06:00'} or --zones CST=-06:00"
 _FIRST_EPOCH_SECOND = 3e8  # 1979
+_UNIX_TIME = r"^([6-9]\d{8}|1\d{9}|2[01]\d{8})(\d{3}){0,3}(\.\d+)?$"  # from 1990 to 2040
+_MIDNIGHT = r"(?i)[ T](0?0:00(:00(\.0+)?)?Z?|12:00(:00)? AM)$"
+_SAMPLE = 200
 
 
 def require_day_first(day_first: object) -> None:
@@ -33,75 +27,142 @@ def require_day_first(day_first: object) -> None:
         raise ConfigError(f"day_first must be True, False or None, not {day_first!r}")
 
 
+def require_zones(zones: object) -> None:
+    """Refuse a `zones` option that does not map names to zones."""
+    if not isinstance(zones, Mapping) or not all(isinstance(name, str) and name for name in zones):
+        raise ConfigError(f"zones must be such as {{'CST': '-06:00'}}, not {zones!r:.60}")
+    for name, zone in zones.items():
+        dates = _at_noon_in(pa.array([str(zone)]))
+        if np.isnat(dates.times[0]) or not dates.has_zone[0]:
+            raise ConfigError(
+                f"the zone for {name!r} must be an offset such as -06:00, or a place such as "
+                f"America/Chicago, not {zone!r:.60}"
+            )
+
+
 def looks_like_time(column: pa.ChunkedArray) -> bool:
-    """Return whether the first cells are dates, or Unix times between 1990 and 2040."""
-    head = tidy(column[:200])
-    head = head.cast(pa.string()) if pa.types.is_integer(head.type) else head
-    unix = r"^([6-9]\d{8}|1\d{9}|2[01]\d{8})(\d{3}){0,3}(\.\d+)?$"
-    return pa.types.is_temporal(head.type) or all_match(
-        head, rf"{unix}|{_NUMERIC_DATE}|{_NAMED_DATE}|^\d{{4}}[-/]\d\d[-/]\d\d"
-    )
+    """Return whether most cells are dates or Unix times."""
+    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+        return True
+    text = _some_text(column)
+    half = len(text) / 2
+    return len(matching(text, _UNIX_TIME)) > half or _read_quietly(text).is_date.sum() > half
 
 
-def proven_day_first(column: pa.ChunkedArray) -> bool | None:
-    """Return whether dates such as 1/2/2024 start with the day, or None if it doesn't matter.
+def holds_days(column: pa.ChunkedArray) -> bool:
+    """Return whether most cells are dates, and none has a time of day."""
+    text = pc.replace_substring_regex(_some_text(column), _MIDNIGHT, "")
+    if matching(text, ":"):
+        return False
+    dates = _read_quietly(text)
+    return dates.is_date.sum() > len(text) / 2 and dates.are_days
 
-    Raises:
-        DataError: The order matters, and the dates don't show it.
-    """
-    if not is_text(column) or not (dates := matching(column, _NUMERIC_DATE)):
-        return None
-    distinct = pc.list_element(pc.split_pattern(dates, " ", max_splits=1), 0).unique().to_pandas()
-    first, second, third = distinct.str.extract(_NUMERIC_DATE)[[0, 1, 2]].astype(int).to_numpy().T
-    problem = "day from month" if (first > 12).any() == (second > 12).any() else ""
-    # With a two-digit year, either end may be the year. It is taken to be the end that varies
-    # less. On a tie, only dashes suggest that it comes first.
-    could_start_with_year = second.max() <= 12 and third.max() <= 31
-    first_varies_less = np.ptp(first) < np.ptp(third) + ("-" in distinct[0])
-    if not problem and could_start_with_year and first_varies_less:
-        problem = "day from year (the order is ambiguous; year-month-day counts as month first)"
-    if problem and (first != second).any():
-        advice = "pass day_first=True or False (--day-first or --month-first)"
-        raise DataError(
-            f"can't tell {problem} in {quote_values(distinct[first != second], 2)}: {advice}"
-        )
-    return None if problem else bool((first > 12).any())
+
+def holds_times_of_day(column: pa.ChunkedArray, *, as_digits: bool = False) -> bool:
+    """Return whether most cells are such as 9:30. With `as_digits`, 930 and 093000 count too."""
+    text = _some_text(column)
+    form = r"^(1[89]\d\d-\d\d-\d\d[ T])?\D*\d\d?[:時]" + (r"|^\d{1,6}$" if as_digits else "")
+    if len(matching(text, form)) <= len(text) / 2:
+        return False
+    times = _read_quietly(with_time_of_day(pa.scalar("2000-01-01"), text)).times
+    return (~np.isnat(times)).sum() > len(text) * (0.9 if as_digits else 0.5)
+
+
+def holds_zones(column: pa.ChunkedArray) -> bool:
+    """Return whether every cell is written like a time zone."""
+    dates = _at_noon_in(column.drop_null().cast(pa.string()).unique())
+    return bool(dates.has_zone.all())
+
+
+def with_time_of_day(days: pa.ChunkedArray | pa.Scalar, clocks: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Join days and their times of day into text. A row that lacks either has no time."""
+    days = pc.replace_substring_regex(days.cast(pa.string()), _MIDNIGHT, "")
+    text = blanked(clocks.cast(pa.string()), NO_VALUE)
+    # Spreadsheets and databases put a time of day on their calendar's first day.
+    text = pc.replace_substring_regex(text, r"^(1899-12-3[01]|1900-01-01|1970-01-01)[ T]", "")
+    if len(matching(text, r"^\d{1,6}$")) > len(text.drop_null()) / 2:
+        longest = pc.max(pc.utf8_length(matching(text, r"^\d{1,6}$"))).as_py()
+        # As a number, a time loses the zeros at its start. Two digits at most are hours.
+        text = pc.utf8_rpad(pc.utf8_lpad(text, longest + longest % 2, "0"), 6, "0")
+        text = pc.replace_substring_regex(text, r"^(\d\d)(\d\d)(\d\d)$", r"\1:\2:\3")
+    return pc.binary_join_element_wise(days, text, " ")
+
+
+def with_zones(column: pa.ChunkedArray, zones: Mapping[str, str]) -> pa.ChunkedArray:
+    """Replace the names of zones in a column of text with what the caller says they stand for."""
+    for name, zone in zones.items() if is_text(column) else ():
+        pattern = rf"(?i)(^|\PL)\Q{name}\E($|\PL)"
+        column = pc.replace_substring_regex(column, pattern, rf"\1{zone}\2")
+    return column
 
 
 def parse_times(column: pa.ChunkedArray, day_first: bool | None) -> pd.Series:
     """Convert a column without nulls to numbers, or to datetimes in UTC."""
+    return times_and_order(column, day_first)[0]
+
+
+def times_and_order(
+    column: pa.ChunkedArray, day_first: bool | None
+) -> tuple[pd.Series, bool | None]:
+    """Return what `parse_times` does, and whether the dates start with the day, if known."""
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
-        return column.cast(pa.timestamp(getattr(column.type, "unit", "ms"))).to_pandas()
-    numbers = column if pa.types.is_floating(column.type) else as_numbers(column)
+        return column.cast(pa.timestamp(getattr(column.type, "unit", "ms"))).to_pandas(), day_first
+    numbers = _as_exact_numbers(column)
+    if numbers is not None and not _are_compact_dates(numbers):
+        return pd.Series(_in_one_unit(numbers.to_numpy())), day_first
     if numbers is not None:
-        return pd.Series(_in_one_unit(numbers.to_numpy()))
-    encoded = column.cast(pa.string()).dictionary_encode().combine_chunks()
-    written = encoded.dictionary
-    text = _year_first(written, proven_day_first(written) if day_first is None else day_first)
-    # pandas' fast parsers don't take AM and PM, so they are removed here and added back as hours.
-    afternoon = to_mask(pc.match_substring_regex(text, _TWELVE_HOURS.format(r"0?\d|1[01]", "p")))
-    midnight = to_mask(pc.match_substring_regex(text, _TWELVE_HOURS.format("12", "a")))
-    text = pc.replace_substring_regex(text, _TWELVE_HOURS.format(r"\d\d?", "[ap]"), r"\1")
-    is_short = to_mask(pc.less(pc.utf8_length(text), 64))
-    is_date = to_mask(pc.match_substring_regex(text, _DATE)) & is_short
-    unparsed = text.to_pandas()[is_date]
-    times = np.full(len(text), "NaT", "datetime64[us]")
-    # From fast to slow: ISO, twice the format of the first unparsed value, then value by value.
-    for form in ("ISO8601", None, None, "mixed"):
-        # pandas warns of each format that it has to guess.
-        with warnings.catch_warnings(action="ignore"):
-            parsed = pd.to_datetime(unparsed, format=form, utc=True, errors="coerce")
-        times[unparsed.index] = parsed.dt.tz_localize(None)
-        unparsed = unparsed[parsed.isna()]
-    if faulty := written.filter(np.isnat(times)):
+        column = numbers.cast(pa.int64())
+    text = column.cast(pa.string())
+    dates = read_dates(text, day_first)
+    if dates.doubt is not None:
+        advice = ORDER_ADVICE if isinstance(dates.doubt, DateOrderError) else _ZONE_ADVICE
+        raise type(dates.doubt)(f"{dates.doubt}: {advice}")
+    if faulty := text.filter(np.isnat(dates.times)).unique():
         # In a column of numbers with a few words, the words are the fault.
         examples = blanked(faulty, r"^[\d.]+$").drop_null() or faulty
         raise DataError(
             f"can't read {quote_values(examples[:4].to_pylist(), 3)} as a time: "
             "fix those cells, or name another column with time= or --time-col"
         )
-    times += (afternoon.astype(int) - midnight) * np.timedelta64(12, "h")
-    return pd.Series(times[encoded.indices.to_numpy()])
+    return pd.Series(dates.times), dates.day_first
+
+
+def _some_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return some of a column's filled cells as text, or none if its type has no plain text."""
+    cells = tidy(sample_of(column, _SAMPLE))
+    is_plain = is_text(cells) or pa.types.is_primitive(cells.type)
+    if not is_plain or pa.types.is_duration(cells.type):
+        return pa.chunked_array([], pa.string())
+    return blanked(cells.cast(pa.string()), NO_VALUE).drop_null()
+
+
+def _read_quietly(text: pa.ChunkedArray) -> Dates:
+    return read_dates(text, day_first=True)  # any fixed order tells a date from other text
+
+
+def _at_noon_in(zones: pa.Array) -> Dates:
+    return read_dates(pc.binary_join_element_wise("2000-01-01 12:00", zones, " "))
+
+
+def _as_exact_numbers(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
+    """Like `as_numbers`. Where floats would round whole numbers, fractions are dropped instead."""
+    if pa.types.is_floating(column.type):
+        return column
+    numbers = as_numbers(column)
+    are_floats = numbers is not None and is_text(column) and numbers.type == pa.float64()
+    if are_floats and (pc.max(pc.abs(numbers)).as_py() or 0) >= MAX_EXACT_FLOAT:
+        whole = as_numbers(pc.replace_substring_regex(column, r"\.\d*$", ""))
+        return whole if whole is not None and whole.type == pa.int64() else numbers
+    return numbers
+
+
+def _are_compact_dates(numbers: pa.ChunkedArray) -> bool:
+    """Return whether most of the distinct numbers spell dates, as 20240131 does."""
+    some = sample_of(numbers, _SAMPLE).unique().to_numpy()
+    if not len(some) or some.max() < 19e6 or not np.isfinite(some).all() or (some % 1).any():
+        return False
+    times = read_dates(pa.array([f"{number:.0f}" for number in some])).times
+    return (~np.isnat(times)).sum() > len(some) / 2
 
 
 def is_cut(times: pa.ChunkedArray) -> bool:
@@ -146,21 +207,3 @@ def _in_one_unit(numbers: np.ndarray) -> np.ndarray:
     converted = numbers * 1000 ** steps.clip(min=0)
     converted[steps < 0] //= 1000 ** -steps[steps < 0]
     return converted
-
-
-def _year_first(text: pa.Array, day_first: bool | None) -> pa.Array:
-    """Rewrite dates such as 1/2/2024 and 1/2/24 as 2024-1-2."""
-    if not (dates := matching(text, _NUMERIC_DATE)):
-        return text
-    order = r"\3-\2-\1" if day_first else r"\3-\1-\2"
-    if (
-        not day_first
-        and all_match(dates, r"^\d\d.(0\d|1[0-2]).\d\d(\D|$)")
-        and matching(dates, r"^(1[3-9]|[2-9])")
-    ):
-        warn(f"reading dates such as {dates[0].as_py()!r} as year, month and day")
-        order = r"\1-\2-\3"
-    text = pc.replace_substring_regex(text, _NUMERIC_DATE, order + r"\4\5")
-    for decades, century in ("0-6", "20"), ("7-9", "19"):
-        text = pc.replace_substring_regex(text, rf"^[{decades}]\d-\d\d?-\d", century + r"\0")
-    return text

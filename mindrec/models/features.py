@@ -5,12 +5,12 @@ from typing import NamedTuple
 import pandas as pd
 
 from mindrec.data.attributes import AVAILABLE, PUBLISHED, Attributes
-from mindrec.data.cells import Cells, checked_cells, feature_cells, with_cells
-from mindrec.data.features import Features, check_features, is_title_column
+from mindrec.data.cells import Cells, checked_cells, feature_cells, require_exact_with, with_cells
+from mindrec.data.features import Features, check_features, title_column
 from mindrec.data.ids import Vocabulary
 from mindrec.data.interactions import Interactions
 from mindrec.engine import Engine
-from mindrec.errors import DataError, warn
+from mindrec.errors import DataError, quote_values
 
 
 class SideInformation(NamedTuple):
@@ -37,11 +37,13 @@ class SideInformation(NamedTuple):
             items = items.drop(columns=self._only_attributes(items))
             if not is_new:
                 self.items.require_known_columns(items, "item_id")
-            elif (interactions.items.codes(items["item_id"]) < 0).all():
-                warn("no item of item_features occurs in the events: check its ids")
+            else:
+                _require_shared_ids(items, "item", interactions.items)
             interactions = interactions.with_ids(items=items["item_id"])
         if users is not None:
             users = check_features(users, "user_id")
+            if is_new:
+                _require_shared_ids(users, "user", interactions.users)
             users = interactions.erasures.filter_profiles(users, interactions.users.ids)
             if not is_new:
                 self.users.require_known_columns(users, "user_id")
@@ -55,6 +57,7 @@ class SideInformation(NamedTuple):
         """Change attributes."""
         if not cells:
             return self
+        require_exact_with(self.attributes, cells)
         attributes = with_cells(self.attributes, cells)
         return self._replace(attributes=attributes, cells=(*self.cells, *cells))
 
@@ -68,10 +71,37 @@ class SideInformation(NamedTuple):
 
     def with_titles(self, titles: pd.DataFrame) -> "SideInformation":
         """Add a frame of `item_id` and `title`: as a feature too, if the network reads titles."""
-        column = next(filter(is_title_column, self.items.columns), None)
+        column = title_column(self.items.columns)
         if column is None:
             return self.with_cells(checked_cells([titles], self.attributes.types))
         return self.with_frames(titles.rename(columns={"title": column}), None, is_new=False)
+
+
+def _require_shared_ids(frame: pd.DataFrame, of: str, known: Vocabulary) -> None:
+    """Refuse features that describe none of a log's items, or of its users, and say why."""
+    ids = frame[f"{of}_id"]
+    if ids.empty or (known.codes(ids) >= 0).any():
+        return
+    used = known.ids[known.accounts()] if of == "user" else known.ids
+    if used.empty:
+        raise DataError("user_features describes users, and the events have only visitors")
+    texts = [column for column in frame if pd.api.types.infer_dtype(frame[column]) == "string"]
+    matching = [column for column in texts if (known.codes(frame[column].dropna()) >= 0).any()]
+    bare, bare_used = (
+        pd.Series(each).astype(str).str.lower().str.replace(r"^[\W0]+|\W", "", regex=True)
+        for each in (ids, used)
+    )
+    if matching:
+        cause = f"its column {matching[0]!r} has the events' ids, so make that the id"
+    elif bare.isin(bare_used).any():
+        cause = "they differ in letter case, punctuation or leading zeros, so write them alike"
+    else:
+        cause = f"give it the events' ids, or name its id column ({of}s_id= or --{of}s-id-col)"
+    raise DataError(
+        f"no {of} of {of}_features occurs in the events. It has ids such as "
+        f"{quote_values(ids[:3].tolist())}, and the events have {quote_values(used[:3].tolist())}: "
+        f"{cause}"
+    )
 
 
 def missing_titles(
@@ -94,7 +124,7 @@ def missing_titles(
     is_wanted = (engine.interactions.item_codes(titles["item_id"]) < 0) | stored.isna()
     if item_features is not None:
         features = check_features(item_features, "item_id")
-        column = next(filter(is_title_column, features), None)
+        column = title_column(features)
         if column is not None:
             titled = Vocabulary(features["item_id"][features[column].notna()])
             is_wanted &= titled.codes(titles["item_id"]) < 0

@@ -10,20 +10,23 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from mindrec.data.batch import NO_EVENTS, Batch, Events
+from mindrec.data.dates import read_dates
 from mindrec.data.events import hash_ids
-from mindrec.data.ids import Vocabulary, visitor_token
+from mindrec.data.ids import Vocabulary, as_data_errors, visitor_token
 from mindrec.data.interactions import Interactions
+from mindrec.data.meanings import is_impression_kind
 from mindrec.data.queries import Query
 from mindrec.data.times import Time
 from mindrec.engine import Engine
 from mindrec.errors import DataError
+from mindrec.io.times import with_zones
 from mindrec.models.lookup import IdLookup, query_of_people
 from mindrec.serving import schemas
 from mindrec.serving.scheduling import Unavailable
@@ -198,12 +201,20 @@ def item_frames(body: schemas.SetItemsRequest) -> list[pd.DataFrame]:
     return [pd.DataFrame(rows, dtype=object) for rows in rows_by_shape.values()]
 
 
-def checked_batch(body: schemas.EventsRequest, interactions: Interactions) -> Batch:
+def checked_batch(
+    body: schemas.EventsRequest, interactions: Interactions, reading: dict[str, Any] | None = None
+) -> Batch:
     """Returns a request's events and impressions as they are stored.
 
     One client's mistake must not change the model for everyone. So the request is refused if a
     time is impossible.
+
+    Args:
+        reading: The options with which the model's log was read. Dates and kinds follow them.
     """
+    reading = reading or {}
+    dates = _read_dates([each.timestamp for each in (*body.events, *body.impressions)], reading)
+    shown_kinds = {kind.strip().lower() for kind in reading.get("impression_events", ())}
     clock = interactions.clock
     arrival = clock.written(clock.present(interactions.newest))
 
@@ -211,7 +222,7 @@ def checked_batch(body: schemas.EventsRequest, interactions: Interactions) -> Ba
         is_own = record.timestamp is not None
         time, has_zone = arrival, True
         if record.timestamp is not None:
-            time, has_zone = _checked_time(record.timestamp, interactions)
+            time, has_zone = _checked_time(record.timestamp, dates, interactions)
         token = None if record.visitor is None else visitor_token(record.visitor)
         if record.user is None:
             user, token = token, None
@@ -238,13 +249,16 @@ def checked_batch(body: schemas.EventsRequest, interactions: Interactions) -> Ba
         return Events.of_live(*columns, has_zone=has_zone, id_hashes=hash_ids(ids))
 
     events = []
+    impressions = []
     for place, event in enumerate(body.events):
         with _naming(f"events.{place}"):
             kind = (event.event or "").strip().lower()
-            events.append(row(event, event.item, kind, event.value))
-    if body.impressions and not interactions.has_times:
+            if kind in shown_kinds or is_impression_kind(kind):
+                impressions.append(row(event, event.item, "", None))
+            else:
+                events.append(row(event, event.item, kind, event.value))
+    if (impressions or body.impressions) and not interactions.has_times:
         raise DataError("impressions need a model whose log has times; nothing was taken")
-    impressions = []
     for place, shown in enumerate(body.impressions):
         with _naming(f"impressions.{place}"):
             # All items of a list share its other fields, so those are checked once.
@@ -270,7 +284,29 @@ def _checked_id(value: object, known: Vocabulary, role: str) -> str:
     return text
 
 
-def _checked_time(given: str | float, interactions: Interactions) -> tuple[Time, bool]:
+class _Date(NamedTuple):
+    """What a text says: a time in UTC or NaT, whether it named its zone, and any doubt."""
+
+    moment: np.datetime64
+    has_zone: bool
+    doubt: DataError | None
+
+
+@as_data_errors("the timestamps")
+def _read_dates(timestamps: list[Any], reading: dict[str, Any]) -> dict[str, _Date]:
+    """Reads a request's dates in one go, as the log's were read."""
+    texts = list({each: None for each in timestamps if isinstance(each, str)})
+    if not texts:
+        return {}
+    column = with_zones(pa.chunked_array([texts]), reading.get("zones", {}))
+    dates = read_dates(column, reading.get("day_first"))
+    doubts = [dates.doubt if is_date else None for is_date in dates.is_date]
+    return dict(zip(texts, map(_Date, dates.times, dates.has_zone.tolist(), doubts), strict=True))
+
+
+def _checked_time(
+    given: str | float, dates: dict[str, _Date], interactions: Interactions
+) -> tuple[Time, bool]:
     """Returns a number, or a date as ISO text in UTC; and whether it named its time zone."""
     clock = interactions.clock
     if clock.kind == "none":
@@ -285,14 +321,12 @@ def _checked_time(given: str | float, interactions: Interactions) -> tuple[Time,
     stored: str | float
     has_zone = False
     if isinstance(given, str):
-        try:
-            moment = datetime.fromisoformat(given)
-            has_zone = moment.tzinfo is not None
-            moment = moment.astimezone(UTC) if has_zone else moment
-        except (ValueError, OverflowError):
-            raise refusal(f"{given!r:.60} is not an ISO 8601 time") from None
-        stored = moment.replace(tzinfo=None).isoformat()
-        is_possible = 1700 < moment.year < 2200
+        moment, has_zone, doubt = dates[given]
+        if np.isnat(moment):
+            fault = doubt or f"can't read {given!r:.60} as a time"
+            raise refusal(f"{fault}, and it is not ISO 8601")
+        is_possible = bool(np.datetime64("1701") <= moment < np.datetime64("2200"))
+        stored = pd.Timestamp(moment).isoformat() if is_possible else given
     else:
         stored = int(given) if given % 1 == 0 else given
         is_possible = abs(given) < 2**62

@@ -11,7 +11,7 @@ from mindrec.cli.data import (
     describe_data,
     load_log,
 )
-from mindrec.experiment import summarize_events
+from mindrec.data.events import summarize_events
 
 LOG = "user,item,Action,Description,qty\n1,5,View,Lamp,1\n1,6,,Desk,2\n2,x7,BUY,Rug,0\n"
 
@@ -34,9 +34,10 @@ def options_of(*words):
     return json.loads(json.dumps(load_events(flags(*words)).events.attrs["reading"]["options"]))
 
 
-def test_only_a_dataset_keeps_the_event_types(read):
+def test_both_readers_keep_the_event_types(read):
     assert read(LOG, read_dataset).events["event"].tolist() == ["view", "", "buy"]
-    assert list(read(LOG, read_interactions)) == ["user_id", "item_id"]
+    assert read(LOG, read_interactions)["event"].tolist() == ["view", "", "buy"]
+    assert list(read(LOG, event=False)) == ["user_id", "item_id"]
 
 
 def test_event_types_follow_lists_and_files_without_them(write, tmp_path):

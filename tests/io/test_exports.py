@@ -196,7 +196,7 @@ def test_a_key_value_folder_is_a_column(write, tmp_path, pattern):
 
 def test_a_folder_may_hold_the_time(write, tmp_path):
     write("date=20230514/a.csv", "user,item\n1,2")
-    assert read_interactions(tmp_path)["timestamp"].tolist() == [20230514]
+    assert read_interactions(tmp_path)["timestamp"].tolist() == [pd.Timestamp("2023-05-14")]
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ def test_an_order_is_checked_across_files(write, tmp_path):
 def test_a_header_without_rows_is_a_quiet_day(read, end):
     with pytest.warns(MindrecWarning, match="no rows"):
         events = read("user,item,date,qty,event" + end, where="qty>0", event_types="buy")
-    assert events.to_dict("list") == {"user_id": [], "item_id": [], "timestamp": []}
+    assert events.to_dict("list") == {"user_id": [], "item_id": [], "timestamp": [], "event": []}
 
 
 def test_one_bad_cell_does_not_hide_a_click_column(read):

@@ -53,7 +53,7 @@ def test_a_records_fields_are_columns(source):
     )
     assert rows(read_dataset(log).events) == [("u", "a", 5, "view"), ("v", "b", 6, "buy")]
     for where in ("qty>0", "properties.qty>0"):
-        assert rows(read_interactions(log, where=where)) == [("v", "b", 6)]
+        assert rows(read_interactions(log, where=where)) == [("v", "b", 6, "buy")]
 
 
 def test_an_id_is_named_by_its_record_at_any_depth(source):

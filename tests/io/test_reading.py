@@ -163,7 +163,7 @@ def test_a_list_of_items_for_each_user(read, log):
         ("user_id,account_id,item\n1,2,3\n", "'account_id' could serve too.*--user-col"),
         ("user,item,when\n1,2,2024-01-01\n", "'when' looks like a time.*--time-col"),
         ("1::2::5::978300760\n", "user 0, item 1, time 3"),
-        ("user,item\n1,2\nNone,3\n", "'None' counts as a user id"),
+        ("user,item\n1,2\n3,None\n", "'None' counts as an item id"),
     ],
 )
 def test_a_doubtful_choice_gets_a_warning(read, log, message):
@@ -184,7 +184,7 @@ def test_every_row_left_out_is_counted(read):
         events = read(
             log, where="price>0", event_types=["buy", "cart"], min_user_events=2, min_item_events=2
         )
-    assert rows(events) == [(1, 1), (1, 2), (2, 1), (2, 2)]
+    assert rows(events) == [(1, 1, "buy"), (1, 2, "buy"), (2, 1, "cart"), (2, 2, "buy")]
     reasons = [
         "no user id",
         "not price>0",
@@ -203,7 +203,8 @@ def test_a_filter_on_dates(read):
     ("log", "options", "cause"),
     [
         ("", {}, "no events"),
-        (HEADER + ",1,2\n", {}, "no events left"),
+        (HEADER + ",1,2\n1,,2\n", {}, "no events left"),
+        (HEADER + ",1,2\n", {}, "no user column.*'user_id' is empty"),
         ("who,item\nann,2\n", {}, "no user column.*--user-col"),
         (CLEAN, {"item": "itemid2"}, "did you mean 'item_id'"),
         (CLEAN, {"user": 7}, "no column 7"),

@@ -15,11 +15,7 @@ def test_frames_keep_their_columns(model, small, small_csv):
     assert list(model.interests([1])) == ["user_id", "interest", "item_id", "age", "weight"]
     assert list(model.similar_items([1])) == ["query_item_id", "item_id", "score", "rank"]
     assert list(model.learning_curve) == ["epoch", "loss", "valid_ndcg", "seconds"]
-    assert list(mindrec.read_interactions(small.events.assign(event="view"))) == [
-        "user_id",
-        "item_id",
-        "timestamp",
-    ]
+    assert list(mindrec.read_interactions(small.events)) == ["user_id", "item_id", "timestamp"]
     train, test = mindrec.split(small.events)
     scores = mindrec.evaluate(mindrec.Popular().fit(train), test, k=5)
     assert list(scores) == ["recall@5", "hit_rate@5", "ndcg@5", "mrr@5"]

@@ -1,0 +1,41 @@
+"""The kinds of event whose names say that they are no clicks.
+
+The names are those of the e-commerce events that GA4, Segment and Snowplow document, and the words
+with which shops and tills mark a refund. They are compared by their letters alone.
+"""
+
+import re
+from collections.abc import Iterable
+
+_LIST = "(item|product)?s?list|promo(tion)?|productcategory|collection|searchresults?"
+_IMPRESSION = re.compile(
+    rf"view(ed)?({_LIST})|({_LIST})(view(ed)?|filtered)"
+    "|(item|product|list|promo(tion)?|recommendation)?(impressions?|shown)"
+)
+_CONTAINER = "(cart|basket|bag|wishlist)"
+_NEGATIVE = re.compile(
+    rf"(item|product)?removed?(item|product)?(from)?{_CONTAINER}|{_CONTAINER}remov(ed?|al)"
+    "|(item|product)removed|removed?(item|product)|dislike"
+    "|(wc|order|purchase|payment|sale|item|product)?"
+    "(refund(ed)?|return(ed)?|cancel(l?ed|lation)|voided)(order)?"
+    "|storno|storniert|retoure|rückgabe|erstattung|erstattet|返品|返金|取消|キャンセル"
+)
+
+
+def is_impression_kind(kind: str) -> bool:
+    """Tells whether a kind of event, such as `view_item_list`, says that an item was only shown."""
+    return _IMPRESSION.fullmatch(_letters(kind)) is not None
+
+
+def is_negative_kind(kind: str) -> bool:
+    """Tells whether a kind of event, such as `remove_from_cart` or `refund`, shows no interest."""
+    return _NEGATIVE.fullmatch(_letters(kind)) is not None
+
+
+def negative_among(kinds: Iterable[str]) -> tuple[str, ...]:
+    """Returns those of the kinds whose names say that they show no interest."""
+    return tuple(filter(is_negative_kind, kinds))
+
+
+def _letters(kind: str) -> str:
+    return re.sub(r"[\W_]", "", kind.lower())
