@@ -98,3 +98,30 @@ def dynamic_routing(
         capsules = route(detached(logits), detached(votes), priors).capsules
         logits = logits + torch.einsum("...od,...oid->...oi", capsules, detached(votes))
     return route(logits, votes, weights)
+
+
+def route_by_gram(gram: Tensor, iterations: int, logits: Tensor, weights: Tensor) -> Tensor:
+    """Route inputs that cast one vote for all outputs, from the votes' dot products alone.
+
+    This is `dynamic_routing` with `normalize=True`. A capsule is a weighted sum of the votes, so
+    its length and its agreement with each vote follow from the products, and it is never built.
+    That is faster where there are fewer inputs than dimensions. It is not meant for gradients.
+
+    Args:
+        gram: `[..., inputs, inputs]`: the dot product of each pair of votes.
+        iterations: Rounds of routing, at least 1.
+        logits: The initial `[..., outputs, inputs]` logits.
+        weights: Broadcasts like the logits. 0 marks padding; other values are priors.
+
+    Returns:
+        `[..., outputs, inputs]`: the coupling of the last iteration, before the weights.
+    """
+    for _ in range(iterations - 1):
+        coupling = logits.softmax(dim=-2) * weights
+        products = torch.einsum("...oi,...ij->...oj", coupling, gram)
+        mass = coupling.sum(dim=-1, keepdim=True).clamp_min(1e-12)
+        squared_length = (coupling * products).sum(dim=-1, keepdim=True).clamp_min(0)
+        # `squash(total / mass)` is `total` times this factor.
+        factor = squared_length.sqrt() / torch.addcmul(squared_length, mass, mass)
+        logits = torch.addcmul(logits, products, factor)
+    return logits.softmax(dim=-2)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from capsnet_core.runtime import SetupError
 from capsnet_core.runtime.commands import Parser, between, printable, run_command
-from capsnet_core.runtime.devices import choose_device, mixed_precision
+from capsnet_core.runtime.devices import choose_device, keeping_freed_memory, mixed_precision
 from capsnet_core.runtime.downloads import DownloadError, cache_folder, download, open_wheel, sha256
 from capsnet_core.runtime.files import (
     PARTIAL,
@@ -27,6 +27,7 @@ __all__ = [
     "cache_folder",
     "choose_device",
     "download",
+    "keeping_freed_memory",
     "load_checkpoint",
     "mixed_precision",
     "open_wheel",

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from capsnet_core import DenseCapsules, margin_loss, squash
 from capsnet_core.mnist.model import CapsNet
-from capsnet_core.runtime.devices import keep_freed_memory
+from capsnet_core.runtime.devices import keeping_freed_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BATCH = 256 if DEVICE.type == "cuda" else 16
@@ -45,8 +45,8 @@ def images_per_second(
     return BATCH / min(timed(step) for _ in range(8))
 
 
+@keeping_freed_memory()
 def main() -> None:
-    keep_freed_memory()
     model = CapsNet(reconstruction=0).to(DEVICE)
     images = torch.rand(BATCH, 1, 28, 28, device=DEVICE)
     first = nn.Conv2d(1, 256, 9).to(DEVICE)

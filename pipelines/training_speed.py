@@ -6,8 +6,11 @@ The part `als` needs `pip install implicit==0.7.3`, and draws docs/accuracy-by-t
 import argparse
 import contextlib
 import io
+import multiprocessing
 import time
-from functools import partial
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
@@ -30,6 +33,12 @@ from matplotlib.figure import Figure
 from scipy import sparse
 
 import mindrec
+from mindrec.config import LogShape, resolve
+from mindrec.data.features import Features
+from mindrec.data.sequences import Sequences
+from mindrec.nn.network import Network
+from mindrec.system import keeping_freed_memory
+from mindrec.training.step import TrainingStep
 
 DIM = 64
 INTERESTS = 4
@@ -39,9 +48,12 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PEER_BATCH = 512
 PEER_TEMPERATURE = 0.1
 PEER_RATE = 0.005
+STEPS_PER_TURN = 30
 GOAL = 0.13  # HR@10 on MovieLens 100K
 SHORT_EPOCHS = (1, 2)
 PLOT = Path(__file__).parents[1] / "docs/accuracy-by-time.png"
+
+Steps = Callable[[int], int]
 
 
 class Peer:
@@ -144,6 +156,66 @@ def our_throughput(preset: str) -> dict[str, Any]:
         "targets/s": targets / seconds,
         "peak GiB": peak_gib(),
     }
+
+
+@cache
+def peer_steps() -> Steps:
+    """Return what trains the peer for some steps on ML-1M, and counts their targets."""
+    peer = Peer(load("ml-1m").events)
+    batches = iter(peer.loader)
+
+    def train(steps: int) -> int:
+        with contextlib.redirect_stderr(io.StringIO()):
+            peer.trainer.train_one_epoch(islice(batches, steps))
+        return steps * PEER_BATCH
+
+    return train
+
+
+@cache
+def default_steps() -> Steps:
+    """Return the same for the steps that `fit` takes by default."""
+    events = load("ml-1m").events
+    users, items = (pd.factorize(events[name])[0] for name in ("user_id", "item_id"))
+    shape = LogShape(users.max() + 1, items.max() + 1, len(events))
+    architecture, schedule = resolve(mindrec.Config(), shape)
+    network = Network(architecture, Features(shape.items), Features(shape.users)).to(DEVICE)
+    histories = Sequences.from_pairs(users, items, shape.users)
+    step = TrainingStep(network, schedule, histories, np.bincount(items), np.zeros(0))
+    batches = enumerate(step.rest_of_epoch(0))
+
+    @keeping_freed_memory()  # as in `Trainer.run`
+    def train(steps: int) -> int:
+        for number, batch in islice(batches, steps):
+            step.step(batch, number, schedule.learning_rate).item()
+        return steps * step.batches.rows * step.batches.length
+
+    return train
+
+
+def one_turn(steps_of: Callable[[], Steps]) -> float:
+    """Take some steps, with the making of their batches. Return the targets in a CPU second."""
+    train = steps_of()
+    started = time.process_time()
+    return train(STEPS_PER_TURN) / (time.process_time() - started)
+
+
+def step_rates(steps: int) -> list[dict[str, Any]]:
+    """Time the peer's steps and the default's, in two processes that take turns."""
+    sides = {"torch-rechub": peer_steps, "mindrec default": default_steps}
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as first, ProcessPoolExecutor(1, spawn) as second:
+        processes = list(zip((first, second), sides.values(), strict=True))
+        turns = [
+            [process.submit(one_turn, side).result() for process, side in processes]
+            for _ in range(1 + steps // STEPS_PER_TURN)
+        ]
+    rates = np.array(turns[1:])  # the first turn is a warm-up
+    ratios = np.median(rates / rates[:, :1], axis=0)
+    return [
+        {"steps alone": name, "targets/s": round(median), "speed ratio": ratio}
+        for name, median, ratio in zip(sides, np.median(rates, axis=0), ratios, strict=True)
+    ]
 
 
 def peer_time_to_goal(epochs: int) -> dict[str, Any]:
@@ -277,7 +349,7 @@ def draw(rows: list[dict[str, Any]]) -> Figure:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", default=["throughput", "time-to-accuracy", "call", "als"]
+        "parts", nargs="*", default=["step", "throughput", "time-to-accuracy", "call", "als"]
     )
     parser.add_argument(
         "--data", nargs="+", default=["ml-100k", "ml-1m", "beauty"], help="for the part als"
@@ -286,6 +358,8 @@ def main() -> None:
     parser.add_argument("--peer-epochs", type=int, default=15)
     args = parser.parse_args()
     print(hardware())
+    if "step" in args.parts:
+        print_table(step_rates(args.peer_steps))
     if "throughput" in args.parts:
         rows = [
             isolated(peer_throughput, args.peer_steps),

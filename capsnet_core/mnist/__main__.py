@@ -12,7 +12,7 @@ from capsnet_core.mnist.data import load_mnist
 from capsnet_core.mnist.tasks import TASKS
 from capsnet_core.mnist.training import Run
 from capsnet_core.runtime.commands import Parser, between, run_command
-from capsnet_core.runtime.devices import choose_device, keep_freed_memory
+from capsnet_core.runtime.devices import choose_device, keeping_freed_memory
 from capsnet_core.runtime.files import require_writable
 
 log = logging.getLogger("capsnet_core.mnist")
@@ -70,6 +70,7 @@ def _parser() -> Parser:
     return parser
 
 
+@keeping_freed_memory()
 def _run(args: argparse.Namespace) -> None:
     from capsnet_core.mnist.experiments import run_experiment  # keeps matplotlib out of --help
 
@@ -77,7 +78,6 @@ def _run(args: argparse.Namespace) -> None:
     task = TASKS[args.task]
     out = args.out or Path("runs") / f"mnist-{args.task}"
     require_writable(out)
-    keep_freed_memory()
     train, test, is_sample = load_mnist()
     if args.validate:
         held = len(train.labels) // 6

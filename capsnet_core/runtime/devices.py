@@ -3,10 +3,17 @@
 import ctypes
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from capsnet_core.runtime import SetupError
+
+# The numbers of `mallopt`'s parameters, from malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_MMAP_MAX = -4
 
 
 def choose_device(name: str) -> torch.device:
@@ -35,14 +42,25 @@ def mixed_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=native)
 
 
-def keep_freed_memory() -> None:
-    """Make glibc keep large freed buffers for reuse.
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Make glibc keep freed buffers for reuse within the block, in the whole process.
 
     By default it returns them to the system after every training step, and page faults then take
-    half the time. The setting holds for the whole process, so only commands should make it.
+    from a tenth to half of the time.
     """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold = -1  # M_TRIM_THRESHOLD in malloc.h
-        mmap_max = -4  # M_MMAP_MAX
-        ctypes.CDLL(None).mallopt(trim_threshold, -1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_TRIM_THRESHOLD, -1)
+    libc.mallopt(_MMAP_MAX, 0)
+    try:
+        yield
+    finally:
+        # glibc no longer adapts its thresholds once one is set, so they get the values at which
+        # it ends in any process that frees large arrays.
+        libc.mallopt(_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_TRIM_THRESHOLD, 2**26)
+        libc.mallopt(_MMAP_MAX, 2**16)
+        libc.malloc_trim(0)

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from mindrec.data.features import Encoded, Features
-from mindrec.nn.layers import inverse_length
+from mindrec.nn.layers import with_length
 
 INITIAL_SPREAD = 0.05  # the standard deviation of a new embedding
 LARGE_TABLE_ROWS = 50_000  # around here, an optimiser should update only the rows in a batch
@@ -114,7 +114,7 @@ class ItemTower(nn.Module):
                 vectors = vectors * ~hidden[:, None]
             vectors = vectors + self.features(items)
         if self.unit_length:
-            vectors = vectors * inverse_length(vectors)
+            vectors = with_length(vectors, vectors.new_ones(()))
         else:
             vectors = vectors / (1 + self.features.columns)
         return vectors if self.training else vectors * self.lengths[items, None]

@@ -1,7 +1,11 @@
 """Standard layers in forms that are faster on a CPU, and label-aware attention."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+
+MIN_LENGTH = 1e-6  # a shorter vector is scaled as if it had this length
 
 
 class Relu(nn.LeakyReLU):
@@ -24,15 +28,51 @@ class Dropout(nn.Dropout):
             return super().forward(input)
         words = torch.empty((input.numel() + 7) // 8, dtype=torch.int64).random_(-(2**63), None)
         dropped = round(self.p * 256)
-        noise = words.view(torch.uint8)[: input.numel()].view(input.shape).to(input.dtype)
+        noise = words.view(torch.uint8)[: input.numel()].view(input.shape)
         # A byte below `dropped` becomes 0, and any other 1, which is then scaled to keep the mean.
-        return input * noise.sub_(dropped - 1).clamp_(0, 1).mul_(256 / (256 - dropped))
+        return input * noise.ge_(dropped).to(input.dtype).mul_(256 / (256 - dropped))
 
 
 def inverse_length(vectors: Tensor) -> Tensor:
     """Return `1 / |vector|`. Multiplying by it has a cheaper backward pass than `normalize`."""
     # Clamped, because the ONNX exporter drops the addition of a tiny number.
-    return (vectors * vectors).sum(dim=-1, keepdim=True).clamp_min(1e-12).rsqrt()
+    return (vectors * vectors).sum(dim=-1, keepdim=True).clamp_min(MIN_LENGTH**2).rsqrt()
+
+
+def with_length(vectors: Tensor, lengths: Tensor) -> Tensor:
+    """Scale each vector to its length in `lengths`, which broadcasts to `[..., 1]`."""
+    if vectors.requires_grad:
+        return _WithLength.apply(vectors, lengths)
+    return vectors * (lengths * inverse_length(vectors))
+
+
+class _WithLength(torch.autograd.Function):
+    """`with_length`, in half as many passes over the vectors as autograd would make."""
+
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, lengths: Tensor) -> Tensor:
+        norms = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
+        inverse = norms.clamp_min_(MIN_LENGTH).reciprocal_()
+        factors = lengths * inverse
+        ctx.save_for_backward(vectors, inverse, factors)
+        return vectors * factors
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
+        vectors, inverse, factors = ctx.saved_tensors
+        (grad,) = grads
+        buffer = grad * vectors
+        along = buffer.sum(dim=-1, keepdim=True).mul_(inverse)
+        # Only the part of the gradient that is across a vector can change the result.
+        across = torch.addcmul(grad, vectors, along * inverse, value=-1, out=buffer)
+        return across.mul_(factors), along
+
+
+def argmax(values: Tensor) -> Tensor:
+    """Return `values.argmax(dim=-1)`. On a CPU, NumPy's is several times faster than torch's."""
+    if values.is_cuda or torch.compiler.is_compiling():
+        return values.argmax(dim=-1)
+    return torch.from_numpy(values.numpy().argmax(axis=-1))
 
 
 def attention_weights(scores: Tensor, active: Tensor, power: float) -> Tensor:

@@ -4,17 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from capsnet_core import dynamic_routing
+from capsnet_core import route_by_gram
 from mindrec.config import Architecture
 from mindrec.nn.band import Band
 from mindrec.nn.extractors import Interests, clicks_needed
-from mindrec.nn.layers import inverse_length
+from mindrec.nn.layers import argmax, inverse_length, with_length
 from mindrec.nn.tower import Clicks, UserTower, relu_layers
 
 SHARPNESS = 6.0  # multiplies a cosine to make a routing logit
 SAME_TOPIC = 0.6  # two topics with at least this cosine are merged
 HIDDEN_KINDS = 0.1  # the share of training rows without kinds of event, which a request may lack
-TINY = 1e-20
 
 
 class TopicTower(UserTower):
@@ -67,15 +66,14 @@ class TopicTower(UserTower):
         context = self._context(self.encoded(states, counts, band), fast, profiles, band)
 
         context_weight, topic_weight, by_mass, by_recency = self.mix.unbind()
-        vectors = torch.addcmul(
-            context_weight * context[:, :, None], topics, topic_weight * inverse_length(topics)
-        )
+        vectors = with_length(topics, topic_weight)
+        vectors += with_length(context, context_weight)[:, :, None]
         priors = by_mass * slow + by_recency * fast
         strengths = (shares * priors[:, :, None]).sum(dim=-1, keepdim=True)
         scale = 1 + strengths - strengths.mean(dim=2, keepdim=True)
         scale = scale / self.architecture.temperature
         if self.architecture.similarity == "cosine":
-            scale = scale * inverse_length(vectors)
+            return Interests(with_length(vectors, scale), active, membership)
         return Interests(vectors * scale, active, membership)
 
     def centre_on(self, table: Tensor, counts: np.ndarray) -> None:
@@ -115,20 +113,20 @@ class TopicTower(UserTower):
             Each click's share in each topic `[blocks, size, K, span]`; which topics are active;
             and the weights by which a topic's clicks are shown to people, shaped like the shares.
         """
-        logits = SHARPNESS * seed_cosines(units, slow, band.visible, self.architecture.interests)
+        gram = units @ units.mT
+        logits = SHARPNESS * seed_cosines(gram, slow, band.visible, self.architecture.interests)
         if self.architecture.adaptive_interests:
             logits = logits + torch.where(active, 0.0, -torch.inf)[..., None]
         weights = slow[:, :, None]
-        votes = SHARPNESS * units[:, None, None]
-        coupling = dynamic_routing(
-            votes, self.architecture.iterations, logits, weights, normalize=True
-        ).coupling
-        shares = coupling / weights.clamp_min(TINY)
+        # Each click's vote is its unit vector times the sharpness.
+        vote_gram = SHARPNESS**2 * gram[:, None]
+        shares = route_by_gram(vote_gram, self.architecture.iterations, logits, weights)
+        shares *= band.visible[:, :, None]
         if self.training:
             return shares, active, shares
         # The direction that all items share is removed, or any two topics would look alike.
         units = (units - self.centre)[:, None]
-        sums = coupling @ units
+        sums = (shares * weights) @ units
         merging = same_topics(sums)
         shares = merging @ shares
         sums = merging @ sums
@@ -141,16 +139,15 @@ class TopicTower(UserTower):
         return shares, active & is_kept, shares * is_member * cosines.clamp_min(1e-3)
 
     def _context(self, states: Tensor, fast: Tensor, profiles: Tensor, band: Band) -> Tensor:
-        """Return the unit vector that all of a position's interests share."""
+        """Return the vector whose direction all of a position's interests share."""
         recent = self.context_vote(fast @ band.gather(states))
         if self.newest_gate is not None:
             recent = recent + self.newest_gate * band.newest(states) * (band.counts > 0)[..., None]
         context = self.head(recent + profiles.view(-1, *recent.shape[1:]))
-        context = (context if self.newest_gate is None else context + recent).float()
-        return context * inverse_length(context)
+        return (context if self.newest_gate is None else context + recent).float()
 
 
-def seed_cosines(units: Tensor, weights: Tensor, visible: Tensor, count: int) -> Tensor:
+def seed_cosines(gram: Tensor, weights: Tensor, visible: Tensor, count: int) -> Tensor:
     """Choose `count` seed clicks for each position, and return every click's cosine to each.
 
     A good seed has many clicks like it, and is unlike the seeds so far. So each is the click with
@@ -158,7 +155,7 @@ def seed_cosines(units: Tensor, weights: Tensor, visible: Tensor, count: int) ->
     `sqrt(w_i) * sum_j w_j * relu(x_i . x_j)^2`. One Gram matrix serves all positions of a block.
 
     Args:
-        units: `[blocks, span, dim]`: the unit vectors x.
+        gram: `[blocks, span, span]`: the products of the unit vectors x.
         weights: `[blocks, size, span]`: the weights w.
         visible: The band's mask.
         count: The number of seeds, K.
@@ -166,15 +163,15 @@ def seed_cosines(units: Tensor, weights: Tensor, visible: Tensor, count: int) ->
     Returns:
         `[blocks, size, K, span]`.
     """
-    gram = units @ units.mT
+    rows = gram.flatten(0, 1)
+    first_rows = gram.shape[1] * torch.arange(gram.shape[0], device=gram.device)[:, None]
     density = weights.sqrt() * (weights @ gram.relu().square())
     covered = torch.zeros_like(density)
     cosines = []
     for _ in range(count):
         # Once every click is covered, all score 0. `visible` then keeps the choice in the history.
         scores = torch.addcmul(visible, density, (1 - covered).square())
-        seeds = scores.argmax(dim=-1, keepdim=True)
-        cosines.append(gram.gather(1, seeds.expand_as(density)))
+        cosines.append(torch.embedding(rows, first_rows + argmax(scores)))
         covered = torch.maximum(covered, cosines[-1])
     return torch.stack(cosines, dim=2)
 

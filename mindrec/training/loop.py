@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from mindrec.config import Schedule
 from mindrec.errors import TrainingError
+from mindrec.system import keeping_freed_memory
 from mindrec.training.checkpoints import Checkpoints
 from mindrec.training.optimizer import copy_weights
 from mindrec.training.step import TrainingStep
@@ -90,7 +91,7 @@ class Trainer:
         # None lets tqdm hide the bar where there is no terminal.
         hidden = True if self.step.workers.rank else None
         bar = tqdm(desc=self.name, total=1, bar_format=BAR_FORMAT, disable=hidden, leave=False)
-        with Interrupts() as interrupts, bar:
+        with Interrupts() as interrupts, bar, keeping_freed_memory():
             while not progress.outcome:
                 outcome = self._run_epoch(interrupts, bar)
                 if outcome != "diverged":

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,6 +16,7 @@ MAX_PLAIN_NEGATIVES = 128  # with no more than these, drawing saves nothing
 SCORES_PER_CHUNK = 2**19
 # Far below any score, yet finite, so that it can be multiplied by a share of 0.
 MASKED = -1e4
+LOG2_E = math.log2(math.e)
 
 
 class SoftmaxInputs(NamedTuple):
@@ -24,14 +26,6 @@ class SoftmaxInputs(NamedTuple):
     corrections: Tensor  # [negatives]: added to the negatives' scores
     masked: Tensor  # [targets, any]: indices of negatives to ignore; `len(negatives)` is none
     power: float  # how sharply an item picks its best interest
-
-    def negative_logits(self, scores: Tensor, rows: slice) -> Tensor:
-        """Correct and mask some rows' scores, as `[rows, negatives + 1]`.
-
-        The extra column takes the entries of `masked` that mask nothing.
-        """
-        logits = functional.pad(scores + self.corrections, (0, 1), value=MASKED)
-        return logits.scatter_(1, self.masked[rows], MASKED)
 
     def cross_entropy(self, negative_logits: Tensor, positives: Tensor) -> Tensor:
         """Return the loss, summed over the targets."""
@@ -57,7 +51,9 @@ def plain_softmax_loss(
 ) -> Tensor:
     """Return the loss over all negatives. This is the reference for the fast form."""
     scores = attended_score(interests @ negatives.T, inputs.power)
-    return inputs.cross_entropy(inputs.negative_logits(scores, slice(None)), positives)
+    # An extra column takes the entries of `masked` that mask nothing.
+    logits = functional.pad(scores + inputs.corrections, (0, 1), value=MASKED)
+    return inputs.cross_entropy(logits.scatter_(1, inputs.masked, MASKED), positives)
 
 
 def resampled_softmax_loss(
@@ -72,7 +68,7 @@ def resampled_softmax_loss(
     drawn, known_scores, log_totals = _draw(interests, negatives, inputs)
     scores = _RowScores.apply(interests, negatives, drawn, known_scores)
     # The logQ correction of this second sample, in which that of the first cancels out.
-    corrections = log_totals[:, None] - known_scores.amax(dim=1) - math.log(DRAWS)
+    corrections = log_totals - known_scores.amax(dim=1) - math.log(DRAWS)
     return inputs.cross_entropy(attended_score(scores, inputs.power) + corrections, positives)
 
 
@@ -81,6 +77,8 @@ def label_scores(interests: Tensor, labels: Tensor) -> Tensor:
 
     `interests` is `[targets, K, dim]`, and `labels` is `[targets, slots, dim]`.
     """
+    if labels.shape[1] == 1:
+        return (interests * labels).sum(dim=-1, keepdim=True)
     table = labels.flatten(0, 1)
     rows = torch.arange(len(table), device=table.device).view(labels.shape[:2])
     return _RowScores.apply(interests, table, rows, interests.detach() @ labels.detach().mT)
@@ -94,28 +92,48 @@ def _draw(
 
     Returns:
         Their indices `[targets, DRAWS]`, their scores `[targets, K, DRAWS]`, and the logarithm of
-        the denominator of each target's softmax.
+        the denominator of each target's softmax `[targets, 1]`.
     """
     targets, count, _ = interests.shape
     device = interests.device
     points = (torch.rand(targets, 1, device=device) + torch.arange(DRAWS, device=device)) / DRAWS
+    # An extra column takes the entries of `masked` that mask nothing. With a few more, the rows
+    # stay aligned for vector instructions.
+    extra = (0, 8 - len(negatives) % 8)
+    columns = functional.pad(negatives.T, extra).contiguous()
+    corrections = functional.pad(inputs.corrections, extra, value=MASKED)
     # On a CPU, a chunk's scores should stay in the cache.
     budget = SCORES_PER_CHUNK * (512 if interests.is_cuda else torch.get_num_threads())
-    step = max(64, budget // (count * len(negatives)))
-    columns = negatives.T.contiguous()
+    step = min(targets, max(64, budget // (count * len(negatives))))
+    # The chunks share their memory, as new memory costs about as much as the product.
+    buffer = interests.new_empty(step, count, len(corrections))
     parts = []
     for start in range(0, targets, step):
         rows = slice(start, start + step)
-        scores = interests[rows] @ columns
-        logits = inputs.negative_logits(scores.amax(dim=1), rows)
-        chances = logits.softmax(dim=1)
-        log_totals = logits.amax(dim=1) - chances.amax(dim=1).log()
-        cumulative = chances.cumsum(dim=1)
-        drawn = torch.searchsorted(cumulative, points[rows] * cumulative[:, -1:])
+        scores = torch.matmul(interests[rows], columns, out=buffer[: targets - start])
+        logits = scores.amax(dim=1).add_(corrections).scatter_(1, inputs.masked[rows], MASKED)
+        largest = logits.amax(dim=1, keepdim=True)
+        # `exp2` is twice as fast as `exp`.
+        odds = torch.add(-LOG2_E * largest, logits, alpha=LOG2_E, out=logits).exp2_()
+        cumulative = odds.cumsum_(dim=1)
+        totals = cumulative[:, -1:]
+        drawn = torch.searchsorted(cumulative, points[rows] * totals)
         drawn = drawn.clamp_max_(len(negatives) - 1)
-        parts.append((drawn, scores.gather(2, drawn[:, None].expand(-1, count, -1)), log_totals))
+        drawn_scores = scores.gather(2, drawn[:, None].expand(-1, count, -1))
+        parts.append((drawn, drawn_scores, largest + totals.log()))
     all_drawn, all_scores, all_totals = map(torch.cat, zip(*parts, strict=True))
     return all_drawn, all_scores, all_totals
+
+
+def _grouped(codes: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the stable order of codes below `count`, and where each code starts in it."""
+    if codes.is_cuda:
+        ordered, order = codes.sort(stable=True)
+        return order, torch.searchsorted(ordered, torch.arange(count, device=codes.device))
+    # NumPy has a radix sort for small integers, which is several times faster than torch's sort.
+    order = codes.numpy().astype(np.min_scalar_type(count)).argsort(kind="stable")
+    sizes = codes.bincount(minlength=count)
+    return torch.from_numpy(order), sizes.cumsum(0) - sizes
 
 
 class _RowScores(torch.autograd.Function):
@@ -127,12 +145,13 @@ class _RowScores(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, interests: Tensor, table: Tensor, rows: Tensor, scores: Tensor) -> Tensor:
-        ctx.save_for_backward(interests, table, rows)
+        # For the table's gradient, the same pairs are grouped by their row of the table.
+        ctx.save_for_backward(interests, table, rows, *_grouped(rows.flatten(), len(table)))
         return scores.view_as(scores)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        interests, table, rows = (saved.detach() for saved in ctx.saved_tensors)
+        interests, table, rows, order, starts = (saved.detach() for saved in ctx.saved_tensors)
         (grad,) = grads
         count = interests.shape[1]
         interest_grad = functional.embedding_bag(
@@ -141,14 +160,11 @@ class _RowScores(torch.autograd.Function):
             mode="sum",
             per_sample_weights=grad.flatten(0, 1),
         )
-        # For the table's gradient, the same pairs are grouped by their row of the table.
-        sorted_rows, order = rows.flatten().int().sort(stable=True)
-        all_rows = torch.arange(len(table), dtype=torch.int32, device=rows.device)
         owners = order // rows.shape[1]
         table_grad = functional.embedding_bag(
             (owners[:, None] * count + torch.arange(count, device=rows.device)).flatten(),
             interests.flatten(0, 1),
-            torch.searchsorted(sorted_rows, all_rows) * count,
+            starts * count,
             mode="sum",
             per_sample_weights=grad.mT.flatten(0, 1).index_select(0, order).flatten(),
         )

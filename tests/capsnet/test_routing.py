@@ -3,7 +3,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capsnet_core import DenseCapsules, PrimaryCapsules, dynamic_routing, margin_loss, squash
+from capsnet_core import (
+    DenseCapsules,
+    PrimaryCapsules,
+    dynamic_routing,
+    margin_loss,
+    route_by_gram,
+    squash,
+)
 
 
 def plain_routing(votes, iterations, logits, weights, normalize):
@@ -47,6 +54,18 @@ def test_routing_equals_the_plain_loop(
             votes[row].expand(outputs, -1, -1), iterations, logits[row], weights[row], normalize
         )
         torch.testing.assert_close((routed.capsules[row], routed.coupling[row]), expected)
+
+
+@given(st.integers(0, 999), st.integers(1, 4), st.integers(1, 6), st.integers(1, 5))
+def test_routing_by_the_gram_matrix_equals_routing_the_votes(seed, outputs, inputs, iterations):
+    torch.manual_seed(seed)
+    votes = 3 * torch.randn(2, 1, 1, inputs, 3, dtype=torch.float64)
+    logits = torch.randn(2, 5, outputs, inputs).double()
+    logits[:, 0, 1:] = -torch.inf
+    weights = torch.randn(2, 5, 1, inputs).double().relu()
+    expected = dynamic_routing(votes, iterations, logits, weights, normalize=True).coupling
+    shares = route_by_gram((votes @ votes.mT)[:, 0], iterations, logits, weights)
+    torch.testing.assert_close(shares * weights, expected)
 
 
 def test_every_prefix_at_once_equals_each_prefix_alone():

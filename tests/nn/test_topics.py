@@ -105,10 +105,10 @@ def test_the_routing_is_capsnet_cores(monkeypatch):
 
     def watched(*arguments, **options):
         calls.append(arguments)
-        return capsnet_core.dynamic_routing(*arguments, **options)
+        return capsnet_core.route_by_gram(*arguments, **options)
 
-    assert topics.dynamic_routing is capsnet_core.dynamic_routing
-    monkeypatch.setattr(topics, "dynamic_routing", watched)
+    assert topics.route_by_gram is capsnet_core.route_by_gram
+    monkeypatch.setattr(topics, "route_by_gram", watched)
     whole(tower("default"), torch.randn(9, 8))
     assert len(calls) == 1
 

@@ -5,7 +5,7 @@ import torch
 from mindrec import Config
 from mindrec.config import LogShape, resolve
 from mindrec.data.features import Features
-from mindrec.nn.layers import Dropout, Relu, attention_weights
+from mindrec.nn.layers import Dropout, Relu, attention_weights, inverse_length, with_length
 from mindrec.nn.network import Network
 from mindrec.nn.tower import Clicks
 
@@ -112,6 +112,18 @@ def test_attention_keeps_the_sign_and_skips_inactive_interests(power):
     assert weights[1] > weights[0]
     assert weights[2] == 0
     assert weights.sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("shape", [(), (5, 3, 1)])
+def test_with_length_has_the_gradients_of_its_formula(shape):
+    torch.manual_seed(0)
+    vectors = torch.randn(5, 3, 8, dtype=torch.float64).index_fill(0, torch.tensor(2), 0)
+    inputs = [vectors.requires_grad_(), torch.randn(shape, dtype=torch.float64).requires_grad_()]
+    results = with_length(*inputs), vectors * inputs[1] * inverse_length(vectors)
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(result.sin().sum(), inputs) for result in results)
+    )
 
 
 def test_an_item_has_one_vector_everywhere(model):
