@@ -219,9 +219,13 @@ def copy_of(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def serving(
-    folder: Path, *flags: str, workers: int = 1, store: str | None = None
+    folder: Path,
+    *flags: str,
+    workers: int = 1,
+    store: str | None = None,
+    source: Path | None = None,
 ) -> Iterator[Server]:
-    """Runs `mindrec serve --events` on a free port."""
+    """Runs `mindrec serve --events` on a free port, from the code in `source` if it is given."""
     command = [sys.executable, "-m", "mindrec", "serve", "--model", str(folder.resolve())]
     command += ["--port", "0", "--events", *flags]
     if workers > 1:
@@ -229,7 +233,9 @@ def serving(
     environment = {name: value for name, value in os.environ.items() if "MINDREC_" not in name}
     if store:
         environment["MINDREC_STORE"] = store
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=environment, cwd=source
+    ) as process:
         try:
             port = int(wait_for(process, r"//127\.0\.0\.1:(\d+)")[1])
             if workers > 1:
@@ -258,13 +264,25 @@ def measure(loads: list[Load], server: Server, seconds: float) -> list[dict[str,
     return asyncio.run(together())
 
 
+def message(route: str, body: dict[str, Any]) -> bytes:
+    """Returns a request for a bare stream. An HTTP library would be slower than the server."""
+    content = json.dumps(body)
+    head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    return f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode()
+
+
+async def exchange(
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, request: bytes
+) -> tuple[bool, bytes]:
+    """Sends a request, and returns whether it succeeded and the response's body."""
+    writer.write(request)
+    headers = await reader.readuntil(b"\r\n\r\n")
+    length = int(headers.partition(b"content-length: ")[2].split()[0])
+    return headers.startswith(b"HTTP/1.1 200"), await reader.readexactly(length)
+
+
 async def _measure_one(load: Load, port: int, seconds: float) -> dict[str, float]:
-    # The requests go over bare streams, since an HTTP library would be slower than the server.
-    head = f"POST {load.route} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-    messages = [
-        f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
-        for body in map(json.dumps, load.bodies)
-    ]
+    messages = [message(load.route, body) for body in load.bodies]
     interval = load.connections / load.rate
     latencies: list[float] = []
     errors = 0
@@ -278,12 +296,9 @@ async def _measure_one(load: Load, port: int, seconds: float) -> dict[str, float
             await asyncio.sleep(due - time.perf_counter())
             due += interval
             sent = time.perf_counter()
-            writer.write(random.choice(messages))
-            headers = await reader.readuntil(b"\r\n\r\n")
-            length = int(headers.partition(b"content-length: ")[2].split()[0])
-            await reader.readexactly(length)
+            is_ok, _ = await exchange(reader, writer, random.choice(messages))
             latencies.append(1000 * (time.perf_counter() - sent))
-            errors += not headers.startswith(b"HTTP/1.1 200")
+            errors += not is_ok
         writer.close()
 
     await asyncio.gather(*(connection() for _ in range(load.connections)))
