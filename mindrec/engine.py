@@ -21,7 +21,7 @@ from mindrec.data.sequences import LEARNED, Sequences
 from mindrec.errors import ConfigError
 from mindrec.limits import require_choice
 from mindrec.nn.extractors import Interests
-from mindrec.nn.network import Network, infer_interests
+from mindrec.nn.network import Network, TrainedTower, infer_interests
 from mindrec.notes import Notes
 from mindrec.ranking.activity import LazyActivity
 from mindrec.ranking.catalogue import ItemVectors, LiveCatalogue, LiveIndex
@@ -89,6 +89,7 @@ class Engine:
     table: Tensor
     index: Index
     live_catalogue: LiveCatalogue
+    user_tower: TrainedTower
     ranking: Ranking | None = None
     activity: LazyActivity | None = None
     stored_interests: StoredInterests | None = None
@@ -114,7 +115,9 @@ class Engine:
         table = tower.table() if table is None else table
         rules = Rules(attributes, interactions.items, interactions.catalogue_size)
         catalogue = LiveCatalogue(interactions, rules, tower, trained.item_features)
-        engine = cls(interactions, rules, trained, table, ExactIndex(table), catalogue, ranking)
+        user_tower = TrainedTower(trained.network.users)
+        index = ExactIndex(table)
+        engine = cls(interactions, rules, trained, table, index, catalogue, user_tower, ranking)
         return engine.with_interactions(interactions)
 
     # Changes.
@@ -143,7 +146,7 @@ class Engine:
         if 4 * size * math.prod(shape) > MAX_STORED_BYTES:
             return replace(self, stored_interests=None)
         if len(changed):
-            interests = self.interests(Query.of_users(self.interactions, changed)).searchable()
+            interests = self._computed_interests(Query.of_users(self.interactions, changed))
             stored = stored.with_users(changed, interests.cpu().numpy())
         return replace(self, stored_interests=stored)
 
@@ -410,7 +413,10 @@ class Engine:
             stored = self.stored_interests.of_users(query.users)
             if stored is not None:
                 return torch.from_numpy(stored).to(self.table.device)
-        return self.interests(query).searchable()
+        return self._computed_interests(query)
+
+    def _computed_interests(self, query: Query) -> Tensor:
+        return self.user_tower(self.table, self.for_network(query).histories, self.profiles(query))
 
     def ranking_interests(self, query: Query) -> Tensor:
         """Return `interest_vectors`, with zeros for users of whom the network can read nothing."""

@@ -1,6 +1,7 @@
 """The two-tower network, and batched inference of users' interests."""
 
 import copy
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,12 +13,14 @@ from mindrec.data.sequences import Sequences
 from mindrec.errors import ModelError
 from mindrec.nn.embeddings import FeatureEmbedding, ItemTower
 from mindrec.nn.extractors import Interests
+from mindrec.nn.numpy_tower import NumpyTopicTower
 from mindrec.nn.topics import TopicTower
 from mindrec.nn.tower import Clicks, ExtractorTower, UserTower
 
 HIDDEN_IDS = 0.1  # the share of item ids that training hides; see `ItemTower`
 CLICKS_PER_BATCH = 4096  # in inference on a CPU, where a batch should stay in the cache
 GPU_CLICKS_PER_BATCH = 65_536  # a GPU needs large batches to outweigh the launch of each kernel
+MAX_NUMPY_CLICKS = 4096  # with padding; for more, torch's faster kernels outweigh its fixed costs
 
 
 class Network(nn.Module):
@@ -130,3 +133,19 @@ def infer_interests(
         return parts[0]
     restore = torch.from_numpy(np.argsort(order))
     return Interests(*(torch.cat(pieces)[restore] for pieces in zip(*parts, strict=True)))
+
+
+class TrainedTower:
+    """A user tower whose weights no longer change, run in the fastest way for each request."""
+
+    def __init__(self, tower: UserTower) -> None:
+        self._tower = tower
+        is_usual = isinstance(tower, TopicTower) and tower.centre.is_cpu
+        self._in_numpy = NumpyTopicTower(cast(TopicTower, tower)) if is_usual else None
+
+    def __call__(self, table: Tensor, histories: Sequences, profiles: Tensor) -> Tensor:
+        """Return what `infer_interests` does, as `Interests.searchable` vectors."""
+        if self._in_numpy is None or len(histories) * self._tower.window > MAX_NUMPY_CLICKS:
+            return infer_interests(self._tower, table, histories, profiles).searchable()
+        histories = as_read(self._tower, histories)
+        return torch.from_numpy(self._in_numpy(table.numpy(), histories, profiles.numpy()))

@@ -131,9 +131,9 @@ def _grouped(codes: Tensor, count: int) -> tuple[Tensor, Tensor]:
         ordered, order = codes.sort(stable=True)
         return order, torch.searchsorted(ordered, torch.arange(count, device=codes.device))
     # NumPy has a radix sort for small integers, which is several times faster than torch's sort.
-    order = codes.numpy().astype(np.min_scalar_type(count)).argsort(kind="stable")
+    small = codes.numpy().astype(np.min_scalar_type(count))
     sizes = codes.bincount(minlength=count)
-    return torch.from_numpy(order), sizes.cumsum(0) - sizes
+    return torch.from_numpy(small.argsort(kind="stable")), sizes.cumsum(0) - sizes
 
 
 class _RowScores(torch.autograd.Function):
