@@ -69,6 +69,11 @@ def test_the_examples_of_events_and_time(run_docs):
     assert run_docs("events") > 0
 
 
+def test_the_examples_of_placements(run_text, model, tmp_path):
+    model.save(tmp_path / "runs/demo")
+    assert run_text((DOCS / "placements.md").read_text().replace("196", "96")) == 8
+
+
 def test_the_examples_of_visitors(run_text):
     assert run_text((DOCS / "visitors.md").read_text()) == 5
 

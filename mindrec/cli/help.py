@@ -38,6 +38,18 @@ ESSENTIALS = {
         f"{_WHOSE} -k --repeats --where --attributes --json",
         ("--model runs/demo --history 50,181,172",),
     ),
+    "page": Essentials(
+        f"{_WHOSE} --placements --visitor --context --attributes --json --out",
+        ("--model runs/demo --placements home,sale --user 196",),
+    ),
+    "similar": Essentials(
+        "--model --item --all --user --placement -k --where --attributes --json --out",
+        ("--model runs/demo --item 50", "--model runs/demo --item 50 --user 196"),
+    ),
+    "serve": Essentials(
+        "--model --host --port --workers --events --update-every --record-lists --defaults",
+        ("--model runs/demo", "--model runs/shop --events --update-every 1h"),
+    ),
     "update": Essentials(
         "--model --data --items --impressions --out --force",
         ("--model runs/shop --data today.csv",),

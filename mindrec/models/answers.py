@@ -72,7 +72,7 @@ def explain(
     if items.is_integer:
         named["clicked_item_id"] = named["clicked_item_id"].astype("Int64")
     rows = listed.merge(named, how="left", on=["row", "rank"])
-    return with_attributes(rows[columns], engine, asked.attributes)
+    return with_attributes(rows[columns], engine, _fitting_attributes(asked, columns))
 
 
 def _row_by_row(
@@ -142,7 +142,7 @@ def shelves(engine: Engine, asked: EncodedRequest) -> pd.DataFrame:
     listed = _list_frame(engine, asked._replace(query=asked.query.take(rows)), lists)
     shelf_of_row = np.nonzero(lists.items >= 0)[0]
     listed = listed.join(headings.take(shelf_of_row).reset_index(drop=True))
-    return with_attributes(listed, engine, asked.attributes)
+    return with_attributes(listed, engine, _fitting_attributes(asked, listed))
 
 
 def _label(shelf: Shelf, centre_title: str, is_personalised: bool) -> str:
@@ -341,6 +341,18 @@ def with_attributes(frame: pd.DataFrame, ranker: Ranker, names: tuple[str, ...])
     for name, values in attribute_columns(ranker, frame["item_id"], names, frame).items():
         frame[name] = values.to_pandas(types_mapper=_NULLABLE.get).array
     return frame
+
+
+def _fitting_attributes(asked: EncodedRequest, taken: Container[str]) -> tuple[str, ...]:
+    """Return the attributes to add. With a placement, one whose name is `taken` is left out.
+
+    A placement is stored without knowing its question, and "category" suits all but `shelves`.
+    """
+    if asked.options.pins is None:
+        return asked.attributes
+    if clashing := [name for name in asked.attributes if name in taken]:
+        warn(f"the answer has its own {quote_values(clashing)}, so that attribute is left out")
+    return tuple(name for name in asked.attributes if name not in taken)
 
 
 def _known_items(engine: Engine, items: Any, lookup: IdLookup) -> np.ndarray:

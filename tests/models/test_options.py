@@ -16,6 +16,7 @@ QUESTIONS = {
     "recommend": ("recommend", "/recommend"),
     "explain": ("explain", "/explain"),
     "shelves": ("shelves", "/shelves"),
+    "page": ("page", "/page"),
     "score": ("score", "/score"),
     "similar_items": ("similar", "/similar"),
     "audience": ("audience", "/audience"),

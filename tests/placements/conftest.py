@@ -3,7 +3,7 @@ import copy
 import pandas as pd
 import pytest
 
-from tests.serving.conftest import open_server, server_process  # noqa: F401
+from tests.serving.conftest import open_server  # noqa: F401
 
 
 @pytest.fixture(scope="session")

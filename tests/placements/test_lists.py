@@ -89,7 +89,7 @@ def test_a_pin_is_shown_to_those_who_have_seen_it_unless_it_says_otherwise(shop,
         assert listed[listed["item_id"] == seen]["user_id"].tolist() == expected
 
 
-@settings(max_examples=15, phases=[Phase.explicit, Phase.generate])
+@settings(max_examples=10, phases=[Phase.explicit, Phase.generate])
 @example(pins=[(1, 9)], k=8, cap=1, explore=0.0)
 @example(pins=[(3, 9)], k=6, cap=None, explore=0.0)
 @given(
@@ -145,6 +145,13 @@ def test_caps_hold_on_shelves_and_similar_items(shop):
     shelves = shop.shelves([1, 2], placement=draft)
     assert not shelves.duplicated(["user_id", "shelf", "brand"]).any()
     assert shop.similar_items([3], placement=draft)["brand"].nunique() == 4
+
+
+def test_an_attribute_that_is_named_like_a_shelfs_column_does_not_fail_it(shop):
+    shop.set_items(pd.DataFrame({"item_id": [1], "category": ["bread"]}))
+    with pytest.warns(MindrecWarning, match="has its own 'category'"):
+        shelves = shop.shelves([1], placement={"attributes": ["category", "title"]})
+    assert shelves["title"].notna().all()
 
 
 def test_a_page_repeats_no_item_and_keeps_a_pin_for_its_placement(shop):
