@@ -15,6 +15,7 @@ from capsnet_core.runtime.files import (
     require_writable,
     save_checkpoint,
     scratch_file,
+    sync,
 )
 from mindrec.errors import MindrecError
 
@@ -40,6 +41,7 @@ __all__ = [
     "scratch_file",
     "setup_errors_as",
     "sha256",
+    "sync",
 ]
 
 

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,7 +19,6 @@ from mindrec.evaluation.examples import titles_of
 from mindrec.models.recommender import Recommender
 from mindrec.serving.records import records
 from mindrec.system import printable, replacing, require_writable
-from mindrec.training.distributed import Workers
 
 log = logging.getLogger(__name__)
 
@@ -42,23 +41,6 @@ def require_usable_output(args: argparse.Namespace) -> None:
         raise ConfigError("--json goes with neither --out nor --all")
 
 
-def own_part(folder: Path | None, workers: Workers) -> Path:
-    """Return this worker's file in a Parquet data set that several workers write.
-
-    Files from a run with a different number of workers are deleted, as they would repeat users.
-    """
-    if folder is None or folder.suffix != ".parquet" or folder.is_file():
-        raise ConfigError(
-            "under torchrun, --out must name a folder that ends in .parquet, "
-            "for a part from each worker"
-        )
-    ending = f"-of-{workers.size:05}.parquet"
-    for part in folder.glob("part-?????-of-?????.parquet"):
-        if not part.name.endswith(ending):
-            part.unlink(missing_ok=True)
-    return folder / f"part-{workers.rank:05}{ending}"
-
-
 def emit(args: argparse.Namespace, model: Recommender, blocks: Iterable[pd.DataFrame]) -> None:
     """Write the blocks of a result where the flags say."""
     if args.out:
@@ -78,10 +60,15 @@ def print_json(rows: pd.DataFrame) -> None:
 
 def write_file(blocks: Iterable[pd.DataFrame], path: Path) -> None:
     """Write the blocks one at a time. The file appears only once it is whole."""
+    if path.is_dir():
+        raise ConfigError(
+            f"{path} is a folder, as torchrun's workers write, and one process writes a file: "
+            "delete it, or choose another --out"
+        )
     require_writable(path.parent)
     with replacing(path) as scratch:
         if path.suffix == ".parquet":
-            _write_parquet(iter(blocks), scratch)
+            write_parquet(blocks, scratch)
         else:
             with scratch.open("w", encoding="utf-8", newline="") as file:
                 _write_csv(blocks, file)
@@ -113,18 +100,21 @@ def _readable(model: Recommender, rows: pd.DataFrame) -> pd.DataFrame:
     return shown.drop(columns="user_id") if is_anonymous else shown
 
 
-def _write_parquet(blocks: Iterator[pd.DataFrame], path: Path) -> None:
+def write_parquet(blocks: Iterable[pd.DataFrame], path: Path) -> None:
+    """Write at least one block as a Parquet file."""
+
     def arrow(block: pd.DataFrame) -> pa.Table:
         # Every block must have the same schema, but Arrow can infer no type for a column of
         # objects that is empty, or that mixes known and unknown ids.
         text = {name: "string" for name in _text_columns(block) if name != "vector"}
         return pa.Table.from_pandas(block.astype(text), preserve_index=False)
 
-    first = arrow(next(blocks))
+    tables = map(arrow, blocks)
+    first = next(tables)
     with pq.ParquetWriter(path, first.schema) as writer:
         writer.write_table(first)
-        for block in blocks:
-            writer.write_table(arrow(block).cast(first.schema))
+        for table in tables:
+            writer.write_table(table.cast(first.schema))
 
 
 def _write_csv(blocks: Iterable[pd.DataFrame], file: TextIO) -> None:

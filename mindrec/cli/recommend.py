@@ -2,12 +2,12 @@
 
 import argparse
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from mindrec.cli.arguments import add_model_arguments, load_model
-from mindrec.cli.output import add_output_arguments, emit, own_part, require_usable_output
+from mindrec.cli.everyone import answer_everyone
+from mindrec.cli.output import add_output_arguments, emit, require_usable_output
 from mindrec.cli.printing import print_interests, print_shelves
 from mindrec.cli.requests import (
     add_question_flags,
@@ -20,8 +20,6 @@ from mindrec.data.visitors import is_token
 from mindrec.models import answers
 from mindrec.models.recommender import Recommender
 from mindrec.models.request import EncodedRequest
-from mindrec.system import choose_device
-from mindrec.training.distributed import Workers, launched, take_own_gpu
 
 
 def add_recommend_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,20 +33,13 @@ def run_recommend(args: argparse.Namespace) -> None:
     """List the best items for users or for a history."""
     require_subject(args)
     require_usable_output(args)
-    workers = launched() if args.all else Workers()
-    if workers.size > 1:
-        args.out = own_part(args.out, workers)
-        take_own_gpu(choose_device(args.device))
+    if args.all:
+        answer_everyone(args, answers.recommend)
+        return
     model = load_model(args)
     engine = model.engine
-    request = request_of(args, engine)
-    if workers.size > 1:
-        # Parquet readers take the column types from the first file. `array_split` fills the first
-        # shares first, so that file is never an empty one.
-        shares = np.array_split(np.asarray(request.users), workers.size)
-        request = replace(request, users=shares[workers.rank])
-    blocks = (answers.recommend(engine, block.encode(engine)) for block in in_blocks(request))
-    emit(args, model, blocks)
+    blocks = (block.encode(engine) for block in in_blocks(request_of(args, engine)))
+    emit(args, model, (answers.recommend(engine, block) for block in blocks))
 
 
 def add_explain_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,10 +78,13 @@ def run_shelves(args: argparse.Namespace) -> None:
     """List a row of items for each of a user's topics, as a home page shows them."""
     require_subject(args)
     require_usable_output(args)
+    if args.all:
+        answer_everyone(args, answers.shelves)
+        return
     model = load_model(args)
     engine = model.engine
     blocks = (block.encode(engine) for block in in_blocks(request_of(args, engine)))
-    if args.json or args.out or args.all or args.attributes:
+    if args.json or args.out or args.attributes:
         emit(args, model, (answers.shelves(engine, block) for block in blocks))
         return
     for name, request in _user_by_user(blocks, args):

@@ -2,7 +2,8 @@
 
 import argparse
 import logging
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -218,15 +219,26 @@ def _users_of(flags: dict[str, Any], engine: Engine) -> Any:
     return known.ids_of(known.accounts()) if flags.get("all") else None
 
 
-def in_blocks(request: Request) -> Iterator[Request]:
-    """Yield the request for a few thousand users at a time, so that memory stays bounded."""
+def blocks_of(request: Request, least: int = 1) -> list[Request]:
+    """Return the request for a few thousand users at a time, so that memory stays bounded.
+
+    Fewer users are cut into about `least` blocks.
+    """
     users = [] if request.users is None else list(request.users)
-    step = min(USERS_PER_BLOCK, max(1, ROWS_PER_BLOCK // request.k))
+    step = max(1, min(USERS_PER_BLOCK, ROWS_PER_BLOCK // request.k, math.ceil(len(users) / least)))
     if len(users) <= step or request.visitors is not None:
-        yield request
-        return
-    for start in tqdm(range(0, len(users), step), unit="block", disable=None, leave=False):
-        yield replace(request, users=users[start : start + step])
+        return [request]
+    return [replace(request, users=users[at : at + step]) for at in range(0, len(users), step)]
+
+
+def with_progress(blocks: list[Request]) -> Iterable[Request]:
+    """Show a bar on a terminal while several blocks are gone through."""
+    return tqdm(blocks, unit="block", disable=len(blocks) < 2 or None, leave=False)
+
+
+def in_blocks(request: Request) -> Iterable[Request]:
+    """Return `blocks_of` the request, `with_progress`."""
+    return with_progress(blocks_of(request))
 
 
 def ids_in(words: list[str], known: Vocabulary) -> list[str]:

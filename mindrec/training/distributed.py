@@ -1,4 +1,4 @@
-"""Training one model in several processes under `torchrun`."""
+"""Several processes under `torchrun`, which train one model or share out its lists."""
 
 import os
 import time
@@ -53,8 +53,15 @@ class Workers(NamedTuple):
         """Return rank 0's value on every rank, so that all take the same decisions."""
         box = [value]
         if self.size > 1:
-            distributed.broadcast_object_list(box)
+            with _naming_a_loss("rank 0" if self.rank else "a worker"):
+                distributed.broadcast_object_list(box)
         return box[0]
+
+    def wait_for_all(self) -> None:
+        """Return once every rank has got here."""
+        if self.size > 1:
+            with _naming_a_loss("a worker"):
+                distributed.barrier()
 
     def send(self, value: Any, rank: int) -> None:
         distributed.send_object_list([value], rank)
@@ -62,7 +69,8 @@ class Workers(NamedTuple):
     def receive(self) -> Any:
         """Return what rank 0 sends next."""
         box = [None]
-        distributed.recv_object_list(box, 0)
+        with _naming_a_loss("rank 0"):
+            distributed.recv_object_list(box, 0)
         return box[0]
 
     def largest(self, values: list[float], device: torch.device) -> list[float]:
@@ -113,6 +121,16 @@ class Workers(NamedTuple):
         parts = [torch.empty_like(padded) for _ in counts]
         distributed.all_gather(parts, padded)
         return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+
+@contextmanager
+def _naming_a_loss(who: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TrainingError(
+            f"{who} has failed, or was silent for longer than {TIMEOUT_VARIABLE} allows"
+        ) from error
 
 
 def launched() -> Workers:

@@ -11,10 +11,9 @@ import torch
 from mindrec.config import Settings
 from mindrec.data.features import Features
 from mindrec.data.sequences import Sequences
-from mindrec.errors import TrainingError
 from mindrec.nn.network import Network
 from mindrec.training.checkpoints import Checkpoints
-from mindrec.training.distributed import TIMEOUT_VARIABLE, Workers, joined_group
+from mindrec.training.distributed import Workers, joined_group
 from mindrec.training.loop import Trainer
 from mindrec.training.step import TrainingStep
 from mindrec.training.stopping import Budget, Stopping
@@ -74,18 +73,9 @@ def assist(device: torch.device) -> None:
     """
     with joined_group(device) as workers:
         while True:
-            job = _next_job(workers)
+            job = workers.receive()
             if job is None or _run(job, device) in ("interrupted", "diverged"):
                 return
-
-
-def _next_job(workers: Workers) -> TrainingJob | None:
-    try:
-        return workers.receive()
-    except RuntimeError as error:
-        raise TrainingError(
-            f"rank 0 has failed, or was silent for longer than {TIMEOUT_VARIABLE} allows"
-        ) from error
 
 
 def _run(job: TrainingJob, device: torch.device) -> str:

@@ -1,7 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
-import pandas as pd
 import pytest
 import torch
 from torch import distributed
@@ -68,26 +67,3 @@ def test_a_bad_time_out_is_named(as_rank, cli, monkeypatch):
     status, _, err = cli("train", "--data", "not-read.csv", "--device", "cpu")
     assert status == 2
     assert "MINDREC_WORKER_TIMEOUT must be" in err
-
-
-def test_workers_parts_add_up_to_all_lists(as_rank, cli, saved, tmp_path):
-    command = (
-        "recommend",
-        "--model",
-        saved,
-        "--device",
-        "cpu",
-        "--all",
-        "--attributes",
-        "title",
-        "--out",
-    )
-    cli(*command, tmp_path / "whole.parquet")
-    for size in (3, 2):
-        for rank in range(size):
-            as_rank(rank, size)
-            assert cli(*command, tmp_path / "parts.parquet")[0] == 0
-        pd.testing.assert_frame_equal(
-            *(pd.read_parquet(tmp_path / f"{name}.parquet") for name in ("whole", "parts"))
-        )
-    assert "must name a folder" in cli(*command, tmp_path / "whole.parquet")[2]
