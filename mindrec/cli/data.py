@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +9,16 @@ import pandas as pd
 
 from mindrec.cli.arguments import Flags, comma_list
 from mindrec.data.events import Dataset
-from mindrec.data.meanings import negative_among
 from mindrec.errors import ConfigError, DataError, quote_values
 from mindrec.io.dataset import features_for, recbole_features, with_features
 from mindrec.io.demo import demo_data
 from mindrec.io.feature_files import FeatureOptions
-from mindrec.io.interactions import LogReader, describe_counts
+from mindrec.io.interactions import FINDINGS, LogReader, describe_counts
 from mindrec.io.movielens import SHA256, load_movielens
 
 log = logging.getLogger(__name__)
 
 MOVIELENS = {"movielens": "100k"} | {f"ml-{size}": size for size in SHA256}
-# What a reader has found, and keeps for later logs beside the options that it was given.
-FINDINGS = ("detected", "placeholders")
-_LISTED_KINDS = 12
 
 
 def add_data_arguments(
@@ -282,11 +277,8 @@ def feature_options(args: argparse.Namespace, side: str) -> FeatureOptions:
     return FeatureOptions(id_column, numeric, args.day_first, args.encoding, sheet)
 
 
-def describe_data(summary: dict[str, Any], negative: Collection[str] | None = None) -> list[str]:
-    """Format the result of `summarize_events` as lines to print.
-
-    `negative` has the kinds of event that show no interest, unless their names decide that.
-    """
+def describe_data(summary: dict[str, Any]) -> list[str]:
+    """Format the result of `summarize_events` as lines to print."""
     lines = ["{events:,} events, {users:,} users, {items:,} items".format(**summary)]
     if "visitors" in summary:
         lines[0] += ", {visitors:,} visitors".format(**summary)
@@ -296,7 +288,6 @@ def describe_data(summary: dict[str, Any], negative: Collection[str] | None = No
         files += f" in {summary['encoding']}" if summary.get("encoding") else ""
         order = "" if "time" in columns else "; no times, so row order decides"
         lines.append(f"{files}; columns: {chosen}{order}")
-    lines += _describe_kinds(summary, negative)
     for is_guest, meaning in (True, "stand for all guests"), (False, "are taken as people"):
         if ids := [
             id for id, found in summary.get("placeholders", {}).items() if found == is_guest
@@ -304,22 +295,4 @@ def describe_data(summary: dict[str, Any], negative: Collection[str] | None = No
             lines.append(f"ids that {meaning}: {quote_values(ids)} (choose with --guests)")
     if summary.get("left_out"):
         lines.append(f"rows left out: {describe_counts(summary['left_out'])}")
-    return lines
-
-
-def _describe_kinds(summary: dict[str, Any], negative: Collection[str] | None) -> list[str]:
-    """Say how each kind of event will count, with its number of rows."""
-    kinds = summary.get("kinds", {})
-    negative = negative_among(kinds) if negative is None else [each.lower() for each in negative]
-    groups = {
-        "show interest": {kind: count for kind, count in kinds.items() if kind not in negative},
-        "show no interest": {kind: count for kind, count in kinds.items() if kind in negative},
-        "are impressions": summary.get("impression_kinds", {}),
-    }
-    lines = []
-    for meaning, counts in groups.items():
-        named = [f"{kind or 'no kind':.40} ({count:,})" for kind, count in counts.items()]
-        more = f" and {len(named) - _LISTED_KINDS} more" if len(named) > _LISTED_KINDS else ""
-        if named:
-            lines.append(f"kinds that {meaning}: {', '.join(named[:_LISTED_KINDS])}{more}")
     return lines

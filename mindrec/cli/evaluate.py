@@ -13,6 +13,7 @@ from mindrec.cli.arguments import add_model_arguments, comma_list, load_model
 from mindrec.cli.data import add_data_arguments, describe_data, load_log
 from mindrec.cli.printing import print_lines, print_table
 from mindrec.data.events import chosen_kinds, kinds_of, summarize_events
+from mindrec.data.meanings import describe_kinds
 from mindrec.data.next_clicks import REPLAYS, ReplayKind
 from mindrec.data.splits import SPLITS, kind_of_split, split
 from mindrec.errors import ConfigError, DataError, quote_values
@@ -133,7 +134,7 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({"data": summary, **result.to_json()}))
         return
     _print_sheet(result.sheet())
-    print_lines(["", *describe_data(summary, negative)])
+    print_lines(["", *describe_data(summary), *describe_kinds(summary, negative)])
 
 
 def _print_trial(args: argparse.Namespace) -> None:
@@ -152,8 +153,7 @@ def _print_trial(args: argparse.Namespace) -> None:
     for sheet in trial["sheets"]:
         _print_sheet(sheet)
         print_lines([""])
-    # The trial does not keep which kinds were negative, so it can't say how each counted.
-    print_lines(describe_data(trial["figures"]["data"] | {"kinds": {}}))
+    print_lines(describe_data(trial["figures"]["data"]))
     print_lines(["This is train's test. To score today's model, pass later events as --data."])
 
 

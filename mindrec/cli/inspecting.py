@@ -17,6 +17,7 @@ from mindrec.cli.text import aligned, print_lines
 from mindrec.data.events import summarize_events
 from mindrec.data.features import cell_text, describe_feature, title_column
 from mindrec.data.ids import Vocabulary
+from mindrec.data.meanings import describe_kinds
 from mindrec.data.times import unix_unit
 from mindrec.errors import DataError, MindrecError, quote_values
 from mindrec.io.dataset import features_for
@@ -97,7 +98,7 @@ def _inspect_log(args: argparse.Namespace) -> None:
     print_lines(aligned([("column", "becomes", "change with"), *roles]))
     if unused:
         print_lines([f"not used: {quote_values(unused, 40)}"])
-    print_lines(["", *describe_data(summary), _describe_times(events)])
+    print_lines(["", *describe_data(summary), *describe_kinds(summary), _describe_times(events)])
     if impressions is not None:
         print_lines(
             [f"{len(impressions):,} impressions (choose with --click-col, --impression-events)"]

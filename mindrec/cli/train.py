@@ -20,6 +20,7 @@ from mindrec.cli.printing import print_lines, print_shelves
 from mindrec.config import PRESETS, Config
 from mindrec.data.clock import TIME_UNITS
 from mindrec.data.events import summarize_events
+from mindrec.data.meanings import describe_kinds
 from mindrec.data.splits import MAX_FOLDS, SPLITS
 from mindrec.errors import UpdateRefusedError
 from mindrec.evaluation.assessment import scored_options
@@ -153,7 +154,8 @@ def run(args: argparse.Namespace) -> None:
     lists = load_lists(args.lists)
     data, impressions = load_log(args)
     data = add_features(args, data)
-    lines = describe_data(summarize_events(data.events), args.negative_events)
+    summary = summarize_events(data.events)
+    lines = describe_data(summary) + describe_kinds(summary, args.negative_events)
     if impressions is not None:
         lines.append(f"{len(impressions):,} impressions")
     for line in lines:

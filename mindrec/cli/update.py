@@ -16,9 +16,8 @@ from mindrec.cli.data import (
     load_log,
 )
 from mindrec.cli.printing import print_lines
-from mindrec.data.events import Dataset
+from mindrec.data.events import Dataset, summarize_events
 from mindrec.errors import UpdateRefusedError
-from mindrec.experiment import summarize_events
 from mindrec.storage.folder import changing
 from mindrec.updates import retraining
 from mindrec.updates.learning import Files, Updater

@@ -5,8 +5,10 @@ with which shops and tills mark a refund. They are compared by their letters alo
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import Any
 
+_LISTED_KINDS = 12
 _LIST = "(item|product)?s?list|promo(tion)?|productcategory|collection|searchresults?"
 _IMPRESSION = re.compile(
     rf"view(ed)?({_LIST})|({_LIST})(view(ed)?|filtered)"
@@ -35,6 +37,29 @@ def is_negative_kind(kind: str) -> bool:
 def negative_among(kinds: Iterable[str]) -> tuple[str, ...]:
     """Returns those of the kinds whose names say that they show no interest."""
     return tuple(filter(is_negative_kind, kinds))
+
+
+def describe_kinds(reading: dict[str, Any], negative: Collection[str] | None = None) -> list[str]:
+    """Says in a few lines how each of a log's kinds will count, with its number of rows.
+
+    Args:
+        reading: What the reader noted of the log.
+        negative: The kinds that show no interest. By default their names decide.
+    """
+    kinds = reading.get("kinds", {})
+    negative = negative_among(kinds) if negative is None else [each.lower() for each in negative]
+    groups = {
+        "show interest": {kind: count for kind, count in kinds.items() if kind not in negative},
+        "show no interest": {kind: count for kind, count in kinds.items() if kind in negative},
+        "are impressions": reading.get("impression_kinds", {}),
+    }
+    lines = []
+    for meaning, counts in groups.items():
+        named = [f"{kind or 'no kind':.40} ({count:,})" for kind, count in counts.items()]
+        more = f" and {len(named) - _LISTED_KINDS} more" if len(named) > _LISTED_KINDS else ""
+        if named:
+            lines.append(f"kinds that {meaning}: {', '.join(named[:_LISTED_KINDS])}{more}")
+    return lines
 
 
 def _letters(kind: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mindrec.data.column_types import TEXT, read_as, type_of
+from mindrec.data.column_types import MAX_EXACT_FLOAT, TEXT, TIME, is_blank, read_as, type_of
+from mindrec.data.dates import read_dates
 from mindrec.data.ids import as_data_errors
 from mindrec.errors import ConfigError, DataError
 from mindrec.io.catalogues import PATH_SEPARATOR
@@ -163,7 +165,11 @@ class Condition(NamedTuple):
         if plain(self.column) == "availability" and is_text(parts):
             # Product feeds write both "in stock" and "in_stock".
             parts, values = (pc.replace_substring(each, "_", " ") for each in (parts, values))
-        return typed_keys(parts, values)
+        readings = typed_keys(parts, values)
+        if is_text(parts) and matching(values, "/"):
+            # The reader has rewritten a path such as Home/Kitchen.
+            readings += typed_keys(parts, pc.replace_substring(values, "/", PATH_SEPARATOR))
+        return readings
 
     def _orders_text(self, column: pa.ChunkedArray) -> np.ndarray:
         """Compare an attribute of text by those of its cells that are numbers, or else dates."""
@@ -184,30 +190,41 @@ class Condition(NamedTuple):
             ) from None
 
     def _time(self, day_first: bool | None) -> pd.Timestamp:
-        """Return the value as a time, given that it is no number."""
-        try:
-            return parse_times(pa.chunked_array([[self.value.strip("'\"")]]), day_first)[0]
-        except DataError:
-            raise DataError(
-                f"can't apply {self}: {self.value!r:.60} is neither a number nor a date such as "
-                "2024-03-01"
-            ) from None
+        """Return the value as a time."""
+        dates = read_dates(pa.array([self.value.strip("'\"")]), day_first)
+        if np.isnat(dates.times[0]):
+            fault = dates.doubt or f"{self.value!r:.60} is neither a number nor a date"
+            raise DataError(f"can't apply {self}: {fault}. Write a date such as 2024-03-01")
+        return pd.Timestamp(dates.times[0])
 
     def _compare(self, column: pa.ChunkedArray, day_first: bool | None) -> np.ndarray:
-        value = pa.chunked_array([[self.value.strip("'\"")]])
-        if (bound := as_numbers(value)) is None:
+        value = pa.array([self.value.strip("'\"")])
+        bound = as_numbers(pa.chunked_array([value]))
+        is_temporal = pa.types.is_temporal(column.type)
+        # Beside dates, a number such as 20240301 is a date too.
+        if bound is None or (is_temporal and not is_blank(read_as(value, TIME))):
             limit = self._time(day_first)
             cells = parse_times(column, day_first)
             if cells.dtype.kind == "M":
                 return _ORDERINGS[self.operator](cells, limit).to_numpy()
-        elif not pa.types.is_temporal(column.type):
-            if (numbers := as_numbers(plain_decimals(column))) is None:
-                raise DataError(f"can't apply {self}: {non_numbers(column)} is not a plain number")
-            return _ORDERINGS[self.operator](numbers.to_numpy(), bound[0].as_py())
+        elif not is_temporal:
+            return self._compare_numbers(plain_decimals(column), bound[0].as_py())
         raise DataError(
             f"can't apply {self}: the column's cells and the value must both be numbers, "
             "or both dates"
         )
+
+    def _compare_numbers(self, column: pa.ChunkedArray, bound: float) -> np.ndarray:
+        if (numbers := as_numbers(column)) is None:
+            raise DataError(f"can't apply {self}: {non_numbers(column)} is not a plain number")
+        compare = _ORDERINGS[self.operator]
+        result = compare(numbers.to_numpy(), bound)
+        if is_text(column) and abs(bound) >= MAX_EXACT_FLOAT:
+            # One fraction has made floats of all cells, and those close to the bound equal to it.
+            is_close = numbers.to_numpy() == bound
+            exact = np.array(list(map(Decimal, column.filter(is_close).to_pylist())), object)
+            result[is_close] = compare(exact, bound)
+        return result
 
 
 def _parts(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:

@@ -39,6 +39,8 @@ log = logging.getLogger(__name__)
 
 Part = dict[str, pa.ChunkedArray]  # one file's events, by role
 _PEOPLE = {"user", "visitor"}
+# What a reader has found, and keeps for later logs beside the options that it was given.
+FINDINGS = ("detected", "placeholders")
 GUEST = "guest id"
 SHOWN = "shown, not clicked"
 _MAX_COUNTED_KINDS = 64

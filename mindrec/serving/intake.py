@@ -26,6 +26,7 @@ from mindrec.data.queries import Query
 from mindrec.data.times import Time
 from mindrec.engine import Engine
 from mindrec.errors import DataError
+from mindrec.io.guests import spelling
 from mindrec.io.times import with_zones
 from mindrec.models.lookup import IdLookup, query_of_people
 from mindrec.serving import schemas
@@ -210,11 +211,14 @@ def checked_batch(
     time is impossible.
 
     Args:
-        reading: The options with which the model's log was read. Dates and kinds follow them.
+        reading: The options with which the model's log was read. Dates, kinds and the ids that
+            stand for all guests follow them.
     """
     reading = reading or {}
     dates = _read_dates([each.timestamp for each in (*body.events, *body.impressions)], reading)
     shown_kinds = {kind.strip().lower() for kind in reading.get("impression_events", ())}
+    placeholders = reading.get("placeholders", {}).items()
+    guests = {*reading.get("guests", ()), *(name for name, is_guest in placeholders if is_guest)}
     clock = interactions.clock
     arrival = clock.written(clock.present(interactions.newest))
 
@@ -224,7 +228,10 @@ def checked_batch(
         if record.timestamp is not None:
             time, has_zone = _checked_time(record.timestamp, dates, interactions)
         token = None if record.visitor is None else visitor_token(record.visitor)
-        if record.user is None:
+        is_guest = bool(guests) and record.user is not None and spelling(record.user) in guests
+        if is_guest and token is None:
+            raise DataError(f"the user id {record.user!r} stands for all guests: send a visitor")
+        if record.user is None or is_guest:
             user, token = token, None
         else:
             user = _checked_id(record.user, interactions.users, "user")

@@ -328,7 +328,8 @@ class Service:
     async def take_events(self, body: schemas.EventsRequest) -> Content:
         """Stores a request's events and impressions, and returns the response's content."""
         assert self.intake is not None
-        batch = intake.checked_batch(body, self.live.engine.interactions)
+        reading = self.live.engine.notes.reading
+        batch = intake.checked_batch(body, self.live.engine.interactions, reading)
         items = [event.item for event in body.events]
         unknown = answering.unknown_items(self.live.catalogue(), items)
         await self.intake.store(batch)

@@ -12,7 +12,14 @@ from typing import Any
 
 import pandas as pd
 
-from mindrec.data.cells import all_cells, checked_cells, feature_cells, with_retyped_columns
+from mindrec.data.cells import (
+    Cells,
+    all_cells,
+    checked_cells,
+    feature_cells,
+    require_exact,
+    with_retyped_columns,
+)
 from mindrec.data.erasures import Erasures
 from mindrec.data.events import Dataset, as_timed_pairs
 from mindrec.data.features import check_features
@@ -221,6 +228,12 @@ def set_items(
     folder = model_folder(path)
     known = read_contents(folder, Contents.attribute_types) | store.attribute_types()
     changes = checked_cells(frames, known, types)
+
+    def in_snapshot(name: str) -> list[Cells]:
+        every = all_cells(read_contents(folder, Contents.attributes))
+        return [cells for cells in every if cells.name == name]
+
+    require_exact(changes, known, in_snapshot)  # the store checks its own cells
     if types:
         changes = with_retyped_columns(changes, read_contents(folder, Contents.attributes))
     return store.set_cells(changes)

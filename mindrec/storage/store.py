@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import sqlalchemy as sa
 
 from mindrec.data.batch import NO_EVENTS, Batch, Events
-from mindrec.data.cells import Cells, conformed, new_types_of
+from mindrec.data.cells import Cells, conformed, new_types_of, require_exact
 from mindrec.data.clock import DAY
 from mindrec.data.erasures import Erasures
 from mindrec.data.placements import Placement
@@ -184,7 +184,10 @@ class Store:
         new_types = new_types_of(changes)
         with self._writing() as writing:
             # Another writer may have set a type since these cells were checked.
-            changes = conformed(changes, attribute_types(writing))
+            types = attribute_types(writing)
+            changes = conformed(changes, types)
+            attribute = tables.cells.c.attribute
+            require_exact(changes, types, lambda name: read_cells(writing, 0, attribute == name))
             note_types(writing, changes)
             commits = iter([list(changes)]) if new_types else _in_commits(changes)
             for cells in next(commits, []):

@@ -13,8 +13,10 @@ from mindrec.data.batch import Batch
 from mindrec.data.events import as_events, with_linked_users
 from mindrec.data.ids import canonical_text
 from mindrec.data.impressions import pruned
+from mindrec.data.meanings import describe_kinds
 from mindrec.data.splits import of_kinds
 from mindrec.errors import ConfigError, UpdateRefusedError, warn
+from mindrec.io.interactions import FINDINGS
 from mindrec.models.features import missing_titles
 from mindrec.models.recommender import Recommender
 from mindrec.storage import facts
@@ -204,13 +206,15 @@ class Updater:
     def _add_events(self, model: Recommender, events: pd.DataFrame) -> None:
         """Have the model remember a file's events, and say how it was read and what was new."""
         in_training = model.engine.notes.reading
-        options = events.attrs.get("reading", {}).get("options")
+        reading = events.attrs.get("reading", {})
+        options = reading.get("options")
         if in_training and options:
             self.report([_describe_reading(options, in_training)])
         elif options:
             model.note(reading=options)
         with warnings.catch_warnings(action="ignore"):  # `remember` gives the same warnings
             merged = model.engine.interactions.merge(Batch.of_frames(events).events)
+        self.report(describe_kinds(reading, merged.interactions.negative_kinds))
         self.report([merged.describe()])
         model.remember(events)
 
@@ -249,7 +253,7 @@ def _describe_reading(used: dict[str, Any], in_training: dict[str, Any]) -> str:
     kept = []
     changed = []
     for name, value in used.items():
-        if name == "detected":
+        if name in FINDINGS:
             continue
         if value != in_training.get(name):
             changed.append(f"{name}={value!r}")

@@ -149,3 +149,23 @@ def test_a_word_in_a_column_of_text_breaks_no_rule_on_its_numbers_or_dates(own_g
     assert listed(own_grocer, where="launch>now-30d") == {1}
     assert listed(own_grocer, where="launch<2024-01-01") == {3}
     assert set(own_grocer.recommend(history=[], k=2, value="price")["item_id"]) == {1, 3}
+
+
+@pytest.mark.parametrize(
+    ("first", "later"), [(0.5, [2**53 + 1, 1, 2]), (1, [str(2**53 + 1), "0.5", "2"])]
+)
+def test_a_long_whole_number_is_refused_where_it_would_be_rounded(first, later):
+    with pytest.raises(DataError, match="for item 1, which would be rounded"):
+        set_in_turn(items(x=first), items(x=later))
+
+
+def test_dates_are_read_as_a_logs_are_and_a_doubt_is_refused():
+    published = attributes_of(items(published=["13.03.2024", "1.3.2024", "2024年3月1日"]))
+    assert published.columns["published"].to_pylist() == [DAY.replace(day=13), DAY, DAY]
+    for cell, cause in ("1/3/2024", "day from month"), ("2024-03-01 12:00 CST", "several meanings"):
+        with pytest.raises(DataError, match=f"in published, .*{cause}"):
+            attributes_of(items(published=cell))
+
+
+def test_a_name_is_the_title_wherever_a_description_stands():
+    assert attributes_of(items(description="Holds tea", product_name="Pot")).title == "product_name"

@@ -86,3 +86,18 @@ def test_every_kind_survives_saving_and_updating(fit_small, small, tmp_path):
     clicked = np.flatnonzero(model.engine.interactions.counts)
     np.testing.assert_allclose(loaded.engine.table[clicked], model.engine.table[clicked], atol=1e-6)
     assert len(loaded.similar_items([901])) == 10
+
+
+@pytest.mark.parametrize(
+    ("of", "columns", "cause"),
+    [
+        ("item", {"item_id": [1], "sku": ["a-1"]}, "its column 'sku' has the events' ids"),
+        ("item", {"item_id": ["A1"]}, "letter case"),
+        ("user", {"user_id": ["007"]}, "leading zeros"),
+        ("user", {"user_id": [8]}, "such as 8, and the events have 7: .*--users-id-col"),
+    ],
+)
+def test_features_of_other_ids_than_the_logs_are_refused_with_the_cause(of, columns, cause):
+    events = pd.DataFrame({"user_id": 7, "item_id": ["a-1", "a-2"]})
+    with pytest.raises(DataError, match=f"no {of} of {of}_features occurs.*{cause}"):
+        Recommender().fit(events, **{f"{of}_features": pd.DataFrame(columns)})

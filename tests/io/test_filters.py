@@ -84,3 +84,14 @@ def test_a_text_files_cells_are_compared_as_what_they_spell(read, first, second,
 def test_the_values_that_no_cell_has_come_with_the_nearest(cells, rule, expected):
     found = Condition.parse(rule).unmatched(pa.array(cells))
     assert [(each.value, each.nearest) for each in found] == expected
+
+
+def test_one_fraction_rounds_no_cell_in_a_comparison(read):
+    log = f"user,item,x\n1,a,{BIG + 1}\n1,b,{BIG}\n1,c,0.5\n"
+    assert read(log, where=f"x>{BIG}")["item_id"].tolist() == ["a"]
+
+
+def test_a_path_may_be_written_with_slashes_and_a_date_without_dashes():
+    paths = pa.array(["Toys|Toys > Kites", "Toys"])
+    assert Condition.parse("x=Toys/Kites").holds_for_items(paths).tolist() == [True, False]
+    assert Condition.parse("x>20240301").holds_for_items(pa.array(DAYS)).tolist() == [False, True]

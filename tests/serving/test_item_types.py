@@ -123,3 +123,16 @@ def test_health_shows_failing_writes_until_one_works(open_server, priced, monkey
         assert client.post("/items", json={"items": [{"item_id": 1, "price": 1}]}).is_server_error
         assert health() == ("degraded", True, False)
     assert health() == ("ok", False, False)
+
+
+@pytest.mark.parametrize("place", ["snapshot", "store"])
+def test_a_fraction_rounds_no_stored_whole_number(saved, tmp_path, place):
+    large = prices(2**53 + 1, 5, 7)
+    model = Recommender.load(saved)
+    folder = tmp_path / "copy"
+    (model.set_items(large) if place == "snapshot" else model).save(folder)
+    if place == "store":
+        facts.set_items(folder, [large])
+    with pytest.raises(DataError, match=f"both fractions and {2**53 + 1} for item"):
+        facts.set_items(folder, [prices(0.5, first=2)])
+    assert stored_prices(folder) == [2**53 + 1, 5, 7]

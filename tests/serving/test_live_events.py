@@ -306,3 +306,26 @@ def test_a_damaged_store_is_reported(open_server, saved):
     client.catch_up()
     assert client.get("/health").json()["reload_failed"]
     assert len(client.listed(user=1)) == 10
+
+
+def test_times_kinds_and_guests_are_read_as_in_the_log(shop, open_server, tmp_path):
+    shop.save(tmp_path)
+    reading = {"day_first": True, "zones": {"IST": "+05:30"}, "placeholders": {"0": True}}
+    Recommender.load(tmp_path).note(reading=reading).save(tmp_path)
+    events = [
+        {"item": 7, "timestamp": "02/01/2024 18:00 GMT+8"},
+        {"item": 8, "timestamp": "Tue Jan 02 2024 04:00:00 GMT-0700 (MST)"},
+        {"item": 9, "timestamp": "2024-01-02 14:30 IST"},
+        {"item": 10, "event": "view_item_list"},
+        {"item": 11, "event": "remove_from_cart"},
+    ]
+    client = open_server(tmp_path, "--events")
+    send(client, [event | {"user": 900} for event in events])
+    guest = {"user": 0, "item": 7}
+    assert "all guests" in client.post("/events", json={"events": [guest]}).json()["detail"]
+    send(client, [guest | {"visitor": "c-1"}])
+    model = Recommender.load(tmp_path)
+    assert history(model, 900) == [9, 7, 8]
+    assert 0 not in model.engine.interactions.users.ids
+    assert model.engine.interactions.impressions.event_count == 1
+    assert model.recommend([900], candidates=[11]).empty
