@@ -13,6 +13,7 @@ from mindrec.storage.folder import has_model
 from mindrec.storage.saving import load_model
 from mindrec.storage.versions import contents_of
 from mindrec.training.check import checked_retraining
+from mindrec.training.stopping import UNTRAINED
 
 
 def checked_replacement(
@@ -35,6 +36,8 @@ def checked_replacement(
     except ModelError:
         return None  # the save decides whether a damaged folder may be replaced
     if Notes.from_json(contents.version()["notes"]).fit_id == engine.notes.fit_id:
+        return None
+    if contents.version()["training"].get("outcome") == UNTRAINED:
         return None
     # Training anew is how a damaged version is mended, so an earlier one stands in for it.
     others = sorted(set(contents.versions) - {contents.serving}, reverse=True)

@@ -13,6 +13,8 @@ from torch import Tensor
 from mindrec.config import Schedule
 from mindrec.training.distributed import Workers
 
+UNTRAINED = "untrained"  # the outcome of a model that was made from a catalogue alone
+
 OnEpoch = Callable[[dict[str, float]], object]
 
 WARMUP_STEPS = 30

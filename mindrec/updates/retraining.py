@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow.compute as pc
 import torch
 
-from mindrec import expiry
 from mindrec.config import Config, resolve
 from mindrec.data.features import Features
 from mindrec.data.impressions import pruned
@@ -111,8 +110,7 @@ def refitted(old: Engine, requested: Config, device: torch.device) -> Engine:
     if ranking and old.ranking and np.array_equal(ranking.half_lives, old.ranking.half_lives):
         ranking = replace(ranking, departed=old.ranking.departed)
     engine = Engine.of(trained, pruned(log), attributes, ranking)
-    engine = replace(engine, placements=old.placements)
-    return expiry.without_singles(engine, by_age=False)
+    return replace(engine, placements=old.placements)
 
 
 def _item_features(engine: Engine, title_words: bool) -> Features:

@@ -33,10 +33,10 @@ from mindrec.storage.model_files import Stored
 from mindrec.storage.saving import load_model, save_model
 from mindrec.storage.unsaved import Unsaved, random_id
 from mindrec.system import require_writable, setup_errors_as
+from mindrec.training.stopping import UNTRAINED
 
 log = logging.getLogger(__name__)
 
-UNTRAINED = "untrained"  # the outcome in its training record
 DIM = 128  # the noise in the likeness of two items falls with the root of this
 ID_SHARE = 0.1  # of the usual random id vectors, which only tell equal features apart
 SPAN_DAYS = 30  # the length of the log that its ranking assumes
@@ -54,7 +54,7 @@ _WEIGHTS = {
 
 def is_untrained(engine: Engine) -> bool:
     """Say whether a model still waits for its first training."""
-    return engine.trained.record["outcome"] == UNTRAINED
+    return engine.trained.record.get("outcome") == UNTRAINED
 
 
 def start_folder(
