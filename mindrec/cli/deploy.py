@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mindrec.cli import arguments
-from mindrec.cli.data import add_data_arguments, load_features
+from mindrec.cli.data import add_reading_arguments, load_features
 from mindrec.cli.printing import print_lines
 from mindrec.cli.update import read_events, updater_of
 from mindrec.data.clock import parse_duration
@@ -128,8 +128,8 @@ def _add_updating_arguments(parser: argparse.ArgumentParser) -> None:
         "If --model has no model yet, the server starts from the catalogue in --items. The other "
         "flags say how to read the watched files, where that differs from the training log."
     )
-    add_data_arguments(parser, required=False).description = about
-    parser.set_defaults(impressions=None)
+    add_reading_arguments(parser.add_argument_group("files", about))
+    parser.set_defaults(data=None, impressions=None)
 
 
 def run_serve(args: argparse.Namespace) -> None:

@@ -90,13 +90,14 @@ class Newcomers:
     def _do_accounts_return(self) -> bool:
         """Whether so many events come after an account's first day that the bound lets all count.
 
-        Where they don't, as when an id lasts for one session, new accounts are all the trend has.
+        Where they don't, as when an id lasts for one session or nothing is learned yet, new
+        accounts are all the trend has.
         """
         if not self.day:
             return True
         learned = self.log.learned_histories()
         if not learned.event_count:
-            return True
+            return False
         times = np.asarray(learned.times)
         ends = times.take(learned.offsets[:-1], mode="clip") + float(self.day)
         is_visitor = self.log.users.are_visitors(np.arange(len(learned)))

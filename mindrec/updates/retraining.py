@@ -108,7 +108,10 @@ def refitted(old: Engine, requested: Config, device: torch.device) -> Engine:
     if trained.record["outcome"] == "diverged":
         raise diverged(settings.schedule, "the model is unchanged")
     if ranking and old.ranking and np.array_equal(ranking.half_lives, old.ranking.half_lives):
-        ranking = replace(ranking, departed=old.ranking.departed)
+        # A young log has too few examples for some questions. Those keep the weights they had.
+        fitted = {when: each for when, each in ranking.weights.items() if each.examples}
+        weights = ranking.weights | old.ranking.weights | fitted
+        ranking = replace(ranking, weights=weights, departed=old.ranking.departed)
     engine = Engine.of(trained, pruned(log), attributes, ranking)
     return replace(engine, placements=old.placements)
 

@@ -6,8 +6,6 @@ links, and the last two follow the live events.
 """
 
 import logging
-import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +17,7 @@ from scipy import sparse
 from mindrec.config import Config, LogShape, resolve
 from mindrec.data.attributes import Attributes
 from mindrec.data.clock import DAY, Clock
-from mindrec.data.features import Features
+from mindrec.data.features import Features, check_features
 from mindrec.data.interactions import Interactions
 from mindrec.engine import Engine, TrainedNetwork
 from mindrec.errors import DataError, ModelError
@@ -57,41 +55,34 @@ def is_untrained(engine: Engine) -> bool:
     return engine.trained.record.get("outcome") == UNTRAINED
 
 
-def start_folder(
-    folder: Path, items: pd.DataFrame, negative_events: Sequence[str] = (), store: str | None = None
-) -> None:
+def start_folder(folder: Path, items: pd.DataFrame, store: str | None = None) -> None:
     """Save the untrained model of a catalogue in a folder, unless that has a model by now."""
     with setup_errors_as(ModelError):
         require_writable(folder)
     with change_of(folder):  # several servers may start at once
         if not has_model(folder):
-            stored = Stored(untrained_engine(items, negative_events), Config(), "auto")
+            stored = Stored(untrained_engine(items), Config(), "auto")
             save_model(folder, stored, Unsaved(training_id=random_id()), store=store)
             log.info("starting from a catalogue of %s items", f"{len(items):,}")
 
 
-def untrained_engine(items: pd.DataFrame, negative_events: Sequence[str] = ()) -> Engine:
+def untrained_engine(items: pd.DataFrame) -> Engine:
     """Return an engine that knows these items, and whose clock stands at the real time."""
     if items.empty:
         raise DataError("the catalogue has no items")
     clock = Clock("dates")
-    blank = Interactions().histories
-    histories = replace(blank, times=np.zeros(0, np.int64))
-    kinds = tuple(dict.fromkeys(kind.strip().lower() for kind in negative_events))
-    if kinds:
-        histories = replace(histories, kinds=np.zeros(0, np.uint8))
-    empty = Interactions(histories=histories, clock=clock, kinds=kinds, negative_kinds=kinds)
-    side = SideInformation(_at_present(empty), Features(words=True), Features(), Attributes())
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "no item of item_features occurs")
-        side = side.with_frames(items, None, is_new=True)
+    histories = replace(Interactions().histories, times=np.zeros(0, np.int64))
+    empty = _at_present(Interactions(histories=histories, clock=clock))
+    empty = empty.with_ids(items=check_features(items, "item_id")["item_id"])
+    side = SideInformation(empty, Features(words=True), Features(), Attributes())
+    side = side.with_frames(items, None, is_new=True)
     interactions = side.interactions.all_learned()
 
     size = interactions.catalogue_size
     architecture, schedule = resolve(Config(dim=DIM), LogShape(1, size, 1))
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(schedule.seed)
-        network = Network(architecture, side.items, side.users, len(kinds))
+        network = Network(architecture, side.items, side.users, 0)
         network.items.ids.weight.mul_(ID_SHARE)
     record = {"outcome": UNTRAINED, "epochs": [], "best_epoch": 0}
     trained = TrainedNetwork(network, schedule, side.items, side.users, (), record)

@@ -44,6 +44,10 @@ def test_a_new_shop_serves_from_its_catalogue_until_it_can_train(
     assert new_shop.listed(visitor="next", k=3) == [130, 50, 2]
     assert topics(new_shop, history=[90]) - {topic_of[130]} == {topic_of[90]}
     assert topics(new_shop, visitor="first") - {topic_of[130]} == {topic_of[50]}
+    new_shop.ask("/events", events=[{"user": 900 + user, "item": 200} for user in range(12)])
+    new_shop.ask("/events", events=[{"user": 950, "item": 90}])
+    new_shop.catch_up()
+    assert 200 in new_shop.listed(user=950, k=22)  # new accounts are all that the trend has
     done = run_update(Updater(folder, log_lines), None)
     assert (done.outcome, done.is_retraining_due) == ("untrained", False)
 
@@ -57,7 +61,7 @@ def test_a_new_shop_serves_from_its_catalogue_until_it_can_train(
     assert "trained from scratch, and saved as version 2" in cli(*update, tmp_path / "more.csv")[1]
     new_shop.catch_up()
     details = new_shop.get("/health").json()["details"]
-    assert (details["events"], details["unlearned_events"]) == (len(events) + 4, 0)
+    assert (details["events"], details["unlearned_events"]) == (len(events) + 17, 0)
     assert 1 not in new_shop.listed(user=1, k=500, exclude_seen=False)
 
 
