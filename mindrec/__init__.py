@@ -40,6 +40,7 @@ from mindrec.models.baselines import (
 )
 from mindrec.models.recommender import Recommender
 from mindrec.nn.extractors import register_extractor
+from mindrec.storage.exporting import export_events
 from mindrec.storage.placements import placement_history, undo_placement
 from mindrec.storage.versions import rollback, versions
 from mindrec.version import __version__ as __version__
@@ -68,6 +69,7 @@ __all__ = [
     "compare",
     "demo_data",
     "evaluate",
+    "export_events",
     "load_movielens",
     "outcomes",
     "placement_history",

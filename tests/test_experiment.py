@@ -144,7 +144,7 @@ def test_a_large_holdout_is_learned_by_a_refit(untimed):
 @pytest.mark.parametrize("most_singles", [5, 50_000])
 def test_no_visitors_held_out_event_is_lost(small, monkeypatch, most_singles):
     monkeypatch.setattr(expiry, "MAX_SINGLES", most_singles)
-    monkeypatch.setattr(expiry, "EXPIRY_DAYS", 0)
+    monkeypatch.setattr(expiry, "_horizon", lambda log: log.newest)
     pairs = small.events.groupby("user_id").head(2)[:40]
     guests = pairs.assign(visitor_id="c" + pairs["user_id"].astype(str), user_id=None)
     events = pd.concat([small.events, guests])

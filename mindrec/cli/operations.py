@@ -12,7 +12,7 @@ from mindrec.cli.requests import IDS
 from mindrec.errors import ConfigError
 from mindrec.serving.records import records
 from mindrec.storage import facts
-from mindrec.storage.saving import back_up
+from mindrec.storage.backups import back_up, restore
 from mindrec.storage.versions import rollback, versions
 
 _COUNTS = {
@@ -84,6 +84,12 @@ def add_store_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="copy the versions and the facts, as of one moment, to a new folder",
     )
+    action(
+        "--restore",
+        type=Path,
+        metavar="DIR",
+        help="replace the versions with those of this backup, less the users forgotten since",
+    )
     action("--move-to", metavar="URL", help="move the facts to this PostgreSQL database")
     add = parser.add_argument
     add("--without-user", **IDS, default=[], help="with --release: delete these users' events")
@@ -91,16 +97,17 @@ def add_store_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--lost",
         action="store_true",
-        help="with --move-to: the old database is gone, so start from the folder's last save",
+        help="with --move-to: the old database is gone, so start from the folder's last save; "
+        "with --restore: the folder is gone, and with it the record of who was forgotten",
     )
 
 
 def run_store(args: argparse.Namespace) -> None:
-    """Count a folder's facts, release or drop a refused night's events, back up, or move."""
+    """Count a folder's facts, release or drop set-aside events, back up, restore, or move."""
     if (args.without_user or args.without_item) and not args.release:
         raise ConfigError("--without-user and --without-item go with --release")
-    if args.lost and not args.move_to:
-        raise ConfigError("--lost goes with --move-to")
+    if args.lost and not (args.move_to or args.restore):
+        raise ConfigError("--lost goes with --move-to or --restore")
     if args.release:
         users = _with_parts(args.without_user)
         items = _with_parts(args.without_item)
@@ -116,6 +123,15 @@ def run_store(args: argparse.Namespace) -> None:
     elif args.back_up:
         back_up(args.model, args.back_up, args.store)
         print_lines([f"backup: {args.back_up}"])
+    elif args.restore:
+        restored = restore(args.model, args.restore, args.store, lost=args.lost)
+        print_lines(
+            [
+                f"version {restored.version} of {args.restore} serves now",
+                f"{restored.erasures:,} later erasures were applied to it",
+                "the folder has kept its store" if restored.kept_store else "its store is restored",
+            ]
+        )
     elif args.move_to:
         print_lines([f"store: {facts.move_store(args.model, args.move_to, lost=args.lost)}"])
     elif args.json:

@@ -13,7 +13,6 @@ from mindrec.data.repeats import find_repeats, reconciled, with_origins
 from mindrec.data.sequences import CLICKED, REPORTED, STAMPED, UNTIMED, Sequences, offsets_of
 from mindrec.errors import DataError, warn
 
-KEPT_DAYS = 14
 MAX_PER_USER = 2000
 CLICK_DELAY = 1 / 48  # in days: an event so soon after an impression of its item is its click
 
@@ -92,7 +91,7 @@ def passes_of_users(log: Interactions, users: np.ndarray, histories: Sequences) 
         return Sequences.empty(len(users))
     shown = log.impressions.take(users)
     shown = shown.keep(shown.items < log.catalogue_size)
-    return passes(shown, histories, log.newest - KEPT_DAYS * log.day)
+    return passes(shown, histories, log.newest - log.retention.impressions * log.day)
 
 
 def passed_over(log: Interactions, users: np.ndarray, at_least: int) -> Sequences:
@@ -200,5 +199,5 @@ def _is_misdated(log: Interactions, times: np.ndarray, users: np.ndarray) -> np.
 
 
 def _recent(log: Interactions, table: Sequences) -> Sequences:
-    is_recent = np.asarray(table.times) > log.newest - KEPT_DAYS * log.day
+    is_recent = np.asarray(table.times) > log.newest - log.retention.impressions * log.day
     return table.keep(is_recent & (table.ages() < MAX_PER_USER))

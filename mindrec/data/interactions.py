@@ -1,7 +1,8 @@
 """The log that a model holds: its users, its items and every user's history."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ from mindrec.data.merging import (
 )
 from mindrec.data.overlay import Patch, Patched, with_rows
 from mindrec.data.repeats import changed_rows, find_repeats, reconciled, with_origins
+from mindrec.data.retention import Retention, were_retired
 from mindrec.data.sequences import (
     LEARNED,
     LIFTED,
@@ -68,15 +70,22 @@ _SUMMARIES = {
 
 
 class Expired(NamedTuple):
-    """The times up to which a log has dropped the ids of visitors.
+    """The times up to which a log has let things go, and so can't recognise them any more.
 
     Attributes:
-        single: For those with a single event.
-        everyone: For all visitors.
+        single: The visitors with a single event.
+        everyone: The ids of all visitors.
+        events: Anyone's events, which were retired.
     """
 
     single: float = LONG_AGO
     everyone: float = LONG_AGO
+    events: float = LONG_AGO
+
+    @property
+    def visitors(self) -> float:
+        """The time up to which any visitor has expired."""
+        return max(self.single, self.everyone)
 
 
 class Merged(NamedTuple):
@@ -140,7 +149,8 @@ class Interactions:
             `mindrec.data.impressions`.
         links: A row for each visitor, whose entries are the codes of the users that it was linked
             to, and when. None if there are no links. See `mindrec.data.links`.
-        expired: Up to which times visitors have expired; see `mindrec.expiry`.
+        expired: Up to which times visitors and events have gone; see `mindrec.expiry`.
+        retention: How long they are kept.
         erasures: The users who were forgotten, whose older events it refuses.
     """
 
@@ -159,6 +169,7 @@ class Interactions:
     impressions: Sequences | None = None
     links: Sequences | None = None
     expired: Expired = field(default_factory=Expired)
+    retention: Retention = field(default_factory=Retention)
     erasures: Erasures = field(default_factory=Erasures)
 
     def __post_init__(self) -> None:
@@ -237,7 +248,7 @@ class Interactions:
 
     def _merge_table(self, events: Events) -> Merged:
         """Adds events whose rows all name their owners."""
-        events = self._without_expired(events)
+        events = self._without_expired(self._without_retired(events))
         if not len(events):
             return Merged(self, _NO_ROWS)
         times, is_timed = self.clock.read_times(events.times)
@@ -255,15 +266,39 @@ class Interactions:
         arrivals = None if events.arrivals is None else events.arrivals[order]
         return log._merge(users, arrived, log._judged(users, arrived, arrivals), arrivals)
 
+    def _without_retired(self, events: Events) -> Events:
+        """Drops a frame's events of the retired period, which may have been counted already.
+
+        A live event stays, as nobody else may have it. The next update retires it.
+        """
+        is_frame = events.own_times is None and events.were_judged is None
+        if self.expired.events == LONG_AGO or not is_frame:
+            return events
+        times, _ = self.clock.read_times(events.times)
+        if times is None:
+            return events
+        is_old = times <= self.expired.events
+        if self.clock.day is None and is_old.any():
+            held = self.histories.take(self.users.codes(events.users.values))
+            is_old &= were_retired(held, events.users.places, times)
+        if not is_old.any():
+            return events
+        warn(
+            f"left out {is_old.sum():,} events up to {self.clock.show(self.expired.events)}: the "
+            "model has retired events of that time, so it can't tell whether it has counted these. "
+            "Only fit takes them"
+        )
+        return events.take(~is_old)
+
     def _without_expired(self, events: Events) -> Events:
         """Drops the old events of unknown visitors, which may have been counted and expired."""
-        if max(self.expired) == LONG_AGO or not len(events):
+        if self.expired.visitors == LONG_AGO or not len(events):
             return events
         times, is_timed = self.clock.read_times(events.times)
-        if times is None or times.min() > max(self.expired):
+        if times is None or times.min() > self.expired.visitors:
             return events
         places, ids = events.users
-        limits = np.where(np.bincount(places) == 1, max(self.expired), self.expired.everyone)
+        limits = np.where(np.bincount(places) == 1, self.expired.visitors, self.expired.everyone)
         limits[~are_tokens(ids) | (self.users.codes(ids) >= 0)] = LONG_AGO
         timed = slice(None) if is_timed is None else is_timed
         is_old = np.zeros(len(events), bool)
@@ -271,7 +306,7 @@ class Interactions:
         if is_old.any() and events.arrivals is None:
             warn(
                 f"left out {is_old.sum():,} anonymous events up to "
-                f"{self.clock.show(max(self.expired))}: visitors of that time have expired, so "
+                f"{self.clock.show(self.expired.visitors)}: visitors of that time have expired, so "
                 "the model can't tell whether it has counted them. Only fit takes them"
             )
         return events.take(~is_old)
@@ -341,6 +376,12 @@ class Interactions:
     def with_erasures(self, erasures: Erasures) -> "Interactions":
         """Adds erasures, whose users the log must not hold any more."""
         return self._changed(erasures=self.erasures | erasures)
+
+    def with_retention(self, durations: Mapping[str, str]) -> "Interactions":
+        """Changes some values of the retention, which the next update applies."""
+        log = copy(self)  # with all cached values
+        vars(log)["retention"] = self.retention.changed(durations)
+        return log
 
     def confirming(self, reached: Time) -> "Interactions":
         """Moves the clock to the last event that is confirmed by a time known to have passed."""

@@ -25,6 +25,7 @@ from mindrec.data.impressions import merge_impressions, pruned
 from mindrec.data.interactions import Interactions
 from mindrec.data.linking import links_of
 from mindrec.data.placements import in_use, newest_revision
+from mindrec.data.retention import checked_durations
 from mindrec.data.splits import Holdout
 from mindrec.engine import Engine
 from mindrec.errors import ConfigError, DataError, warn
@@ -49,6 +50,7 @@ from mindrec.notes import Notes
 from mindrec.retrieval.choice import INDEXES
 from mindrec.retrieval.faiss_index import import_faiss
 from mindrec.state import apply
+from mindrec.storage.exporting import export_person
 from mindrec.storage.folder import model_folder
 from mindrec.storage.model_files import Stored
 from mindrec.storage.saving import Saved, load_model, save_model
@@ -141,7 +143,7 @@ class Recommender(Model[Engine]):
             user_features: A frame of `user_id` and the users' profiles.
             impressions: What was shown: `user_id`, `item_id`, `timestamp` and optionally a 0/1
                 `click`, with a row for each item of each list. "live" and "later" lower what a
-                user has passed over. The last 14 days are kept, and at most 2,000 rows a user.
+                user has passed over. They are kept for 14 days by default, up to 2,000 a user.
             target_events: The kinds in the `event` column to predict, such as "purchase". All kinds
                 are still read as part of a history.
             negative_events: The kinds that show no interest, such as "dislike" or "return". They
@@ -178,6 +180,8 @@ class Recommender(Model[Engine]):
             interactions = Interactions.of(
                 train, time_unit, negative_events, known.erasures, links_of(known)
             )
+            retention = known.retention.changed(self._unsaved.retention)
+            interactions = replace(interactions, retention=retention)
             settings = resolve(self._requested, interactions.shape())
             targets = chosen_kinds(target_events, interactions.kinds)
             for kind in targets:
@@ -221,7 +225,8 @@ class Recommender(Model[Engine]):
     ) -> Self:
         """Learn from new events, users and items, and from what `remember` was given, in place.
 
-        Events are merged by time, and those that the model already holds are not added again.
+        Events are merged by time, and those that the model already holds are not added again. Old
+        events leave the model as `set_retention` says, and `save` moves them to the archive.
 
         Args:
             events: New events, with the columns that `fit` takes.
@@ -254,14 +259,15 @@ class Recommender(Model[Engine]):
             old = self.engine
             # What an engine has counted from its log would only be counted again after training.
             grown = apply(old.with_interactions(old.interactions), batch)
-            old, interactions = expiry.without_singles_in_both(old, grown)
+            old, interactions, singles = expiry.without_singles_in_both(old, grown)
             new, side = _learned(old, interactions, item_features, user_features, titles, epochs)
             check = checked_update(old, new, side.interactions, on_worse)
-            new = expiry.without_absent_ids(new)
+            new, retired = expiry.without_old_events(expiry.without_absent_ids(new))
             updated_events = old.notes.updated_events + check["new_events"]
             notes = replace(old.notes, check=check, updated_events=updated_events)
             self._adopt(new, notes, side, started_at, from_scratch=False)
-            self._unsaved = self._unsaved.after(batch, started_at)
+            unsaved = self._unsaved.after(batch, started_at)
+            self._unsaved = replace(unsaved, retired=(*unsaved.retired, *singles, *retired))
         return self
 
     def learn_held_out(self) -> Self:
@@ -826,6 +832,73 @@ class Recommender(Model[Engine]):
             erasures = Erasures.of_users([*users, *tokens], log.clock.erasure_time(log.newest))
             return self._apply(Batch(erasures=covering(erasures, log)))
 
+    def export_user(self, user: Any = None, *, visitor: Any = None) -> dict[str, Any]:
+        """Return all that is held about one user or visitor, which is what `forget` would erase.
+
+        That is what this model holds, and the folder that it was loaded from or last saved to:
+        every kept version, the archive, the store and any challenger's folder.
+
+        Args:
+            user: The id of a user. The anonymous events that were linked to them are included.
+            visitor: Or the id of a visitor. Events that a login has given to a user are not.
+
+        Returns:
+            JSON values: the id, and a list of records for each part, such as `events`,
+            `stored_events` or `lists`. All lists are empty for an id that is unknown.
+
+        Raises:
+            DataError: The id is malformed, or both or neither are given.
+            ModelError: The model is not fitted, its folder is damaged, or its store can't be
+                reached.
+
+        Example:
+            >>> json.dumps(model.export_user(196))
+        """
+        with self._writing:
+            engine = self.engine
+            unsaved = self._unsaved
+        return export_person(
+            user, visitor, unsaved.folder, unsaved.address, engine, unsaved.retired
+        )
+
+    def set_retention(
+        self,
+        *,
+        events: str | None = None,
+        impressions: str | None = None,
+        visitors: str | None = None,
+        archive: str | None = None,
+    ) -> Self:
+        """Say how long data is kept. The updates apply it, and `save` makes it the folder's.
+
+        Each value is a duration such as "90d", or "forever". None leaves it as it is.
+
+        Args:
+            events: How long events stay in the model; "400d" at first. A user's newest 100 stay
+                until the user has been away for three times as long. Those that leave are archived.
+            impressions: How long impressions stay before they are deleted; "14d" at first.
+            visitors: How long a visitor keeps its id after its last event; "730d" at first.
+            archive: The age at which events are deleted, from the archive and from the model;
+                "forever" at first.
+
+        Returns:
+            This model.
+
+        Raises:
+            ConfigError: A duration is malformed or under a day, or the model's times have no unit.
+        """
+        given = {"events": events, "impressions": impressions}
+        given |= {"visitors": visitors, "archive": archive}
+        with self._writing:
+            engine = self._engine
+            clock = None if engine is None else engine.interactions.clock
+            durations = checked_durations(given, clock)
+            if engine is not None:
+                log = engine.interactions.with_retention(durations)
+                self._engine = replace(engine, interactions=log)
+            self._unsaved = replace(self._unsaved, retention=self._unsaved.retention | durations)
+        return self
+
     def set_items(
         self, frame: pd.DataFrame | None = None, *, types: Mapping[str, str] | None = None
     ) -> Self:
@@ -940,8 +1013,8 @@ class Recommender(Model[Engine]):
                 the folder's manifest or its copy of the facts is damaged.
             store: The URL of a PostgreSQL database for the folder's facts, as for `load`. The
                 folder records it, without the password.
-            keep_facts: False drops the folder's item attributes and live events, as for a new
-                catalogue, and so skips the check. Forgotten users stay forgotten.
+            keep_facts: False drops the folder's item attributes, live events and archive, as for a
+                new catalogue, and so skips the check. Forgotten users stay forgotten.
             keep_versions: How many versions the folder keeps from now on; 5 at first.
             on_worse: What to do if the model fails that check: "raise" saves nothing, "warn" saves
                 it, and "ignore" skips the check.

@@ -28,6 +28,7 @@ from mindrec.serving.live_model import LiveModel
 from mindrec.serving.scheduling import Unavailable
 from mindrec.serving.service import Route, Service
 from mindrec.serving.trainer import Timetable
+from mindrec.storage.exporting import export_person
 from mindrec.version import __version__
 
 _list_route = partial(Route, serves_lists=True)
@@ -164,6 +165,14 @@ def create_app(
         await service.take_items(body)
         return json_response({"items": len(body.items)})
 
+    @app.post("/export-user", responses=ERRORS, include_in_schema=api_key is not None)
+    async def export_user(body: schemas.ExportUserRequest) -> Response:
+        """Gives all that the folder and the store hold about one user or visitor."""
+        if api_key is None:
+            return error_response("personal data is only given out with MINDREC_API_KEY set", 403)
+        export = partial(export_person, body.user, body.visitor, live.folder, live.store)
+        return await service.heavy.run(lambda: json_response(export()))
+
     @app.head("/health", include_in_schema=False)
     @app.get("/health", response_model=schemas.Health)
     async def health(request: Request) -> Response:
@@ -185,7 +194,7 @@ def create_app(
         """Gives the metrics in Prometheus' text format."""
         return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
-    routes = {*QUESTIONS, *ROUTES_WITHOUT_KEY, "/events", "/items", "/metrics"}
+    routes = {*QUESTIONS, *ROUTES_WITHOUT_KEY, "/events", "/items", "/export-user", "/metrics"}
     routes.update(placement_routes.PATHS)
     app.add_middleware(
         Gate, api_key=api_key, routes=routes, heavy=service.heavy, metrics=service.metrics

@@ -469,6 +469,13 @@ class ItemsSet(BaseModel):
     items: int
 
 
+class ExportUserRequest(Body):
+    model_config = _example(user=196)
+
+    user: Id | None = None
+    visitor: Visitor | None = Field(None, description="The id of a cookie, in place of a user.")
+
+
 class Ready(BaseModel):
     ready: Literal[True]
 

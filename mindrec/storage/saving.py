@@ -1,7 +1,5 @@
 """Loads a version with the store applied, and saves a model without losing the folder's facts."""
 
-import math
-import os
 import time
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -12,19 +10,21 @@ from typing import Any, NamedTuple
 import torch
 
 from mindrec.data import cells
+from mindrec.data.archived import left_behind, without_forgotten
 from mindrec.data.attributes import Attributes
 from mindrec.data.batch import NO_EVENTS, Batch, Events
 from mindrec.data.erasures import Erasures
 from mindrec.data.forgetting import covering, later_events
-from mindrec.data.interactions import Interactions
 from mindrec.data.linking import links_of, severed_links
+from mindrec.data.retention import Retention
 from mindrec.data.times import Time, latest
 from mindrec.engine import Engine
 from mindrec.errors import ModelError, warn
 from mindrec.limits import MIN_ITEM_OVERLAP, require_number
-from mindrec.notes import Cursor, Position
+from mindrec.notes import Cursor, Notes, Position
 from mindrec.state import apply
 from mindrec.storage import facts, migrations, model_files
+from mindrec.storage.archive import ArchiveChange
 from mindrec.storage.database import Address, StoreError
 from mindrec.storage.facts import ModelPath, Url
 from mindrec.storage.folder import (
@@ -34,7 +34,6 @@ from mindrec.storage.folder import (
     FolderChange,
     Manifest,
     change_of,
-    changing,
     has_model,
     model_folder,
     prepare_folder,
@@ -91,7 +90,9 @@ def load_model(
         placed = apply(stored.engine, Batch(placements=contents.placements()))
         stored = stored._replace(engine=placed)
         kind = index or stored.index_kind
-        stored = Stored(stored.engine.indexed(kind, files.get(INDEX)), stored.requested, kind)
+        log = stored.engine.interactions.with_retention(contents.retention)
+        engine = replace(stored.engine, interactions=log)
+        stored = Stored(engine.indexed(kind, files.get(INDEX)), stored.requested, kind)
         return contents, fields, stored
 
     contents, fields, stored = read_contents(folder, read)
@@ -131,6 +132,8 @@ def load_model(
         is_changed=stored.index_kind != fields["index"],
         training_id=fields["training_id"],
         origin=Origin(folder.resolve(), fields["version"], fields["state"]),
+        folder=folder.resolve(),
+        owns_archive=True,
         address=main.place if isinstance(main.place, Address) else None,
     )
     return stored._replace(engine=engine), state
@@ -171,8 +174,8 @@ def save_model(
         is_forgetting = any(batch.erasures for batch in state.facts)
         _erase_from_challengers(folder, opened, save.erasures, is_forgetting=is_forgetting)
     if origin is None:
-        # The facts go on waiting, since the next folder that it is saved to may lack them.
-        return replace(state, events_since=math.inf), saved
+        address = opened.place if isinstance(opened.place, Address) else None
+        return state.after_save_to(folder, address), saved
     if writes_version:
         origin = Origin(origin.folder, saved.version, save.contents.version()["state"])
     return state.after_save(origin), saved
@@ -214,7 +217,7 @@ def _needs_version(save: "_Save", state: Unsaved, origin: Origin | None, overwri
         return state.is_changed or not save.is_intact(contents.version())
     if overwrite:
         return True
-    if state.facts and not state.is_changed:
+    if (state.facts or state.retention) and not state.is_changed:
         return False
     raise ModelError(
         f"{contents.folder} has changed since this model was loaded from it, and saving would undo "
@@ -257,7 +260,7 @@ class _Save:
         own = log.erasures.salted_like(self.erasures)
         # Events that the model was given before a `forget` are older than it, whatever their times.
         meanwhile = covering((self.erasures - own).made_after(state.events_since), log)
-        self.erase(own | meanwhile, log)
+        self.erase(own | meanwhile, links_of(log))
         missing = self.erasures - own
         erased_users = len(later_events(log, missing)[0])
         engine = apply(stored.engine, Batch(erasures=missing))
@@ -270,9 +273,11 @@ class _Save:
                 engine = _at(engine, head)
             elif state.origin is None:
                 engine = self._with_settled_events(engine)
+            self._archive(engine, state, missing, keep_facts)
             self._add_version(stored._replace(engine=engine), state, origin)
             if tested is not None:
                 self._add_tested(stored._replace(engine=tested), Batch(links=links))
+        self.contents.retention |= state.retention
         saved = Saved(self.contents.serving, erased_users=erased_users)
 
         if keep_facts:
@@ -297,10 +302,10 @@ class _Save:
             self.store.fill_cells(cells.all_cells(attributes))
         return saved
 
-    def erase(self, erasures: Erasures, log: Interactions | None = None) -> set[str]:
-        """Erases users from the store and every kept version, and returns those that it found.
+    def erase(self, erasures: Erasures, links: Events = NO_EVENTS) -> set[str]:
+        """Erases users from the store, the versions and the archive, and returns those found.
 
-        `log` is that of a model which is being saved, and which may know further links of theirs.
+        `links` are those of another model, which may know further visitors of theirs.
         """
         contents = self.contents
         new = (erasures - self.erasures).reaching(contents.erasure_time())
@@ -309,8 +314,7 @@ class _Save:
         if not unapplied:
             return set()
         versions = contents.models()
-        known = [contents.links_of(fields) for fields in versions]
-        known += [] if log is None else [links_of(log)]
+        known = [links, *map(contents.links_of, versions)]
         severed = Events.stack([NO_EVENTS, *(severed_links(each, unapplied) for each in known)])
         # The store is about to lose these, by which a version finds the users' anonymous events.
         logins = [self.store.logins_since(events_cursor(each), unapplied) for each in versions]
@@ -318,6 +322,7 @@ class _Save:
         unapplied = self.erasures - contents.erasures()
         for fields, events in zip(versions, logins, strict=True):
             found |= self._erase_from_version(fields, unapplied, Batch(events, links=severed))
+        found |= ArchiveChange(self.change, contents).erase(unapplied)
         self.store.wipe_deleted_rows()
         if found:
             remove_training_files(self.folder)
@@ -371,7 +376,7 @@ class _Save:
         try:
             ids = contents.ids_of(fields, "user").ids
             found = {str(ids[place]) for place in erasures.find(ids)}
-            files = contents.files_of(fields) if found or has_links else {}
+            stored = contents.bare_model(fields) if found or has_links else None
         except OSError as error:
             name = f"version {fields['version']}"
             if fields is not contents.versions.get(fields["version"]):
@@ -379,10 +384,8 @@ class _Save:
             warn(f"{name} is damaged ({error}), so it is deleted")
             contents.delete(fields)
             return set()
-        if files:
+        if stored is not None:
             # The index holds only items, so it is neither built nor changed.
-            cpu = torch.device("cpu")
-            stored = model_files.read_version(fields, files, Attributes(), Erasures(), cpu)
             engine = apply(stored.engine, links)
             erasures = covering(erasures, engine.interactions)
             self._record(erasures)
@@ -391,6 +394,32 @@ class _Save:
             fields |= self._written(stored._replace(engine=engine))
             fields["files"] |= index
         return found
+
+    def _archive(self, engine: Engine, state: Unsaved, missing: Erasures, keep_facts: bool) -> None:
+        """Archives the events that a new version lacks. `missing` erasures are new to it."""
+        contents = self.contents
+        archive = ArchiveChange(self.change, contents)
+        log = engine.interactions
+        source = state.folder if state.owns_archive else None
+        if not keep_facts:
+            contents.archive = []
+        elif source and source != self.folder.resolve() and has_model(source):
+            read_contents(source, lambda held: self._take_along(held, archive))
+        if keep_facts and self.had_model and not state.is_from(self.folder):
+            fields = contents.version()
+            is_other_fit = Notes.from_json(fields["notes"]).fit_id != engine.notes.fit_id
+            if is_other_fit and self.is_intact(fields):
+                archive.add(left_behind(contents.bare_model(fields).engine.interactions, log))
+        for rows in state.retired:
+            archive.add(without_forgotten(rows, missing))
+        retention = Retention().changed(contents.retention | state.retention)
+        archive.delete_until(retention.deletion_time(log.clock, log.newest), log.clock)
+
+    def _take_along(self, source: Contents, archive: ArchiveChange) -> None:
+        """Copies the archive of a model's own folder, and to a new folder its retention too."""
+        archive.add_archive_of(source, self.erasures)
+        if not self.had_model:
+            self.contents.retention = source.retention
 
     def _with_settled_events(self, engine: Engine) -> Engine:
         """Gives a newly fitted model the live events that the folder has already accepted.
@@ -509,15 +538,17 @@ def forget_users(path: ModelPath, users: Iterable[Any], store: Url = None) -> in
     folder = model_folder(path)
     contents_of(folder)
     with facts.open_store(folder, store) as opened:
-        found, erasures = _erase_in(folder, opened, Erasures.of_users(users, None))
+        found, erasures = erase_in(folder, opened, Erasures.of_users(users, None))
         return len(found | _erase_from_challengers(folder, opened, erasures, is_forgetting=True))
 
 
-def _erase_in(folder: Path, store: Store, erasures: Erasures) -> tuple[set[str], Erasures]:
-    """Returns the users that were found, and all of the folder's erasures."""
+def erase_in(
+    folder: Path, store: Store, erasures: Erasures, links: Events = NO_EVENTS
+) -> tuple[set[str], Erasures]:
+    """Erases users from one folder, and returns those found and all of the folder's erasures."""
     with change_of(folder) as change:
         save = _Save(change, store, contents_of(folder))
-        found = save.erase(erasures.salted_like(save.erasures))
+        found = save.erase(erasures.salted_like(save.erasures), links)
         save.commit(None)
     return found, save.erasures
 
@@ -538,7 +569,7 @@ def _erase_from_challengers(
         try:
             if erasures - read_contents(folder, Contents.erasures):
                 with facts.own_store(folder, store) as own:
-                    found |= _erase_in(folder, own, erasures)[0]
+                    found |= erase_in(folder, own, erasures)[0]
         except ModelError as error:
             failures.append(f"{folder}: {error}")
     if failures:
@@ -547,26 +578,3 @@ def _erase_from_challengers(
             raise ModelError(f"{message}. Mend or delete that folder, and forget them again")
         warn(message)
     return found
-
-
-def back_up(path: ModelPath, destination: ModelPath, store: Url = None) -> None:
-    """Copies a folder's versions and its store, as of one moment, to a new folder.
-
-    The copy keeps its facts in SQLite, wherever the original has them. Servers may go on running.
-    """
-    folder = model_folder(path)
-    target = model_folder(destination)
-    contents_of(folder)
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ModelError(f"{target} is not empty: back up to a new folder")
-    prepare_folder(target)
-    lock = changing(folder) if os.access(folder, os.W_OK) else nullcontext()
-    with lock, facts.open_store(folder, store) as given, change_of(target) as change:
-        source = given if (folder / STORE_RECORD).exists() else Store(folder)
-        with source, Store(target) as copy:
-            source.copy_to(copy)
-            migrations.copy_events(folder, copy)
-        contents = contents_of(folder)
-        for entry in contents.entries():
-            change.add_as(entry, contents.read(entry))
-        contents.commit(change)

@@ -3,10 +3,13 @@
 import math
 import secrets
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import pandas as pd
+
+from mindrec.data.archived import without_forgotten
 from mindrec.data.batch import Batch
 from mindrec.data.cells import Cells, last_set
 from mindrec.data.erasures import Erasures
@@ -39,7 +42,12 @@ class Unsaved:
         events_since: The Unix time at which it was first given events that are not saved.
         training_id: Identifies its last `fit` or `update`. Each is one version.
         origin: Where it was loaded from, unless it has been fitted since.
-        address: The store that it was loaded with, unless that is SQLite.
+        folder: Where it was loaded from, or else last saved.
+        owns_archive: Whether that folder's archive and retention go along to the next one, because
+            the model was loaded from there or has left its own there.
+        address: That folder's store, unless it is SQLite.
+        retention: The durations that were set, as text.
+        retired: The events that have left the model, and wait for the archive.
     """
 
     facts: tuple[Batch, ...] = ()
@@ -47,7 +55,11 @@ class Unsaved:
     events_since: float = math.inf
     training_id: str = ""
     origin: Origin | None = None
+    folder: Path | None = None
+    owns_archive: bool = False
     address: Address | None = None
+    retention: dict[str, str] = field(default_factory=dict)
+    retired: tuple[pd.DataFrame, ...] = ()
 
     @property
     def cells(self) -> list[Cells]:
@@ -72,6 +84,9 @@ class Unsaved:
             state = replace(state, is_changed=True, events_since=min(self.events_since, at))
         if not batch.cells and not batch.erasures and not batch.placements:
             return state
+        if batch.erasures:
+            retired = tuple(without_forgotten(rows, batch.erasures) for rows in self.retired)
+            state = replace(state, retired=retired)
         written = [cells._replace(written=at) for cells in batch.cells]
         facts = Batch(cells=written, erasures=batch.erasures, placements=batch.placements)
         state = replace(state, facts=(*self.facts, facts))
@@ -88,4 +103,15 @@ class Unsaved:
 
     def after_save(self, origin: Origin) -> "Unsaved":
         """Notes a save to the folder that the model came from."""
-        return replace(self, facts=(), is_changed=False, events_since=math.inf, origin=origin)
+        state = self.after_save_to(origin.folder, self.address)
+        return replace(state, facts=(), is_changed=False, origin=origin)
+
+    def after_save_to(self, folder: Path, address: Address | None) -> "Unsaved":
+        """Notes a save to any folder. The facts go on waiting, since the next may lack them."""
+        state = replace(self, events_since=math.inf)
+        if self.origin is not None and not self.is_from(folder):
+            return state
+        state = replace(state, folder=folder.resolve(), address=address, retention={}, retired=())
+        return replace(
+            state, owns_archive=bool(self.owns_archive or self.retired or self.retention)
+        )

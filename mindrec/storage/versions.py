@@ -11,7 +11,7 @@ A version from `train` also keeps the *tested* model, which has not learned the 
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 
 from mindrec.data.attributes import Attributes
 from mindrec.data.batch import NO_EVENTS, Events
@@ -42,7 +43,7 @@ from mindrec.storage.folder import (
 )
 from mindrec.storage.mapping import Content
 from mindrec.storage.migrations import migrate, upgraded
-from mindrec.storage.model_files import ATTRIBUTES, ERASURES, LINKS, PLACEMENTS, clock_of
+from mindrec.storage.model_files import ATTRIBUTES, ERASURES, LINKS, PLACEMENTS, Stored, clock_of
 
 KEPT_VERSIONS = 5
 TESTED = "tested"
@@ -53,6 +54,8 @@ _FOLDER_FIELDS = (
     "keep_versions",
     "snapshot_cursor",
     "other_versions",
+    "retention",
+    "archive",
 )
 T = TypeVar("T")
 
@@ -67,6 +70,8 @@ class Contents:
         snapshot_cursor: How far the snapshot has followed the store.
         keep_versions: How many versions to keep, or None for the default.
         converted: The files that only exist in memory, because the folder has an older format.
+        retention: Those durations of its `Retention` that have been set, as text.
+        archive: The files of its archive; see `mindrec.storage.archive`.
     """
 
     folder: Path
@@ -76,6 +81,8 @@ class Contents:
     snapshot_cursor: Cursor
     keep_versions: int | None
     converted: dict[str, bytes]
+    retention: dict[str, str] = field(default_factory=dict)
+    archive: list[Manifest] = field(default_factory=list)
 
     @classmethod
     def empty(cls, folder: Path) -> "Contents":
@@ -99,6 +106,8 @@ class Contents:
             manifest["snapshot_cursor"],
             manifest["keep_versions"],
             converted,
+            manifest.get("retention", {}),
+            manifest.get("archive", []),
         )
 
     def commit(self, change: FolderChange) -> None:
@@ -113,13 +122,16 @@ class Contents:
             "keep_versions": self.keep_versions,
             "snapshot_cursor": self.snapshot_cursor,
             "other_versions": [each for each in self.versions.values() if each is not serving],
+            "retention": self.retention,
+            "archive": self.archive,
         }
         change.commit(fields, used)
 
     def entries(self) -> list[Entry]:
-        """Returns the files of the snapshot and of all versions, each once."""
+        """Returns the files of the snapshot, of all versions and of the archive, each once."""
         groups = [self.snapshot, *(each["files"] for each in self.models())]
-        return list({each["name"]: each for files in groups for each in files.values()}.values())
+        entries = [*(each for files in groups for each in files.values()), *self.archive]
+        return list({each["name"]: each for each in entries}.values())
 
     def models(self) -> list[Manifest]:
         """Returns the fields of every version, and of every tested model."""
@@ -160,6 +172,13 @@ class Contents:
     def files_of(self, fields: Manifest) -> dict[str, Content]:
         """Returns the verified content of all files of a version."""
         return upgraded({name: self.read(entry) for name, entry in fields["files"].items()})
+
+    def bare_model(self, fields: Manifest) -> Stored:
+        """Reads a version as it was saved, on the CPU, without its index and without any facts."""
+        files = self.files_of(fields)
+        return model_files.read_version(
+            fields, files, Attributes(), Erasures(), torch.device("cpu")
+        )
 
     def ids_of(self, fields: Manifest, side: str) -> Vocabulary:
         """Returns a version's "user" or "item" ids."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from mindrec.data.impressions import KEPT_DAYS, passes
+from mindrec.data.impressions import passes
 from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
 from mindrec.engine import Engine
@@ -82,7 +82,8 @@ def fitting_data(
         passed = Sequences.empty(len(rows))
         if log.impressions is not None and period.day:
             shown = entries_before(log.impressions, codes, examples.times[rows])
-            passed = passes(shown, known, signals.now - KEPT_DAYS * period.day)
+            kept_days = engine.interactions.retention.impressions
+            passed = passes(shown, known, signals.now - kept_days * period.day)
         users = Users(signals, weights, codes, known, passed, interests[rows])
         targets = examples.targets.take(rows)
         if examples.shown is None:

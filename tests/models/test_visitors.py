@@ -272,11 +272,12 @@ def test_one_click_visitors_beyond_the_limit_leave_only_their_trend(own, monkeyp
 
 
 def test_visitors_who_stay_away_expire_and_what_they_taught_stays(own):
+    own.set_retention(visitors="30d")
     rows = clicks(own, (None, "a", 7), (None, "b", 8), (None, "b", 9), (1, "c", 7), (None, "c", 8))
     own.update(rows, on_worse="ignore")
     events = own.engine.interactions.histories.event_count
     crowd = [(user, None, 1) for user in range(2, 14)]
-    own.update(clicks(own, *crowd, after=(expiry.EXPIRY_DAYS - 1) * DAY), on_worse="ignore")
+    own.update(clicks(own, *crowd, after=29 * DAY), on_worse="ignore")
     assert [anonymous(own, name) for name in "abc"] == [[7], [8, 9], [8]]
     users = own.engine.activity.value[Trend].users.at(own.engine.interactions.item_codes([7, 8, 9]))
     own.update(clicks(own, *crowd, after=2 * DAY), on_worse="ignore")

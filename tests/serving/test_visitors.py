@@ -167,3 +167,14 @@ def test_a_store_of_format_3_takes_visitors_with_its_first_write(tmp_path, open_
         assert database.execute("SELECT format FROM mindrec_state").fetchall() == [
             (FORMAT_VERSION,)
         ]
+
+
+def test_a_persons_data_is_given_out_only_for_the_key(open_server, saved):
+    client = open_server(saved, "--events", api_key="sesame")
+    assert client.post("/export-user", json={"user": 1}).status_code == 401
+    assert open_server(saved).post("/export-user", json={"user": 1}).status_code == 403
+    client.headers["X-API-Key"] = "sesame"
+    client.ask("/events", events=[{"visitor": "c-1", "item": 7}])
+    assert client.ask("/export-user", user=1) == mindrec.Recommender.load(saved).export_user(1)
+    assert client.ask("/export-user", visitor="c-1")["stored_events"][0]["item_id"] == "7"
+    assert client.post("/export-user", json={}).status_code == 422

@@ -14,7 +14,7 @@ import pytest
 import mindrec
 from mindrec import DataError, MindrecWarning, ModelError
 from mindrec.data.interactions import Interactions
-from mindrec.storage import facts, saving
+from mindrec.storage import backups, facts, saving
 from mindrec.storage.folder import STORE, STORE_RECORD, changing
 from mindrec.storage.migrations import EVENTS
 from mindrec.storage.store import DAY, Store
@@ -355,14 +355,14 @@ def test_a_backup_is_whole_and_stands_alone(folder, tmp_path):
     facts.set_items(folder, [WITHDRAWAL])
     send(folder, None, *CLICKS)
     backup = tmp_path / "backup"
-    saving.back_up(folder, backup)
+    backups.back_up(folder, backup)
     send(folder, None, *CLICKS)
     assert not (backup / STORE_RECORD).exists()
     assert mindrec.versions(backup).equals(mindrec.versions(folder))
     assert history(load(backup), 900) == [7, 8, 7]
     assert not is_listed(load(backup), 7)
     with pytest.raises(ModelError, match="not empty"):
-        saving.back_up(folder, backup)
+        backups.back_up(folder, backup)
 
 
 def test_a_challenger_hears_the_main_stores_events(folder, retrained, tmp_path):
