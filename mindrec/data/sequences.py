@@ -15,6 +15,8 @@ REPORTED = 16  # an impression that came with a click column, so no event is tak
 RECEIVED = 32  # a server took this event
 STAMPED = 64  # it came to the server without a time, and a log has not given it one since
 
+FEW_KEYS = 256  # so few are sorted faster in one step than in several
+
 
 @dataclass(frozen=True, eq=False)
 class Sequences:
@@ -52,7 +54,8 @@ class Sequences:
     @classmethod
     def from_table(cls, table: np.ndarray) -> "Sequences":
         """Keeps the entries of a `[rows, width]` table that are not -1."""
-        return cls.from_lengths(table[table >= 0], (table >= 0).sum(axis=1))
+        is_item = table >= 0
+        return cls.from_lengths(table[is_item], is_item.sum(axis=1))
 
     @classmethod
     def empty(cls, rows: int) -> "Sequences":
@@ -93,15 +96,15 @@ class Sequences:
 
     def rows(self) -> np.ndarray:
         """Returns the row of each entry."""
-        return np.repeat(np.arange(len(self), dtype=np.int32), self.lengths)
+        return np.arange(len(self), dtype=np.int32).repeat(self.lengths)
 
     def ages(self) -> np.ndarray:
         """Returns how many entries follow each one in its row."""
-        return np.repeat(self.offsets[1:] - 1, self.lengths) - np.arange(len(self.items))
+        return (self.offsets[1:] - 1).repeat(self.lengths) - np.arange(len(self.items))
 
     def keys(self) -> np.ndarray:
         """Returns each (row, item) pair as one integer, for set operations."""
-        return pair_keys(self.rows(), self.items)
+        return np.arange(0, len(self) << 32, 1 << 32).repeat(self.lengths) + self.items
 
     def marked(self, mark: int) -> np.ndarray:
         """Returns which entries have this bit in their `marks`."""
@@ -118,7 +121,7 @@ class Sequences:
 
     def at(self, places: np.ndarray | slice, offsets: np.ndarray) -> "Sequences":
         """Gathers the entries at `places` into new rows, which `offsets` delimits."""
-        items, *others = (None if column is None else column[places] for column in self.columns)
+        items, *others = [None if column is None else column[places] for column in self.columns]
         return Sequences(np.asarray(items), offsets, *others)
 
     def items_only(self) -> "Sequences":
@@ -133,7 +136,7 @@ class Sequences:
         if len(rows) == 1:  # the usual case in a server, where a slice is much cheaper
             return self.at(slice(ends[0] - lengths[0], ends[0]), np.array([0, lengths[0]]))
         offsets = offsets_of(lengths)
-        return self.at(np.repeat(ends - offsets[1:], lengths) + np.arange(offsets[-1]), offsets)
+        return self.at((ends - offsets[1:]).repeat(lengths) + np.arange(offsets[-1]), offsets)
 
     def keep(self, entries: np.ndarray) -> "Sequences":
         """Keeps the entries where a mask is true. Every row stays, though it may be empty."""
@@ -175,11 +178,24 @@ def pair_keys(rows: np.ndarray, items: np.ndarray) -> np.ndarray:
     return (rows.astype(np.int64) << 32) + items
 
 
-def stable_order(codes: np.ndarray) -> np.ndarray:
-    """Returns a stable `argsort` of 32-bit codes.
+def stable_order(keys: np.ndarray) -> np.ndarray:
+    """Returns a stable `argsort` of integers.
 
-    Sorting each code packed with its position is faster than `argsort`: it reads memory in order.
+    Where a key and its position fit in one integer, sorting those is several times faster.
     """
-    keys = pair_keys(codes, np.arange(len(codes)))
-    keys.sort()
-    return keys & (2**32 - 1)
+    bits = len(keys).bit_length()
+    if len(keys) < FEW_KEYS or max(-int(keys.min()), int(keys.max())) >> (63 - bits):
+        return keys.argsort(kind="stable")
+    packed = np.left_shift(keys, bits, dtype=np.int64)
+    packed += np.arange(len(keys))
+    packed.sort()
+    packed &= (1 << bits) - 1
+    return packed
+
+
+def ends_of_runs(values: np.ndarray) -> np.ndarray:
+    """Returns which values differ from the next one. The last does."""
+    is_last = np.empty(len(values), bool)
+    is_last[-1:] = True
+    np.not_equal(values[:-1], values[1:], out=is_last[:-1])
+    return is_last

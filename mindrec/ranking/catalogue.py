@@ -26,7 +26,7 @@ from mindrec.retrieval.index import Eligible, ExactIndex, Index
 CACHED_MASKS = 64
 PAIRS_PER_BLOCK = 16_384
 # From here on, a CPU is faster with one product for each user than with one for each pair.
-MIN_PRODUCTS_PER_USER = 600
+MIN_PRODUCTS_PER_USER = 100
 
 # All catalogues share it, since one with a lock of its own could not be pickled.
 _MASKS_LOCK = Lock()
@@ -40,12 +40,12 @@ class ItemVectors(NamedTuple):
 
     @property
     def count(self) -> int:  # type: ignore[override]
-        return len(self.learned) + len(self.new)
+        return self.learned.shape[0] + self.new.shape[0]
 
     def take(self, items: np.ndarray) -> Tensor:
         """Return `[items, dim]`."""
-        learned = len(self.learned)
-        if not len(self.new) or items.max(initial=0) < learned:
+        learned = self.learned.shape[0]
+        if not self.new.shape[0] or items.max(initial=0) < learned:
             return _rows(self.learned, items)
         vectors = _rows(self.learned, np.minimum(items, learned - 1))
         places = np.flatnonzero(items >= learned)
@@ -54,18 +54,26 @@ class ItemVectors(NamedTuple):
 
     def products(self, vectors: Tensor, pairs: Sequences) -> np.ndarray:
         """Return each pair's products with its user's `vectors` `[users, n, dim]`: `[pairs, n]`."""
-        if len(pairs) == 1:
-            return (self.take(pairs.items) @ vectors[0].T).cpu().numpy()
         products = np.empty((len(pairs.items), vectors.shape[1]), np.float32)
-        if vectors.is_cpu and products.size >= MIN_PRODUCTS_PER_USER * len(pairs):
-            for row, (start, end) in enumerate(pairwise(pairs.offsets.tolist())):
-                products[start:end] = (self.take(pairs.items[start:end]) @ vectors[row].T).numpy()
-            return products
+        if vectors.is_cpu and products.size >= MIN_PRODUCTS_PER_USER * (len(pairs) - 1):
+            return self._products_by_user(vectors.numpy(), pairs, products)
         rows = torch.from_numpy(pairs.rows()).to(vectors.device)
         for start in range(0, len(rows), PAIRS_PER_BLOCK):
             block = slice(start, start + PAIRS_PER_BLOCK)
             items = self.take(pairs.items[block])[:, :, None]
             products[block] = (vectors.index_select(0, rows[block]) @ items)[..., 0].cpu().numpy()
+        return products
+
+    def _products_by_user(
+        self, vectors: np.ndarray, pairs: Sequences, products: np.ndarray
+    ) -> np.ndarray:
+        """Fill in `products`. NumPy's many small calls cost much less than torch's would."""
+        learned = self.learned.numpy()
+        has_new = pairs.items.max(initial=0) >= len(learned)
+        for own, (start, end) in zip(vectors, pairwise(pairs.offsets.tolist()), strict=True):
+            items = pairs.items[start:end]
+            taken = self.take(items).numpy() if has_new else learned.take(items, axis=0)
+            np.matmul(taken, own.T, out=products[start:end])
         return products
 
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from mindrec.data.interactions import Interactions
-from mindrec.data.sequences import LEARNED, Sequences, offsets_of, pair_keys
+from mindrec.data.sequences import LEARNED, Sequences, ends_of_runs, offsets_of, pair_keys
 from mindrec.ranking.pairs import DistinctItems, top_places
 
 REACH = 6  # clicks
@@ -83,14 +83,16 @@ class LinkTable(NamedTuple):
     ) -> "LinkTable":
         if not len(keys):
             return cls()
-        order = np.argsort(keys, kind=sort)
+        order = keys.argsort(kind=sort)
         keys = keys[order]
-        is_last = np.diff(keys, append=-1) != 0
+        is_last = ends_of_runs(keys)
         # A running sum may overflow, but its differences are right all the same.
         running = weights.take(order, axis=0).cumsum(axis=0, dtype=np.int32)
-        sums = np.diff(running.compress(is_last, axis=0), axis=0, prepend=np.int32(0))
-        is_left = (sums[:, 0] != 0) | (sums[:, 1] != 0)
-        return cls(keys[is_last][is_left], sums.compress(is_left, axis=0))
+        sums = running.compress(is_last, axis=0)
+        sums[1:] -= sums[:-1].copy()
+        summed = cls(keys.compress(is_last), sums)
+        is_left = (sums[:, 0] | sums[:, 1]) != 0
+        return summed if is_left.all() else summed._keep(is_left.nonzero()[0])
 
     def negated(self) -> "LinkTable":
         return LinkTable(self.keys, -self.weights)
@@ -119,8 +121,8 @@ class LinkTable(NamedTuple):
         starts = self.keys.searchsorted(firsts)
         lengths = self.keys.searchsorted(firsts + (1 << 32)) - starts
         offsets = offsets_of(lengths)
-        places = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
-        keys = self.keys[places] + np.repeat((np.arange(len(sources)) << 32) - firsts, lengths)
+        places = (starts - offsets[:-1]).repeat(lengths) + np.arange(offsets[-1])
+        keys = self.keys[places] + ((np.arange(len(sources)) << 32) - firsts).repeat(lengths)
         return LinkTable(keys, self.weights.take(places, axis=0))
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mindrec.data.sequences import Sequences
+from mindrec.data.sequences import Sequences, ends_of_runs, stable_order
 from mindrec.retrieval.index import Lists
 
 
@@ -19,9 +19,9 @@ class DistinctItems(NamedTuple):
     @classmethod
     def of(cls, histories: Sequences) -> "DistinctItems":
         keys = histories.keys()
-        order = np.argsort(keys, kind="stable")
+        order = stable_order(keys)
         keys = keys[order]
-        is_last = np.diff(keys, append=-1) != 0
+        is_last = ends_of_runs(keys)
         of_event = np.empty(len(keys), np.int64)
         of_event[order] = is_last.cumsum() - is_last
         keys = keys[is_last]
@@ -34,31 +34,35 @@ class DistinctItems(NamedTuple):
 
 def from_keys(keys: np.ndarray, rows: int) -> Sequences:
     """Return the pairs that these sorted `Sequences.keys` stand for."""
-    return Sequences(keys.astype(np.int32), np.searchsorted(keys, np.arange(rows + 1) << 32))
+    return Sequences(keys.astype(np.int32), keys.searchsorted(np.arange(rows + 1) << 32))
 
 
 def union(parts: list[Sequences]) -> Sequences:
     """Return each row's distinct items, in the order of their codes."""
-    keys = np.sort(np.concatenate([part.keys() for part in parts]))
-    is_first = np.diff(keys, prepend=-1) > 0
-    return from_keys(keys[is_first], len(parts[0]))
+    keys = np.concatenate([part.keys() for part in parts])
+    keys.sort()
+    return from_keys(keys[ends_of_runs(keys)], len(parts[0]))
 
 
 def distinct_codes(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the sorted, distinct codes, and each entry's place among them."""
-    # Where the entries are many beside the catalogue, counting is much faster than sorting.
-    if len(codes) < 256 or codes.max() > 8 * len(codes):
+    # Where the entries are many beside the catalogue, marking is much faster than sorting.
+    if not len(codes) or (size := codes.max() + 1) > 8 * len(codes) + 8192:
         return np.unique(codes, return_inverse=True)
-    is_present = np.bincount(codes) > 0
-    return np.flatnonzero(is_present), (is_present.cumsum() - 1)[codes]
+    is_present = np.zeros(size, bool)
+    is_present[codes] = True
+    (distinct,) = is_present.nonzero()
+    places = np.empty(size, np.intp)
+    places[distinct] = np.arange(len(distinct))
+    return distinct, places[codes]
 
 
 def find(keys: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return which of `wanted` are among the sorted `keys`, and the places of those that are."""
     if not len(keys):
         return np.zeros(len(wanted), bool), np.zeros(0, np.int64)
-    places = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
-    found = keys[places] == wanted
+    places = keys.searchsorted(wanted)
+    found = keys.take(places, mode="clip") == wanted
     return found, places[found]
 
 
@@ -75,16 +79,34 @@ def top_places(pairs: Sequences, scores: np.ndarray, k: int) -> tuple[np.ndarray
     # One sort of integers orders by row and then by falling score. A float32 sorts like its bits,
     # once the bits of the negative numbers are flipped.
     bits = scores.astype(np.float32).view(np.int32)
-    sortable = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
-    order = np.argsort((pairs.rows().astype(np.int64) << 33) - sortable, kind="stable")
-    ranks = np.arange(len(order)) - np.repeat(pairs.offsets[:-1], pairs.lengths)
-    return order[ranks < k], ranks[ranks < k]
+    sortable = bits ^ (bits >> 31 & 0x7FFFFFFF)
+    order = stable_order((np.arange(len(pairs)) << 33).repeat(pairs.lengths) - sortable)
+    lengths = np.minimum(pairs.lengths, k)
+    ranks = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
+    return order[pairs.offsets[:-1].repeat(lengths) + ranks], ranks
 
 
 def top_pairs(pairs: Sequences, scores: np.ndarray, k: int) -> Sequences:
     """Return each row's `k` best items, the best first."""
     places, _ = top_places(pairs, scores, k)
     return Sequences.from_lengths(pairs.items[places], np.minimum(pairs.lengths, k))
+
+
+def largest_columns(values: np.ndarray, count: int, above: float) -> Sequences:
+    """Return the sorted columns of each row's `count` largest values that are `above` a floor.
+
+    Of equal values, the first are taken.
+    """
+    rows, width = values.shape
+    # Sorting is vectorised, and so is faster than `topk`, or than `partition` with many ties.
+    least = np.sort(values, axis=1)[:, -min(count, width), None]
+    is_among = values >= np.maximum(least, np.nextafter(values.dtype.type(above), np.inf))
+    (cells,) = is_among.ravel().nonzero()
+    offsets = cells.searchsorted(np.arange(rows + 1) * width)
+    columns = Sequences((cells % width).astype(np.int32), offsets)
+    if columns.lengths.max(initial=0) <= count:
+        return columns
+    return union([top_pairs(columns, values.ravel()[cells], count)])
 
 
 def top_lists(

@@ -61,10 +61,11 @@ class RecentClicks(NamedTuple):
 def visit_lengths(histories: Sequences, pause: float, now: float | None) -> np.ndarray:
     """Return how many events each user's last visit has, or 0 if it had ended by the time `now`."""
     times = np.asarray(histories.times).astype(np.float64)
-    ages = histories.ages()
-    next_times = np.where(ages == 0, times if now is None else now, np.roll(times, -1))
-    ends_visit = next_times - times >= pause
-    lengths = histories.lengths.copy()
-    # A user's visits are in order, so the last of these assignments is the newest.
-    lengths[histories.rows()[ends_visit]] = ages[ends_visit]
-    return lengths
+    ends = histories.offsets[1:]
+    last_events = ends[histories.lengths > 0] - 1
+    gaps = np.empty(len(times))
+    gaps[:-1] = times[1:] - times[:-1]
+    gaps[last_events] = 0 if now is None else now - times[last_events]
+    # A visit starts after each pause. The last start up to a row's end may lie before the row.
+    starts = np.concatenate([[0], (gaps >= pause).nonzero()[0] + 1])
+    return np.minimum(ends - starts[starts.searchsorted(ends, "right") - 1], histories.lengths)

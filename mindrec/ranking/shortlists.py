@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mindrec.data.sequences import Sequences
 from mindrec.ranking.features.interest import Interest
-from mindrec.ranking.pairs import find
+from mindrec.ranking.pairs import find, largest_columns
 from mindrec.ranking.rules import Boost
 from mindrec.ranking.signals import Items, Signals, Users
 from mindrec.retrieval.index import Eligible
@@ -131,7 +131,14 @@ class HotItems:
             is_hot, columns = find(self.codes, skipped.items)
             places = skipped.rows()[is_hot] * len(self.codes) + columns
             scores.view(-1).index_fill_(0, torch.from_numpy(places).to(device), -torch.inf)
-            top = scores.topk(min(k, len(self.codes)), sorted=False)
-            items = self.codes[top.indices.cpu().numpy()]
-            found.append(np.where(top.values.cpu().numpy() > -np.inf, items, -1))
-        return Sequences.from_table(np.concatenate(found))
+            found.append(_best_columns(scores, k))
+        best = found[0] if len(found) == 1 else Sequences.stack(found)
+        return Sequences(self.codes[best.items].astype(np.int32), best.offsets)
+
+
+def _best_columns(scores: Tensor, k: int) -> Sequences:
+    """Return the columns of each row's `k` best scores, except any of minus infinity."""
+    if scores.is_cpu:
+        return largest_columns(scores.numpy(), k, above=-np.inf)
+    top = scores.topk(min(k, scores.shape[1]), sorted=False)
+    return Sequences.from_table(torch.where(top.values > -torch.inf, top.indices, -1).cpu().numpy())

@@ -5,17 +5,17 @@ from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
-import torch
 from scipy import sparse
 
 from mindrec.data.sequences import Sequences, pair_keys
 from mindrec.ranking.cooccurrence import as_pairs
-from mindrec.ranking.pairs import find, top_pairs
+from mindrec.ranking.pairs import find, largest_columns, top_pairs
 
 # A table of a value for each user and item is kept dense up to this size, which is much faster.
 MAX_DENSE_CELLS = 2**21
 # With so many values to find in each row of a sparse table, a loop over the rows pays.
 LOOKUPS_PER_ROW = 256
+MAX_COPIED_ROWS = 30_000  # of a sparse table, to sum them
 
 
 class SparseRows:
@@ -36,6 +36,21 @@ class SparseRows:
             return cls(sparse.csr_array((values, (rows, columns)), shape))
         sums = np.bincount(rows * shape[1] + columns, values, math.prod(shape))
         return cls(sums.reshape(shape))
+
+    @classmethod
+    def of_weighted_sums(
+        cls, table: sparse.csr_array, rows: Sequences, weights: np.ndarray
+    ) -> "SparseRows":
+        """Sum the table's rows that each row of `rows` names, with a weight for each entry."""
+        shape = len(rows), table.shape[1]
+        offsets = rows.offsets.astype(np.int32)
+        if math.prod(shape) > MAX_DENSE_CELLS or len(weights) > MAX_COPIED_ROWS:
+            chosen = sparse.csr_array((weights, rows.items, offsets), (len(rows), table.shape[0]))
+            return cls(chosen @ table)
+        # Adding into a dense table is several times faster than a product of sparse ones.
+        taken = table[rows.items]
+        values = taken.data * weights.repeat(taken.indptr[1:] - taken.indptr[:-1])
+        return cls(sparse.csr_array((values, taken.indices, taken.indptr[offsets]), shape))
 
     def at(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Return the values at these places. `columns` has one or a row for each of `rows`.
@@ -77,5 +92,4 @@ class SparseRows:
             pairs = as_pairs(table)
             return top_pairs(pairs, table.data * (allowed is None or allowed[pairs.items]), count)
         values = table if allowed is None else table * allowed[: table.shape[1]]
-        top = torch.from_numpy(values).topk(min(count, values.shape[1]), sorted=False)
-        return Sequences.from_table(np.where(top.values.numpy() > 0, top.indices.numpy(), -1))
+        return largest_columns(values, count, above=0)

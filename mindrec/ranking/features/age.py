@@ -76,7 +76,7 @@ class Age(Feature):
 
     def add_to_search(self, scores: Tensor, users: Users, rows: slice, items: Items) -> None:
         weight = users.weight("trend.since_visit")
-        if weight:
+        if weight and (self._time_away(users) > -np.inf).any():
             ages = self._ages_on_device(items)
             scores.add_(ages < ages.new_tensor(self._time_away(users)[rows, None]), alpha=weight)
 
@@ -98,7 +98,9 @@ class Age(Feature):
         """Return the time since each user's last finished visit, or minus infinity if none is."""
         histories = users.histories
         now = users.signals.now
-        in_visit = visit_lengths(histories, visit_pause(users.signals.ranking.day), now)
+        in_visit = users.visit_lengths
+        if users.signals.when.has_just_clicked:  # it takes the last visit to go on, however old
+            in_visit = visit_lengths(histories, visit_pause(users.signals.ranking.day), now)
         has_finished = in_visit < histories.lengths
         last_events = (histories.offsets[1:] - 1 - in_visit)[has_finished]
         away = np.full(len(users), -np.inf)

@@ -1,5 +1,6 @@
 """How well the network's vector of an item fits a user."""
 
+from functools import reduce
 from typing import ClassVar
 
 import numpy as np
@@ -34,7 +35,7 @@ class Interest(Feature):
 
     def pair_columns(self, pairs: Pairs) -> Columns:
         products = self._products(pairs)
-        best = products[:, :-1].max(axis=1)
+        best = reduce(np.maximum, products.T[:-1])  # `max` is slow along so short an axis
         return Columns.of({"interest.best": best, "interest.taste": products[:, -1]})
 
     def best_interests(self, pairs: Pairs) -> np.ndarray:

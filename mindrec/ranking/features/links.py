@@ -7,12 +7,12 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from mindrec.data.sequences import Sequences, offsets_of, pair_keys
+from mindrec.data.sequences import Sequences, pair_keys
 from mindrec.ranking.changes import HistoryChange
-from mindrec.ranking.columns import Columns
+from mindrec.ranking.columns import Columns, log_of_one_plus
 from mindrec.ranking.features.base import Basis, Feature, shared_out
 from mindrec.ranking.link_table import UNIT, LinkTable
-from mindrec.ranking.pairs import find, from_keys, top_pairs
+from mindrec.ranking.pairs import distinct_codes, find, from_keys, top_pairs
 from mindrec.ranking.recent import FADES
 from mindrec.ranking.signals import Listed, Pairs, Users, cached_on_argument
 from mindrec.ranking.whens import When
@@ -36,11 +36,11 @@ class _Linked(NamedTuple):
     """The items that are linked to some users' recent clicks.
 
     Attributes:
-        keys: The sorted keys of the distinct pairs of a user and such an item.
+        pairs: A row of such items for each user, in the order of their codes.
         columns: Their columns.
     """
 
-    keys: np.ndarray
+    pairs: Sequences
     columns: Columns
 
 
@@ -88,16 +88,16 @@ class Links(Feature):
 
     def pair_columns(self, pairs: Pairs) -> Columns:
         linked = self._linked(pairs.users)
-        is_linked, places = find(linked.keys, pairs.table.keys())
+        is_linked, places = find(linked.pairs.keys(), pairs.table.keys())
         values = np.zeros((len(linked.columns.names), len(pairs)), np.float32)
-        values[:, is_linked] = linked.columns.values[:, places]
+        values[:, is_linked] = linked.columns.values.take(places, axis=1)
         return Columns(linked.columns.names, values)
 
     def candidates(self, users: Users, depth: int, eligible: Eligible | None) -> Sequences | None:
         if not any(map(users.weight, _NAMES)):
             return None
         linked = self._linked(users)
-        pairs = from_keys(linked.keys, len(users))
+        pairs = linked.pairs
         scores = linked.columns.weighted(users.weights)
         if eligible is not None:
             scores[~eligible.mask[pairs.items]] = -np.inf
@@ -144,22 +144,30 @@ class Links(Feature):
     def _linked(self, users: Users) -> _Linked:
         recent = users.recent
         links = self._of(recent.clicks.items)
-        targets = links.keys.astype(np.int32)
+        catalogue = users.signals.vectors.count
         # A link may lead to an item that this question can't list, and the fit takes users out
         # whose links were pruned.
-        is_usable = (targets < users.signals.vectors.count) & (links.weights[:, 1] > 0)
-        clicks = links.keys[is_usable] >> 32
-        weights = np.maximum(links.weights[is_usable], 0).T / np.float32(UNIT)
-        keys, places = np.unique(
-            pair_keys(recent.rows[clicks], targets[is_usable]), return_inverse=True
-        )
-
+        is_usable = (links.keys.astype(np.int32) < catalogue) & (links.weights[:, 1] > 0)
+        if not is_usable.all():
+            links = LinkTable(*(part.compress(is_usable, axis=0) for part in links))
         count = len(recent.rows)
-        offsets = offsets_of(np.bincount(clicks, minlength=count))
-        sums = np.empty((2, len(FADES), 2, len(keys)), np.float32)
-        for way, values in enumerate(weights):
-            totals = np.bincount(clicks, values, count) + SHARE_SHRINKAGE
-            factors = np.concatenate([recent.weights, SHARE_SCALE * recent.shares / totals])
-            by_click = sparse.csc_array((values, places, offsets), (len(keys), count))
-            sums[:, :, way] = (by_click @ factors.T).T.reshape(2, len(FADES), len(keys))
-        return _Linked(keys, Columns(_NAMES, np.log1p(sums).reshape(len(_NAMES), len(keys))))
+        by_click = from_keys(links.keys, count)
+        firsts = recent.rows.astype(np.int64) * catalogue
+        cells, places = distinct_codes(firsts.repeat(by_click.lengths) + by_click.items)
+        offsets = cells.searchsorted(np.arange(len(users) + 1) * catalogue)
+        pairs = Sequences((cells % catalogue).astype(np.int32), offsets)
+
+        # One matrix serves both ways, with a column for each click and a row for each pair.
+        arrays = np.zeros(len(places), np.float32), places, by_click.offsets
+        matrix = sparse.csc_array(arrays, (len(cells), count))
+        clicks = by_click.rows()
+        sums = np.empty((2, len(FADES), 2, len(cells)), np.float32)
+        for way, weights in enumerate(links.weights.T):
+            matrix.data = np.maximum(weights, 0, dtype=np.float32) / UNIT
+            totals = np.bincount(clicks, matrix.data, count) + SHARE_SHRINKAGE
+            shares = SHARE_SCALE * recent.shares / totals
+            factors = np.concatenate([recent.weights, shares], dtype=np.float32)
+            sums[:, :, way] = (matrix @ factors.T).T.reshape(2, len(FADES), len(cells))
+        return _Linked(
+            pairs, Columns(_NAMES, log_of_one_plus(sums).reshape(len(_NAMES), len(cells)))
+        )

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from mindrec.data.sequences import Sequences, pair_keys
 from mindrec.ranking.changes import HistoryChange
-from mindrec.ranking.columns import Columns
+from mindrec.ranking.columns import Columns, log_of_one_plus
 from mindrec.ranking.features.base import POSITIVE, SHRINKAGE, Basis, Feature, shared_out
 from mindrec.ranking.features.trend import Trend
 from mindrec.ranking.pairs import distinct_codes, top_places
@@ -100,7 +100,7 @@ class SimilarUsers(Feature):
         columns = np.minimum(self.samples[pairs.items.codes] + 1, last)
         sums = similarities.at(pairs.rows[:, None], columns).sum(axis=1)
         sizes = np.minimum(pairs.signals[Trend].all_users(pairs.items), SAMPLED_USERS)
-        return Columns.of({"together.users": np.log1p(sums / (sizes + SHRINKAGE))})
+        return Columns.of({"together.users": log_of_one_plus(sums / (sizes + SHRINKAGE))})
 
     def extra_depth(self, users: Users) -> int:
         return EXTRA_DEPTH if users.weight("together.users") else 0

@@ -3,10 +3,9 @@
 from typing import ClassVar
 
 import numpy as np
-from scipy import sparse
 
 from mindrec.data.sequences import Sequences
-from mindrec.ranking.columns import Columns
+from mindrec.ranking.columns import Columns, log_of_one_plus
 from mindrec.ranking.features.base import POSITIVE, Feature, shared_out
 from mindrec.ranking.signals import Pairs, Users, cached_on_argument
 from mindrec.ranking.sparse_rows import SparseRows
@@ -33,7 +32,7 @@ class Together(Feature):
         means = np.bincount(users.own_rows, parts, len(users)) / size
         sums = self._sums(users).at(pairs.rows, np.minimum(items, size - 1)) * (items < size)
         lifts = sums / np.maximum(means, 1e-30)[pairs.rows]
-        return Columns.of({"together.all": np.log1p(lifts)})
+        return Columns.of({"together.all": log_of_one_plus(lifts)})
 
     def candidates(self, users: Users, depth: int, eligible: Eligible | None) -> Sequences | None:
         if not users.weight("together.all"):
@@ -60,5 +59,5 @@ class Together(Feature):
         size = table.shape[0]
         own = users.own.pairs
         weights = users.own_weights * (own.items < size)
-        arrays = weights, np.minimum(own.items, size - 1), own.offsets.astype(np.int32)
-        return SparseRows(sparse.csr_array(arrays, (len(users), size)) @ table)
+        rows = Sequences(np.minimum(own.items, size - 1), own.offsets)
+        return SparseRows.of_weighted_sums(table, rows, weights)

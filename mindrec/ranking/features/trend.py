@@ -8,7 +8,7 @@ import numpy as np
 
 from mindrec.data.interactions import POPULAR_SHARE, Interactions
 from mindrec.ranking.changes import HistoryChange
-from mindrec.ranking.columns import Columns
+from mindrec.ranking.columns import Columns, log_of_one_plus
 from mindrec.ranking.counts import DecayedCounts
 from mindrec.ranking.features.base import POSITIVE, Basis, Feature
 from mindrec.ranking.newcomers import NEWCOMER_FACTOR
@@ -91,10 +91,10 @@ class Trend(Feature):
             counts = np.concatenate([counts[:-1], np.maximum(counts[-1:], 1)])
         if items.signals.ranking.has_times:
             names = [f"trend.{kind}{n}" for kind in ("", "faint_") for n in range(len(counts))]
-            parts = [np.log1p(counts), np.log1p(10 * counts)]
+            parts = [log_of_one_plus(counts), log_of_one_plus(10 * counts)]
         else:
             names = ["trend.all"]
-            parts = [np.log1p(counts)]
+            parts = [log_of_one_plus(counts)]
         flags = np.array([~is_clicked, is_clicked & ~self.is_learned[items.codes]])
         values = np.concatenate([*parts, flags], dtype=np.float32)
         return Columns([*names, "trend.unclicked", "trend.unlearned"], values)
