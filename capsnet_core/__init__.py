@@ -1,15 +1,6 @@
 """Capsules and dynamic routing (Sabour, Frosst and Hinton, 2017)."""
 
-from capsnet_core.layers import DenseCapsules, PrimaryCapsules
-from capsnet_core.losses import margin_loss
-from capsnet_core.routing import Routed, dynamic_routing, route_by_gram, squash
+import lazy_loader
 
-__all__ = [
-    "DenseCapsules",
-    "PrimaryCapsules",
-    "Routed",
-    "dynamic_routing",
-    "margin_loss",
-    "route_by_gram",
-    "squash",
-]
+# `__init__.pyi` lists the public names. They are imported on first use, as torch takes seconds.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -52,6 +52,11 @@ def test_help_imports_nothing_heavy(python):
     assert python(code).endswith("set()\n")
 
 
+def test_inspect_imports_no_torch(python, small_csv):
+    code = "import sys, mindrec.cli\nprint(mindrec.cli.main(sys.argv[1:]), 'torch' in sys.modules)"
+    assert python(code, "inspect", small_csv).endswith("0 False\n")
+
+
 def test_no_two_classes_share_a_name():
     names = Counter(
         node.name

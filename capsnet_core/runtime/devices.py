@@ -5,10 +5,12 @@ import platform
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import torch
+from typing import TYPE_CHECKING
 
 from capsnet_core.runtime import SetupError
+
+if TYPE_CHECKING:
+    import torch
 
 # The numbers of `mallopt`'s parameters, from malloc.h.
 _TRIM_THRESHOLD = -1
@@ -16,8 +18,10 @@ _MMAP_THRESHOLD = -3
 _MMAP_MAX = -4
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str) -> "torch.device":
     """Resolve "auto", "cpu", "cuda" or "cuda:N". Only "auto" falls back to the CPU."""
+    import torch  # slow to import, and not needed by every command
+
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "mps":
@@ -33,11 +37,13 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def mixed_precision(device: torch.device) -> torch.autocast:
+def mixed_precision(device: "torch.device") -> "torch.autocast":
     """Return a context that computes in bfloat16 on a GPU that has it, and else in float32.
 
     A CPU without the hardware would be many times slower in bfloat16.
     """
+    import torch
+
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.autocast(device.type, torch.bfloat16, enabled=native)
 

@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from capsnet_core.runtime import SetupError
 
 PARTIAL = ".partial"
@@ -67,6 +65,8 @@ def require_writable(folder: Path) -> None:
 
 def save_checkpoint(state: dict[str, Any], path: Path) -> None:
     """Write a checkpoint, so that `path` always holds either the old one or the new one."""
+    import torch  # slow to import, and not needed by every command
+
     # Given a path, torch would report a full disk as a bare RuntimeError, and not as an OSError.
     with replacing(path) as scratch, scratch.open("wb") as file:
         try:
@@ -77,6 +77,8 @@ def save_checkpoint(state: dict[str, Any], path: Path) -> None:
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
     """Read tensors and plain values only, after checking the checksums that torch.load ignores."""
+    import torch
+
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():

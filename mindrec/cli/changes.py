@@ -9,8 +9,8 @@ from mindrec.cli.arguments import (
     add_folder_and_store_arguments,
     comma_list,
 )
-from mindrec.cli.printing import print_lines
 from mindrec.cli.requests import IDS, ids_in
+from mindrec.cli.text import print_lines
 from mindrec.data.column_types import CONTENTS
 from mindrec.data.ids import visitor_token
 from mindrec.errors import ConfigError, DataError, quote_values, warn

@@ -10,7 +10,7 @@ from typing import Any
 
 from mindrec.cli import arguments
 from mindrec.cli.data import add_reading_arguments, load_features
-from mindrec.cli.printing import print_lines
+from mindrec.cli.text import print_lines
 from mindrec.cli.update import read_events, updater_of
 from mindrec.data.clock import parse_duration
 from mindrec.errors import ConfigError, ModelError, needing_extra

@@ -11,7 +11,8 @@ import pandas as pd
 
 from mindrec.cli.arguments import add_model_arguments, comma_list, load_model
 from mindrec.cli.data import add_data_arguments, describe_data, load_log
-from mindrec.cli.printing import print_lines, print_table
+from mindrec.cli.printing import print_table
+from mindrec.cli.text import print_lines
 from mindrec.data.events import chosen_kinds, kinds_of, summarize_events
 from mindrec.data.meanings import describe_kinds
 from mindrec.data.next_clicks import REPLAYS, ReplayKind

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mindrec.cli.arguments import add_folder_and_store_arguments
 from mindrec.cli.output import require_usable_output, write_file
-from mindrec.cli.printing import print_lines
+from mindrec.cli.text import print_lines
 from mindrec.data.retention import Retention, checked_durations
 from mindrec.errors import warn
 from mindrec.storage.exporting import PARTS, export_events, export_person

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from mindrec.cli.arguments import add_folder_and_store_arguments, comma_list
 from mindrec.cli.output import require_usable_output, write_file
-from mindrec.cli.printing import print_lines, print_table
+from mindrec.cli.printing import print_table
 from mindrec.cli.requests import IDS
+from mindrec.cli.text import print_lines
 from mindrec.errors import ConfigError
 from mindrec.serving.records import records
 from mindrec.storage import facts

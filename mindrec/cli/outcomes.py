@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 
 from mindrec.cli.arguments import add_folder_and_store_arguments, comma_list
-from mindrec.cli.printing import print_lines, print_table
+from mindrec.cli.printing import print_table
+from mindrec.cli.text import print_lines
 from mindrec.errors import ConfigError
 from mindrec.evaluation.outcomes import (
     GROUPINGS,

@@ -10,7 +10,7 @@ import pandas as pd
 
 from mindrec.cli.arguments import add_model_arguments, comma_list, load_model
 from mindrec.cli.output import add_output_arguments, emit, require_usable_output
-from mindrec.cli.printing import print_lines, print_table
+from mindrec.cli.printing import print_table
 from mindrec.cli.requests import (
     add_question_flags,
     add_subject_arguments,
@@ -18,6 +18,7 @@ from mindrec.cli.requests import (
     request_of,
     require_subject,
 )
+from mindrec.cli.text import print_lines
 from mindrec.data.placements import Placement, in_use
 from mindrec.engine import Engine
 from mindrec.errors import ConfigError, DataError, PlacementError, quote_values, warn

@@ -1,29 +1,18 @@
 """Printing results as text for a terminal."""
 
-from collections.abc import Iterable
-
 import pandas as pd
 
+from mindrec.cli.text import aligned, print_lines
 from mindrec.evaluation.examples import as_shelves, titles_of
 from mindrec.models.recommender import Recommender
-from mindrec.system import printable
 
 LINE_WIDTH = 100
 LIST_COLUMNS = ["user_id", "item_id", "score", "rank", "interest"]
 
 
-def print_lines(lines: Iterable[str]) -> None:
-    """Print lines, with any control characters in them escaped."""
-    for line in lines:
-        print(printable(line).rstrip(), flush=True)
-
-
 def print_table(table: pd.DataFrame) -> None:
     """Print a frame in aligned columns, without its index."""
-    rows = [[printable(name) for name in table.columns]]
-    rows += [[printable(cell) for cell in row] for row in table.itertuples(index=False)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print_lines("  ".join(map(str.ljust, row, widths)) for row in rows)
+    print_lines(aligned([list(table.columns), *table.itertuples(index=False)]))
 
 
 def print_shelves(model: Recommender, heading: str, shelves: pd.DataFrame) -> None:

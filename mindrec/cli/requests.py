@@ -274,9 +274,12 @@ def read_ids(
         names = tables[0].data.column_names
         has_users = column(names, "user") is not None if tables[0].has_header else len(names) > 1
         if has_users:
-            # Candidates and exclusions are no clicks, whatever a column of labels says.
-            options: dict[str, Any] = {} if timed else {"time": False, "click": False}
-            return LogReader(**options, detected=detected).read(path).events
+            # Candidates and exclusions are no clicks, whatever a column of labels or kinds says.
+            options: dict[str, Any] = (
+                {} if timed else dict.fromkeys(("time", "click", "event"), False)
+            )
+            # Whoever a question names is one person, even "guest".
+            return LogReader(**options, guests=(), detected=detected).read(path).events
         if len(names) > 1:
             log.warning(
                 "%s has no column named like user_id, so its items count for every user", path

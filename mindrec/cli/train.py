@@ -16,7 +16,8 @@ from mindrec.cli.arguments import (
 )
 from mindrec.cli.data import add_data_arguments, add_features, describe_data, load_log
 from mindrec.cli.evaluate import add_test_arguments, load_lists
-from mindrec.cli.printing import print_lines, print_shelves
+from mindrec.cli.printing import print_shelves
+from mindrec.cli.text import print_lines
 from mindrec.config import PRESETS, Config
 from mindrec.data.clock import TIME_UNITS
 from mindrec.data.events import summarize_events

@@ -15,7 +15,7 @@ from mindrec.cli.data import (
     load_impressions,
     load_log,
 )
-from mindrec.cli.printing import print_lines
+from mindrec.cli.text import print_lines
 from mindrec.data.events import Dataset, summarize_events
 from mindrec.errors import UpdateRefusedError
 from mindrec.storage.folder import changing

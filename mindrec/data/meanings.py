@@ -5,6 +5,7 @@ with which shops and tills mark a refund. They are compared by their letters alo
 """
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -63,4 +64,4 @@ def describe_kinds(reading: dict[str, Any], negative: Collection[str] | None = N
 
 
 def _letters(kind: str) -> str:
-    return re.sub(r"[\W_]", "", kind.lower())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", kind).lower())

@@ -21,7 +21,7 @@ from mindrec.io.catalogues import HANDLES, join_variants, split_categories, with
 from mindrec.io.columns import Column, Table, best_column, named_column, plain
 from mindrec.io.interactions import describe_counts
 from mindrec.io.tables import Source, read_tables, source_name
-from mindrec.io.times import ORDER_ADVICE, looks_like_time, require_day_first
+from mindrec.io.times import ORDER_ADVICE, looks_like_time, require_day_first, with_serial_dates
 from mindrec.limits import require_choice
 
 # Text that a person would read as an amount.
@@ -158,7 +158,7 @@ def features_of(tables: list[Table], source: str, of: str, options: FeatureOptio
         name = f"{key}_2" if names[at] == key else names[at]
         column = column.filter(has_id)
         if at not in amounts:
-            column = _with_dates(name, column, options)
+            column = _with_dates(name, with_serial_dates(name, column), options)
         name, values = _feature(name, column, first, amount=at in amounts)
         if name in features:
             raise DataError(f"{source} has two columns that would be named {name!r}: rename one")

@@ -30,6 +30,7 @@ from mindrec.io.times import (
     require_day_first,
     require_zones,
     times_and_order,
+    with_serial_dates,
     with_time_of_day,
     with_zones,
 )
@@ -419,6 +420,8 @@ class LogReader:
         has_rows = False
         named = [*given.values(), self.click, self.event]
         for raw in read_tables(source, "inter", named, self.encoding, self.sheet):
+            columns = map(with_serial_dates, raw.data.column_names, raw.data.columns)
+            raw.data = pa.table(list(columns), raw.data.column_names)
             table = unnest(raw, given)
             names = tuple(table.data.column_names)
             self._files += 1

@@ -8,10 +8,20 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mindrec.data.clock import DAY
 from mindrec.data.column_types import MAX_EXACT_FLOAT
 from mindrec.data.dates import DateOrderError, Dates, read_dates
 from mindrec.errors import ConfigError, DataError, quote_values, warn
-from mindrec.io.cells import NO_VALUE, as_numbers, blanked, is_text, matching, sample_of, tidy
+from mindrec.io.cells import (
+    NO_VALUE,
+    all_match,
+    as_numbers,
+    blanked,
+    is_text,
+    matching,
+    sample_of,
+    tidy,
+)
 
 ORDER_ADVICE = "pass day_first=True or False (--day-first or --month-first)"
 _ZONE_ADVICE = "say what it stands for, as in zones={'CST': '-06:00'} or --zones CST=-06:00"
@@ -19,6 +29,9 @@ _FIRST_EPOCH_SECOND = 3e8  # 1979
 _UNIX_TIME = r"^([6-9]\d{8}|1\d{9}|2[01]\d{8})(\d{3}){0,3}(\.\d+)?$"  # from 1990 to 2040
 _MIDNIGHT = r"(?i)[ T](0?0:00(:00(\.0+)?)?Z?|12:00(:00)? AM)$"
 _SAMPLE = 200
+_DATE_NAMES = r"(?i)(?<!up)(?<!vali)(?<!candi)date|datum|published|created|日付|日時"
+_SERIAL_DAY = r"^[34]\d{4}([.,]\d+)?$"  # from 1982 to 2036
+_SERIAL_OF_1970 = 25_569
 
 
 def require_day_first(day_first: object) -> None:
@@ -94,6 +107,18 @@ def with_zones(column: pa.ChunkedArray, zones: Mapping[str, str]) -> pa.ChunkedA
         pattern = rf"(?i)(^|\PL)\Q{name}\E($|\PL)"
         column = pc.replace_substring_regex(column, pattern, rf"\1{zone}\2")
     return column
+
+
+def with_serial_dates(name: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Convert a spreadsheet's day numbers, such as 45352.5, in a column named for dates."""
+    if not re.search(_DATE_NAMES, name) or not all_match(_some_text(column), _SERIAL_DAY):
+        return column
+    text = pc.replace_substring(blanked(tidy(column), NO_VALUE).cast(pa.string()), ",", ".")
+    if not all_match(text, _SERIAL_DAY):
+        return column
+    warn(f"the numbers in the column {name!r} are read as a spreadsheet's dates")
+    seconds = pc.round(pc.multiply(pc.subtract(text.cast(pa.float64()), _SERIAL_OF_1970), DAY))
+    return seconds.cast(pa.int64()).cast(pa.timestamp("s")).cast(pa.string())
 
 
 def parse_times(column: pa.ChunkedArray, day_first: bool | None) -> pd.Series:

@@ -15,7 +15,7 @@ from mindrec import expiry
 from mindrec.config import Config, resolve
 from mindrec.data.attributes import Attributes
 from mindrec.data.batch import Batch
-from mindrec.data.cells import checked_cells, require_retypable
+from mindrec.data.cells import checked_cells, require_exact_with, require_retypable
 from mindrec.data.erasures import Erasures
 from mindrec.data.events import as_events, chosen_kinds
 from mindrec.data.features import Features
@@ -148,7 +148,8 @@ class Recommender(Model[Engine]):
                 are still read as part of a history.
             negative_events: The kinds that show no interest, such as "dislike" or "return". They
                 are not learned from, and their item is not listed for that user again unless the
-                user clicks it later.
+                user clicks it later. By default they are known by their names, as are
+                "remove_from_cart" and "refund". Kinds that first come later always are.
             time_unit: What numeric timestamps count, if they are not Unix times: "ns", "us", "ms",
                 "s", "m", "h" or "d". Durations such as "14d" need it.
             on_epoch: Called with each epoch's row of `learning_curve`, as a dict. If it returns
@@ -161,7 +162,8 @@ class Recommender(Model[Engine]):
 
         Raises:
             ConfigError: An argument or a setting is invalid, or the model can't fit in memory.
-            DataError: A frame is malformed, or the events hold nothing to learn from.
+            DataError: A frame is malformed, the events hold nothing to learn from, or a frame of
+                features has none of their ids.
             TrainingError: The loss diverged.
         """
         started = time.monotonic()
@@ -929,6 +931,7 @@ class Recommender(Model[Engine]):
             cells = checked_cells([] if frame is None else [frame], attributes.types, types)
             if types:
                 require_retypable(attributes, cells)
+            require_exact_with(attributes, cells)
             return self._apply(Batch(cells=cells))
 
     @property

@@ -214,7 +214,7 @@ class Reported(Body):
         "visitor's anonymous events so far.",
     )
     timestamp: Whole | float | Text | None = Field(
-        None, description="As in the log: a number, or an ISO 8601 date."
+        None, description="As in the log: a number, or a date, best in ISO 8601."
     )
     list_id: Annotated[str, Field(min_length=1, max_length=100)] | None = Field(
         None, description="That of the list in which the user saw it."

@@ -159,6 +159,13 @@ def test_a_long_whole_number_is_refused_where_it_would_be_rounded(first, later):
         set_in_turn(items(x=first), items(x=later))
 
 
+def test_a_first_fraction_is_refused_while_the_column_has_a_long_whole_number(own_grocer):
+    own_grocer.set_items(items(x=[2**53 + 1, 1, 2]))
+    with pytest.raises(DataError, match="for item 1, which would be rounded"):
+        own_grocer.set_items(pd.DataFrame({"item_id": [2], "x": 0.5}))
+    assert listed(own_grocer.set_items(items(x=[0.5, 1, 2])), where="x<1") == {1}
+
+
 def test_dates_are_read_as_a_logs_are_and_a_doubt_is_refused():
     published = attributes_of(items(published=["13.03.2024", "1.3.2024", "2024年3月1日"]))
     assert published.columns["published"].to_pylist() == [DAY.replace(day=13), DAY, DAY]

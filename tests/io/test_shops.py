@@ -74,6 +74,14 @@ def test_numbers_are_dates_only_if_most_spell_one(read):
         read(log.format(20270228, 20270229, 20270301))
 
 
+def test_a_spreadsheets_day_numbers_are_dates_under_such_a_name(read):
+    with pytest.warns(MindrecWarning, match="a spreadsheet's dates"):
+        assert times_of(read("user;item;Order Date\n1;a;46538,75\n")) == ["05-31 18:00"]
+        assert times_of(read("user;item;Date;Time\n1;a;46538;6:07\n")) == ["05-31 06:07"]
+        assert str(read("sku,published\na,46538\n", read_features)["published"][0]) == "2027-05-31"
+    assert read("user,item,timestamp\n1,a,46538\n")["timestamp"][0] == 46538
+
+
 def test_one_fraction_rounds_no_nanoseconds(read):
     log = f"user,item,ts\n1,a,{2**60 + 1}\n1,b,{2**60 + 2}.5\n"
     assert read(log)["timestamp"].tolist() == [2**60 + 1, 2**60 + 2]
