@@ -349,6 +349,7 @@ class LogReader:
 
     def _without_guests(self, parts: list[Part]) -> list[Part]:
         """Empty the ids that stand for all guests, and leave out the rows that then have none."""
+        named = [] if self.guests is False else _as_list(self.guests)
         for role in ("user", "visitor"):
             own = [part for part in parts if role in part]
             if not own or (role == "visitor" and not self._has_anonymous_rows(parts)):
@@ -357,7 +358,7 @@ class LogReader:
                 ids = cells.joined([part[role] for part in own])
                 found = guests.judge_placeholders(ids, self.placeholders)
             else:
-                found = dict.fromkeys(map(guests.spelling, _as_list(self.guests)), True)
+                found = dict.fromkeys(map(guests.spelling, named), True)
             self._found_placeholders = found | self._found_placeholders
             names = [name for name, is_guest in found.items() if is_guest]
             for part in own if names else ():

@@ -149,6 +149,8 @@ def _roles_by_name(
             ranked = table.filled_candidates(role, taken)
         if (at := best_column(names, ranked, role, f"{role}= or --{role}-col")) is not None:
             found[role] = at
+        elif role == "user" and "visitor" not in found:
+            break  # it is no log, so doubts about its other columns would only distract
     return found
 
 
