@@ -78,6 +78,10 @@ def test_the_examples_of_visitors(run_text):
     assert run_text((DOCS / "visitors.md").read_text()) == 5
 
 
+def test_the_examples_of_retention(run_text):
+    assert run_text((DOCS / "retention.md").read_text()) == 4
+
+
 @pytest.mark.parametrize("folder", folders_to_run("running-a-shop"))
 def test_the_examples_of_running_a_shop(run_docs, grocer, tmp_path):
     stock = write_shop_files(grocer, tmp_path)
