@@ -6,6 +6,7 @@ import logging
 import shutil
 import sys
 import tempfile
+import time
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from itertools import product
@@ -23,6 +24,7 @@ import mindrec
 from mindrec import cli
 from mindrec.data.interactions import Interactions
 from mindrec.ranking import weights
+from mindrec.training.batches import PackedBatches
 
 CLICKS_PER_USER = 20
 CLICKS_PER_ITEM = 5
@@ -32,6 +34,7 @@ SHOP_ITEMS = 10_000
 START = 1_600_000_000
 DAY = 86_400
 SHOP_DAYS = 400
+STEPS_PER_EPOCH = 3
 # Both sizes get the same network, and a short training: neither figure depends on its length.
 SHOP_CONFIG = mindrec.Config(
     dim=112, encoder_layers=0, window=30, batch_size=2048, learning_rate=0.005, time_budget=8
@@ -127,6 +130,36 @@ def train(events: int, epochs: int) -> dict[str, Any]:
     return row
 
 
+def write_parquet(events: int, items: int, path: Path) -> None:
+    generate(events, items).to_parquet(path)
+
+
+def fit_file(path: Path, folder: Path) -> dict[str, Any]:
+    """Read, fit with three epochs, and save. An epoch is cut to a few steps.
+
+    A step's memory does not depend on how many there are, and all else runs on the whole log.
+    """
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    prepare_batches = PackedBatches.__init__
+
+    def with_few_steps(batches: PackedBatches, *arguments: Any, **options: Any) -> None:
+        prepare_batches(batches, *arguments, **options)
+        batches.steps = min(batches.steps, STEPS_PER_EPOCH)
+
+    log = mindrec.read_interactions(path)
+    row: dict[str, Any] = {"events": f"{len(log):,}", "peak GiB: read": peak_gib()}
+    with mock.patch.object(PackedBatches, "__init__", with_few_steps):
+        model = mindrec.Recommender(mindrec.Config(epochs=3)).fit(log)
+    row["fit"] = peak_gib()
+    model.save(folder)
+    row["save"] = peak_gib()
+    return row | {
+        "items": f"{model.engine.interactions.catalogue_size:,}",
+        "CPU s": time.process_time(),
+        "load and first list, s": cpu_seconds(partial(first_list, folder)),
+    }
+
+
 def grow(events: int, *, has_visitors: bool) -> list[dict[str, Any]]:
     """Time a load and a day's update, for a shop's log and for its newest tenth alone."""
     log = shop_days(SHOP_DAYS + 1, events // SHOP_DAYS, has_visitors=has_visitors)
@@ -207,7 +240,9 @@ def prepare(path: Path) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["train", "prepare", "grow", "grow-visitors"])
+    parser.add_argument(
+        "parts", nargs="*", default=["train", "prepare", "grow", "grow-visitors", "large"]
+    )
     # After a single epoch most vectors are still noise, which no index can search quickly.
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument(
@@ -227,6 +262,11 @@ def main() -> None:
                 isolated(write_log, events // args.shrink, Path(folder) / "log.csv")
                 rows.append(isolated(prepare, Path(folder) / "log.csv"))
         print_table(with_ratios(rows))
+    if "large" in args.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            log = Path(folder, "log.parquet")
+            isolated(write_parquet, 50_000_000 // args.shrink, 1_000_000 // args.shrink, log)
+            print_table([isolated(fit_file, log, Path(folder, "model"))])
     for part, has_visitors in (("grow", False), ("grow-visitors", True)):
         if part in args.parts:
             print_table(grow(5_000_000 // args.shrink, has_visitors=has_visitors))

@@ -1,4 +1,8 @@
-"""Measures the memory and traffic of `mindrec train` with 1, 2 and 4 CPU workers, on Linux."""
+"""Measures what several workers cost, on Linux.
+
+`train` has the memory and traffic of `mindrec train` with 1, 2 and 4 CPU workers. `serve` has the
+memory of `mindrec serve` with 1 and 4, for a large model and a small one.
+"""
 
 import argparse
 import json
@@ -7,23 +11,25 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import httpx
+import pandas as pd
 import psutil
-from common import hardware, isolated, peak_gib, print_table
-from scale import generate
+from common import fitted, hardware, isolated, peak_gib, print_table
+from scale import SHOP_CONFIG, SHOP_DAYS, shop_days, write_parquet
+from serving_speed import Load, Server, copy_of, measure, serving
 
+import mindrec
 from mindrec import cli
 from mindrec.training.step import TrainingStep
 
 SETTINGS = ["--split", "none", "--device", "cpu", "--dim", "64", "--batch-size", "4096", "--json"]
 STEPS = 20
-
-
-def write_log(events: int, items: int, path: Path) -> None:
-    generate(events, items).to_parquet(path)
+REQUESTS = 1500  # of each kind, at each stage
 
 
 def measured(workers: int, log: Path) -> dict[str, Any]:
@@ -69,19 +75,86 @@ def work(log: str) -> None:
         sys.exit(cli.main(["train", "--data", log, "--out", out, *SETTINGS]))
 
 
+def serving_memory(log: pd.DataFrame, config: mindrec.Config) -> list[dict[str, Any]]:
+    """Return the proportional set size of all of a server's processes, for 1 and 4 workers."""
+    model = fitted(config, log)
+    known = model.engine.interactions
+    users = known.users.ids_of(known.users.accounts()[-REQUESTS:]).tolist()
+    items = log["item_id"].sample(REQUESTS, random_state=0).tolist()
+    people = [{"user": user} for user in users]
+    people += [{"visitor": f"cookie-{number}"} for number in range(REQUESTS // 2)]
+    people += [{"user": 10**9 + number} for number in range(REQUESTS // 10)]
+    now = {"timestamp": int(known.newest) + 60}
+    events = [
+        {"events": [person | now | {"item": items[number % REQUESTS]}]}
+        for number, person in enumerate(people)
+    ]
+    lists = [*people, *({"history": items[start : start + 5]} for start in range(REQUESTS // 2))]
+    rows = [
+        {"events": f"{len(log):,}", "items": f"{known.catalogue_size:,}", "stage": stage}
+        for stage in ("after lists", "after a new version and live events")
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        model.save(scratch)
+        model.update(log.tail(100).assign(**now), on_worse="ignore").save(scratch)
+        mindrec.rollback(scratch)
+        for workers in (1, 4):
+            with copy_of(Path(scratch)) as folder, serving(folder, workers=workers) as server:
+                send(server, "/recommend", lists)
+                rows[0][f"{workers}, MiB"] = proportional_mib(server)
+                mindrec.rollback(folder, to=2)
+                wait_for_version(server, 2)
+                for part in range(5):
+                    send(server, "/events", events[part::5], REQUESTS // 5)
+                    send(server, "/recommend", lists, REQUESTS // 5)
+                rows[1][f"{workers}, MiB"] = proportional_mib(server)
+    return [row | {"ratio": row["4, MiB"] / row["1, MiB"]} for row in rows]
+
+
+def send(server: Server, route: str, bodies: list[dict[str, Any]], count: int = REQUESTS) -> None:
+    """Send at least so many requests, over enough connections to reach every worker."""
+    sent = 0.0
+    while sent < count:
+        (result,) = measure([Load(route, bodies, 16)], server, seconds=0.5)
+        if result["errors"]:
+            sys.exit(f"{route} failed {result['errors']} times")
+        sent += result["requests/s"] * 0.5
+
+
+def wait_for_version(server: Server, version: int) -> None:
+    """Wait until so many answers in a row name the version that every worker must have it."""
+    in_a_row = 0
+    with httpx.Client(trust_env=False, headers={"Connection": "close"}, timeout=60) as client:
+        while in_a_row < 50:
+            health = client.get(f"http://127.0.0.1:{server.port}/health").json()
+            in_a_row = in_a_row + 1 if health["version"] == version else 0
+            time.sleep(0.05)
+
+
+def proportional_mib(server: Server) -> float:
+    processes = [server.process, *server.process.children(recursive=True)]
+    return sum(each.memory_full_info().pss for each in processes) / 2**20
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--events", type=int, default=20_000_000)
-    parser.add_argument("--items", type=int, default=200_000)
+    parser.add_argument("parts", nargs="*", default=["train", "serve"])
+    parser.add_argument("--events", type=int, default=20_000_000, help="for the part train")
+    parser.add_argument("--items", type=int, default=200_000, help="for the part train")
     parser.add_argument("--as-worker", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.as_worker:
         return work(args.as_worker)
-    print(f"{hardware()}; {args.events:,} events, {args.items:,} items\n")
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder) / "log.parquet"
-        isolated(write_log, args.events, args.items, log)
-        print_table([measured(workers, log) for workers in (1, 2, 4)])
+    print(hardware())
+    if "train" in args.parts:
+        print(f"{args.events:,} events, {args.items:,} items\n")
+        with tempfile.TemporaryDirectory() as folder:
+            log = Path(folder) / "log.parquet"
+            isolated(write_parquet, args.events, args.items, log)
+            print_table([measured(workers, log) for workers in (1, 2, 4)])
+    if "serve" in args.parts:
+        logs = (shop_days(SHOP_DAYS, each, has_visitors=True) for each in (12_500, 250))
+        print_table([row for log in logs for row in serving_memory(log, SHOP_CONFIG)])
 
 
 if __name__ == "__main__":

@@ -57,9 +57,9 @@ class Network(nn.Module):
         return self.items.ids.weight.device
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
-        """Take saved weights, or raise a `ModelError`: a user's extractor may have changed."""
+        """Take saved weights without a copy. Raise a `ModelError` if an extractor has changed."""
         try:
-            self.load_state_dict(weights)
+            self.load_state_dict(weights, assign=True)
         except RuntimeError as error:
             raise ModelError(
                 f"the saved weights don't fit the extractor {self.architecture.extractor!r} as it "

@@ -19,6 +19,7 @@ from mindrec.ranking.newcomers import Newcomers
 from mindrec.ranking.signals import FeatureT
 from mindrec.ranking.tables import RowTable
 from mindrec.ranking.weights import Ranking
+from mindrec.ranking.whens import When
 
 # When this many items have had events, the shortlists of a large catalogue are made again.
 MAX_TOUCHED = 10_000
@@ -196,6 +197,14 @@ class LazyActivity:
             if later.has_newcomers and (returning := self.counted_returning()):
                 later.returning = returning.after_impressions(change)
         return later
+
+    def serving(self, when: When) -> "LazyActivity":
+        """Return the activity of everyone with only the features that one question uses."""
+        features = {kind: each for kind, each in self.value.features.items() if each.serves(when)}
+        lazy = LazyActivity(self.interactions, self._vectors, self._ranking)
+        lazy.newcomers = self.newcomers
+        lazy.value = replace(self.value, features=features)
+        return lazy
 
     def rewound(self, log: Interactions, ranking: Ranking) -> "LazyActivity":
         """Return the activity of this log with any other unlearned events, and the same codes."""

@@ -120,7 +120,9 @@ def together_table(interactions: Interactions, half_life: float) -> sparse.csr_a
     clicks = _decayed_clicks(interactions, half_life)
     sizes = np.bincount(clicks.indices, clicks.data**2, clicks.shape[1])
     clicked = np.count_nonzero(sizes)
-    popular = np.sort(np.argsort(-sizes, kind="stable")[: min(EXACT_ITEMS, clicked)])
+    popular = np.sort(np.argsort(-sizes, kind="stable")[: min(EXACT_ITEMS, clicked)]).astype(
+        np.int32
+    )
     clicks = clicks @ sparse.diags_array(((sizes + SHRINKAGE) ** -0.5).astype(np.float32))
 
     exact = torch.from_numpy(regress_items(clicks[:, popular], PENALTY))
@@ -130,10 +132,10 @@ def together_table(interactions: Interactions, half_life: float) -> sparse.csr_a
     table = sparse.csr_array(entries, (len(sizes), len(sizes)))
 
     if len(popular) < clicked:
-        rest = largest_products(clicks, clicks / (1 + PENALTY), NEIGHBOURS).tocoo()
+        rest = largest_products(clicks, clicks / (1 + PENALTY), NEIGHBOURS)
         is_popular = np.isin(np.arange(len(sizes)), popular)
-        rest.data[is_popular[rest.row] & is_popular[rest.col]] = 0
-        table = table + rest.tocsr()
+        rest.data[np.repeat(is_popular, np.diff(rest.indptr)) & is_popular[rest.indices]] = 0
+        table = table + rest
     arrays = table.data, table.indices.astype(np.int32), table.indptr.astype(np.int32)
     return sparse.csr_array(arrays, table.shape)
 

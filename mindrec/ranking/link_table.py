@@ -1,5 +1,6 @@
 """Links: how many users took one item within a few clicks of another."""
 
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ UNIT = 60
 LINKS_PER_ITEM = 100
 MAX_EVENTS = 4_000_000  # those of the users who were active last are counted
 EVENTS_PER_BLOCK = 1_000_000
+LINKS_PER_BLOCK = 1_000_000
 
 
 class LinkTable(NamedTuple):
@@ -45,7 +47,14 @@ class LinkTable(NamedTuple):
         blocks = np.array_split(users, 1 + min(lengths.sum(), MAX_EVENTS) // EVENTS_PER_BLOCK)
         clicks = histories.items_only()
         parts = [cls.of_unlearned(clicks.take(block, last=EVENTS_PER_BLOCK)) for block in blocks]
-        return cls.sum(parts).pruned()
+        # Summing takes several times the links' memory, so it goes by ranges of sources.
+        ranges = 1 + sum(len(part.keys) for part in parts) // LINKS_PER_BLOCK
+        bounds = np.linspace(0, len(log.items), ranges + 1).astype(np.int64) << 32
+        pruned = [
+            cls.sum([part.between(first, end) for part in parts]).pruned()
+            for first, end in pairwise(bounds)
+        ]
+        return cls(*map(np.concatenate, zip(*pruned, strict=True)))
 
     @classmethod
     def of_unlearned(cls, histories: Sequences) -> "LinkTable":
@@ -93,6 +102,11 @@ class LinkTable(NamedTuple):
         summed = cls(keys.compress(is_last), sums)
         is_left = (sums[:, 0] | sums[:, 1]) != 0
         return summed if is_left.all() else summed._keep(is_left.nonzero()[0])
+
+    def between(self, first: int, end: int) -> "LinkTable":
+        """Return the links with keys from `first` up to `end`, without a copy."""
+        places = slice(*self.keys.searchsorted([first, end]))
+        return LinkTable(self.keys[places], self.weights[places])
 
     def negated(self) -> "LinkTable":
         return LinkTable(self.keys, -self.weights)

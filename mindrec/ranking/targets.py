@@ -16,6 +16,8 @@ from mindrec.ranking.recent import visit_lengths
 # The walk stops at up to so many moments, and takes the next few examples at each.
 MAX_MOMENTS = 400
 MAX_SCORED_ITEMS = 1_600_000  # summed over those moments
+# A question about the next minutes takes its examples from so many events, which bounds the walk.
+MAX_WALKED_EVENTS = 500_000
 EXAMPLES_PER_MOMENT = 5
 MIN_EXAMPLES = 200  # a small log has fewer moments, and takes more examples at each
 # The moments for the coming days, as the shares of the period's events that have happened.
@@ -63,6 +65,7 @@ class FittingPeriod:
         scored_items: How many items are scored at each moment, which is most of its cost.
         rng: For the samples of users and items.
         sample_share: The share of the usual number of examples to draw, if time is short.
+        end: No later list is an example.
     """
 
     log: Interactions
@@ -72,12 +75,21 @@ class FittingPeriod:
     scored_items: int
     rng: np.random.Generator
     sample_share: float = 1.0
+    end: float = math.inf
 
     @cached_property
     def times(self) -> np.ndarray:
         """The sorted times of the period's events."""
         times = np.asarray(self.log.histories.times)
         return np.sort(times[times > self.start])
+
+    def beginning(self) -> "FittingPeriod":
+        """Return the period with only the targets among its first `MAX_WALKED_EVENTS` events."""
+        if not self.day or len(self.times) <= MAX_WALKED_EVENTS:
+            return self
+        end = self.times[MAX_WALKED_EVENTS]
+        is_target = self.is_target & (np.asarray(self.log.histories.times) <= end)
+        return replace(self, is_target=is_target, end=end)
 
     def sample(self, users: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the places of some runs of neighbours in time, and when each one's run begins."""
@@ -224,7 +236,9 @@ def shown_lists(period: FittingPeriod) -> Examples | None:
     first_events = np.asarray(histories.times).take(histories.offsets[users], mode="clip")
     is_returning = (histories.lengths[users] > 0) & (first_events < times)
     is_choice = (clicks.lengths > 0) & (clicks.lengths < lists.lengths)
-    usable = np.flatnonzero((times > period.start) & is_returning & is_choice)
+    usable = np.flatnonzero(
+        (times > period.start) & (times <= period.end) & is_returning & is_choice
+    )
     chosen, moments = period.sample(users[usable], times[usable])
     chosen = usable[chosen]
     targets = union([clicks.take(chosen)])

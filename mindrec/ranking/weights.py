@@ -113,10 +113,6 @@ class Ranking:
         """The sum of each row of `neighbours`, and then a 0 that stands for all new items."""
         return np.append(self.neighbours.sum(axis=1, dtype=np.float64), 0)
 
-    def weighted_like(self, other: "Ranking") -> "Ranking":
-        """Return this ranking with the weights of one that has the same half-lives."""
-        return replace(self, weights=other.weights)
-
     def after_learning(self, interactions: Interactions) -> "Ranking":
         """Return the ranking for when an update has learned all of this log's events and items.
 

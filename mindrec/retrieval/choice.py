@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -17,7 +18,7 @@ APPROXIMATE_FROM_ITEMS = 50_000
 
 
 def build_index(
-    kind: str, vectors: Tensor, sample_interests: Callable[[], Tensor], saved: bytes | None = None
+    kind: str, vectors: Tensor, sample_interests: Callable[[], Tensor], saved: Any = None
 ) -> Index:
     """Build an index of the item vectors, and log which kind it is.
 
@@ -25,7 +26,7 @@ def build_index(
         kind: One of `INDEXES`. "auto" is flat faiss for a small catalogue, and IVF for a large one.
         vectors: `[items, dim]`, on the device that will search.
         sample_interests: Returns real users' interests, on which a new IVF index is calibrated.
-        saved: A serialized IVF index of these same vectors, to use in place of a new one.
+        saved: A buffer with an IVF index of these same vectors, to use in place of a new one.
     """
     is_large = len(vectors) >= APPROXIMATE_FROM_ITEMS
     place = "GPU" if vectors.is_cuda else "CPU"

@@ -91,9 +91,13 @@ class FaissIndex:
         return cls(index, vectors)
 
     @classmethod
-    def from_bytes(cls, content: bytes, vectors: Tensor) -> "FaissIndex":
-        """Restore a `serialized` index of these same vectors."""
-        return cls(import_faiss().deserialize_index(np.frombuffer(content, np.uint8)), vectors)
+    def from_bytes(cls, content: Any, vectors: Tensor) -> "FaissIndex":
+        """Restore a `serialized` index of these same vectors, which reads from the given buffer."""
+        faiss = import_faiss()
+        data = np.frombuffer(content, np.uint8)
+        index = faiss.read_index(faiss.ZeroCopyIOReader(faiss.swig_ptr(data), len(data)))
+        index.referenced_objects = [data]  # faiss's own way to keep an object alive
+        return cls(index, vectors)
 
     def serialized(self) -> np.ndarray:
         """Return the bytes of a file that `faiss.read_index` opens."""

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from mindrec.serving.connection import KEEP_ALIVE_SECONDS, Connection
 from mindrec.serving.metrics import SHARED_FOLDER
 from mindrec.serving.service import Service
 from mindrec.serving.supervisor import CONTEXT, Pulse, Supervised, supervise
+from mindrec.storage.mapping import use_copies
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +97,8 @@ def _work(
     # Threads that wait for one another stall as soon as anything else wants a core, and a server's
     # batches are too small to gain from them.
     torch.set_num_threads(1)
+    shared = os.environ.get(SHARED_FOLDER)
+    use_copies(Path(shared, "copies.lock") if shared else None)
     app = build_app()
     service: Service = app.state.service
     service.count_replaced = lambda: replaced.value

@@ -31,7 +31,7 @@ from mindrec.errors import DataError, warn
 from mindrec.limits import require_memory
 from mindrec.nn.network import Network
 from mindrec.ranking.shortlists import HOT_ITEMS
-from mindrec.ranking.weights import Ranking
+from mindrec.ranking.weights import Ranking, Weights
 from mindrec.ranking.whens import NOW, WHENS
 from mindrec.training.checkpoints import Checkpoints
 from mindrec.training.job import TrainingJob
@@ -92,6 +92,7 @@ class Fit:
                 learned, histories, validation, budget, checkpoint, resume, on_epoch
             )
             if is_timed:
+                del histories  # a copy of nearly the whole log
                 ranking: Ranking | None = self._ranking(trained, split)
             else:
                 ranking = self._untimed_ranking(trained, histories, validation)
@@ -167,9 +168,16 @@ class Fit:
 
     def _ranking(self, trained: TrainedNetwork, split: RankingSplit | None) -> Ranking:
         """Return the ranking, with fitted weights if they can be had."""
+        # The weights are fitted with other tables, which are freed before these are built.
+        weights = self._fitted_weights(trained, split)
         ranking = Ranking.of(self.interactions, self.interactions.span or 1.0)
+        return ranking if weights is None else replace(ranking, weights=weights)
+
+    def _fitted_weights(
+        self, trained: TrainedNetwork, split: RankingSplit | None
+    ) -> dict[str, Weights] | None:
         if trained.record["outcome"] in CUT_SHORT:
-            return ranking
+            return None
         has_returning = split is not None and len(split.returning) >= MIN_USERS
         if not has_returning:
             warn(
@@ -177,14 +185,14 @@ class Fit:
                 'tenth of the events: it uses fallback weights, so "later" ranks by the vectors'
             )
         if split is None:
-            return ranking
+            return None
         if self._trains_one_network:
             engine = self._engine(trained, split.past)
         else:
             engine, outcome = self._second_engine(split, trained.record["best_epoch"])
             if outcome in CUT_SHORT:
                 trained.record["outcome"] = outcome
-                return ranking
+                return None
         questions = list(WHENS) if has_returning else [NOW.name]
         seed = self.settings.schedule.seed
         fitted = split.fitted_ranking(engine, seed, self._replay_share, questions=questions)
@@ -192,7 +200,7 @@ class Fit:
             "ranking: fitted on the newest tenth of the events, with %d returning users",
             len(split.returning),
         )
-        return ranking.weighted_like(fitted)
+        return fitted.weights
 
     def _untimed_ranking(
         self, trained: TrainedNetwork, histories: Sequences, validation: Validation | None

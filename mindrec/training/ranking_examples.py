@@ -5,6 +5,7 @@ An example is a user at some moment of the period, with every feature as it stoo
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ from mindrec.retrieval.index import Eligible
 from mindrec.training.walk import NOTHING, Timeline, walk
 
 SAMPLED = 100
+EVENTS_PER_STEP = 400_000
 _RISING = {"trend.1": 1.0, "trend.2": 1.0, "trend.3": 0.5, "trend.new": 0.5}
 
 
@@ -180,5 +182,10 @@ def _activities_at(
     else:
         # Every event would be matched with them, for counts that nothing reads.
         engine = replace(engine, interactions=replace(engine.interactions, impressions=None))
-    for state in walk(engine, moments, events, shown):
+    assert engine.activity is not None
+    engine = replace(engine, activity=engine.activity.serving(when))
+    # A step copies the histories of all its users, so further stops bound its memory.
+    between = events.times[EVENTS_PER_STEP::EVENTS_PER_STEP]
+    stops = np.union1d(moments, between[between < moments[-1]])
+    for state in compress(walk(engine, stops, events, shown), np.isin(stops, moments)):
         yield state.signals.activity

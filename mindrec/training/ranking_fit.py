@@ -130,7 +130,7 @@ class RankingSplit(NamedTuple):
         period = self.period(engine, seed, sample_share)
         asked = [WHENS[name] for name in questions]
         drawn = {
-            when.name: when.targets(period)
+            when.name: when.targets(period if when.is_long_term else period.beginning())
             for when in asked
             if when.targets is not None and days >= when.min_days
             if engine.ranking.has_times or not when.needs_times

@@ -66,6 +66,7 @@ def test_the_live_links_depend_only_on_where_the_histories_end_up(states):
 def test_an_item_keeps_only_its_strongest_links(monkeypatch):
     monkeypatch.setattr(link_table, "LINKS_PER_ITEM", 2)
     monkeypatch.setattr(link_table, "EVENTS_PER_BLOCK", 4)
+    monkeypatch.setattr(link_table, "LINKS_PER_BLOCK", 3)
     followers = [1, 2, 2, 3, 3, 3]
     events = [(user, item) for user, last in enumerate(followers) for item in (0, last)]
     log = Interactions.of(pd.DataFrame(events, columns=["user_id", "item_id"]))

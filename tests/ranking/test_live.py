@@ -225,7 +225,25 @@ def test_a_row_table_acts_as_a_dictionary_and_its_older_states_stay(changes):
         assert table.head(45).tolist() == [expected.get(code, -1) for code in range(45)]
 
 
-def test_sparse_tables_score_as_dense_ones_do(today, monkeypatch):
+def test_a_large_row_table_keeps_its_base_until_half_of_its_rows_have_changed(monkeypatch):
+    monkeypatch.setattr(tables, "SMALL_BYTES", 0)
+    rng = np.random.default_rng(0)
+    expected = np.append(np.arange(2000), np.full(100, -1))
+    table = first = RowTable.of(np.arange(2000), -1)
+    for step in range(200):
+        codes = np.unique(rng.integers(2100, size=10))
+        expected[codes] = rng.integers(100, size=len(codes))
+        table = table.with_rows(codes, expected[codes])
+        assert (table.head(2100) == expected).all()
+        if step == 70:
+            assert table.base is first.base
+            assert len(table.patches) == 2
+    assert table.base is not first.base
+
+
+@pytest.mark.parametrize("lookups_per_row", [0, 10**6])
+def test_sparse_tables_score_as_dense_ones_do(today, monkeypatch, lookups_per_row):
+    monkeypatch.setattr(sparse_rows, "LOOKUPS_PER_ROW", lookups_per_row)
     dense = today.recommend(USERS, when="live", where="item_id>20")
     monkeypatch.setattr(sparse_rows, "MAX_DENSE_CELLS", 0)
     sparse = today.recommend(USERS, when="live", where="item_id>20")

@@ -14,7 +14,9 @@ from mindrec.models.baselines import live
 from mindrec.ranking import targets
 from mindrec.ranking.features.trend import Trend
 from mindrec.ranking.signals import Items
+from mindrec.ranking.whens import LATER, LIVE, NOW
 from mindrec.state import apply
+from mindrec.training import ranking_examples
 from mindrec.training.ranking_fit import RankingSplit
 from mindrec.training.walk import Timeline, walk
 
@@ -39,6 +41,26 @@ def test_the_fit_walks_through_the_states_that_remember_would_give(grocer_model,
         assert state.interactions.newest == told.interactions.newest < moment
         assert state.interactions.histories.event_count == (times < moment).sum()
         np.testing.assert_allclose(trend_of(state), trend_of(told), rtol=1e-5)
+
+
+def test_a_long_period_is_walked_in_bounded_steps_to_the_same_examples(grocer_model, monkeypatch):
+    split = RankingSplit.of(grocer_model.engine.interactions, ALL_KINDS)
+    past = grocer_model.engine.with_interactions(split.past)
+
+    def columns():
+        period = split.period(past, seed=0)
+        data = ranking_examples.fitting_data(past, period, LATER, LATER.targets(period))
+        return data.own.columns.values
+
+    at_once = columns()
+    monkeypatch.setattr(ranking_examples, "EVENTS_PER_STEP", 50)
+    np.testing.assert_allclose(columns(), at_once, atol=1e-3)
+
+    monkeypatch.setattr(targets, "MAX_WALKED_EVENTS", 200)
+    period = split.period(past, seed=0)
+    for when in (NOW, LIVE):
+        assert when.targets(period.beginning()).moments.max() <= period.times[200]
+        assert when.targets(period).moments.max() > period.times[200]
 
 
 def test_a_lone_event_ahead_of_the_others_does_not_move_the_clock_of_a_walk(grocer_model):
