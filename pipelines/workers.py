@@ -90,7 +90,7 @@ def serving_memory(log: pd.DataFrame, config: mindrec.Config) -> list[dict[str, 
         for number, person in enumerate(people)
     ]
     lists = [*people, *({"history": items[start : start + 5]} for start in range(REQUESTS // 2))]
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"events": f"{len(log):,}", "items": f"{known.catalogue_size:,}", "stage": stage}
         for stage in ("after lists", "after a new version and live events")
     ]
