@@ -70,6 +70,7 @@ class Notes:
         updated_events: How many events it has learned by updates since that `fit`.
         seconds: The CPU time of its `fit`, if a benchmark measured that.
         imported: For each writer of events outside the store, the number of the last that it holds.
+        untimed_files: Hashes of the last files that it learned whose events had no times or ids.
         position: How far it has followed a store.
         revision: The last revision of that store whose events it holds. Not saved.
         missed: Whether the store had pruned events before it got them. Not saved.
@@ -84,6 +85,7 @@ class Notes:
     updated_events: int = 0
     seconds: float = 0.0
     imported: dict[str, int] = field(default_factory=dict)
+    untimed_files: tuple[str, ...] = ()
     position: Position = field(default_factory=lambda: Position({}, {}))
     revision: int = 0
     missed: bool = False
@@ -100,6 +102,7 @@ class Notes:
             "updated_events": self.updated_events,
             "seconds": self.seconds,
             "live_events": self.imported,
+            "untimed_files": list(self.untimed_files),
             "store": {"events": self.position.events},
         }
         return {name: value for name, value in values.items() if value}
@@ -115,5 +118,6 @@ class Notes:
             updated_events=values.get("updated_events", 0),
             seconds=values.get("seconds", 0.0),
             imported=values.get("live_events", {}),
+            untimed_files=tuple(values.get("untimed_files", ())),
             position=Position(values.get("store", {}).get("events", {}), {}),
         )

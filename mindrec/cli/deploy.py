@@ -251,14 +251,14 @@ def _challenger(args: argparse.Namespace, main: LiveModel, load: Any) -> Challen
         folder = main.folder
         version = int(args.challenger)
         load = partial(load, version=version)
-        name = f"version {version}"
+        source = f"version {version}"
     else:
         folder = model_folder(args.challenger)
         # As seen from the main folder, since each machine may keep the two somewhere else.
-        name = f"folder {os.path.relpath(folder.resolve(), main.folder.resolve())}"
+        source = f"folder {os.path.relpath(folder.resolve(), main.folder.resolve())}"
     live = LiveModel(folder, load, main.store, attributes_from=main)
     share = DEFAULT_SHARE if args.share is None else args.share
-    challenger = Challenger(live, name, share, args.arm_seed or 0)
+    challenger = Challenger(live, source, share, args.arm_seed or 0)
     challenger.hold()
     return challenger
 

@@ -100,7 +100,7 @@ def feature_cells(frame: pd.DataFrame, types: Types) -> list[Cells]:
         elif name.lower() == AVAILABLE and AVAILABLE not in types:
             cells = Cells(AVAILABLE, _ids_of(frame), _plain(frame[name]))
             strays = unread(cells.values, read_as(cells.values, BOOLEAN))
-            if strays.any():
+            if strays.any() and prevailing_type(cells.values, [BOOLEAN]) != BOOLEAN:
                 # Among features the column may mean something else, such as a count.
                 warn(
                     f"{name} holds {_named(cells.keep(strays))}, and not true or false, so this "

@@ -12,13 +12,19 @@ from mindrec.storage.facts import hold_challenger
 class Challenger(NamedTuple):
     """A second model, the share of users that it answers, and the seed that chooses them.
 
-    `name` stands for the model in the recorded lists, and is the same on every server.
+    `source` is its version or its folder, in words that are the same on every server.
     """
 
     live: LiveModel
-    name: str
+    source: str
     share: float
     seed: int = 0
+
+    @property
+    def name(self) -> str:
+        """What stands for it in the recorded lists. A new `fit` in its folder is another test."""
+        fit_id = self.live.engine.notes.fit_id
+        return f"{self.source} (fit {fit_id[:8]})" if fit_id else self.source
 
     def hold(self) -> None:
         """Tells the store that this version is in use, so that it is kept and `forget` finds it."""

@@ -1,5 +1,6 @@
 """Updates a folder's model with files and live events, and sets aside what the check objects to."""
 
+import hashlib
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ from mindrec.updates.untrained import is_untrained
 
 # A large attack can hide a smaller one, but each round trains again.
 MAX_ROUNDS_OF_SUSPECTS = 3
+# So many files without times are recognised if they come again.
+KNOWN_UNTIMED_FILES = 100
 
 
 class Files(NamedTuple):
@@ -138,6 +141,7 @@ class Updater:
 
     def _learn_all(self, model: Recommender, files: Files) -> Recommender | None:
         """Update the model and save it. Return it, or None if there was nothing to save."""
+        on_worse = "warn" if self.force else "raise"
         if waiting := _unlearned(model):
             self.report([f"{waiting:,} live or remembered events were waiting"])
         for events in files.events:
@@ -154,7 +158,7 @@ class Updater:
                 user_features=files.users,
                 titles=files.titles,
                 epochs=self.epochs,
-                on_worse="warn" if self.force else "raise",
+                on_worse=on_worse,
             )
         if not has_changed:
             self.report(["nothing to learn, so the model is unchanged"])
@@ -163,7 +167,7 @@ class Updater:
         out = self.out or self.folder
         # Another folder gets a copy of the facts, so that it stands on its own.
         store = self.store if self.is_in_place else None
-        model.save(out, store=store, keep_versions=self.keep_versions)
+        model.save(out, store=store, keep_versions=self.keep_versions, on_worse=on_worse)
         assert model.last_save is not None
         self.report([f"saved as version {model.last_save.version}", f"model: {out}"])
         return model
@@ -205,6 +209,14 @@ class Updater:
 
     def _add_events(self, model: Recommender, events: pd.DataFrame) -> None:
         """Have the model remember a file's events, and say how it was read and what was new."""
+        if "timestamp" not in events and "event_id" not in events:
+            # Nothing tells one such event from its copy, so the file is recognised as a whole.
+            digest = _digest(events)
+            known = model.engine.notes.untimed_files
+            if digest in known:
+                self.report([f"this file of {len(events):,} events was learned before"])
+                return
+            model.note(untimed_files=(*known, digest)[-KNOWN_UNTIMED_FILES:])
         in_training = model.engine.notes.reading
         reading = events.attrs.get("reading", {})
         options = reading.get("options")
@@ -230,6 +242,11 @@ class Updater:
         added = kept() - before
         self.report([f"{len(impressions):,} impressions, of which {added:,} are new and recent"])
         return added
+
+
+def _digest(events: pd.DataFrame) -> str:
+    rows = pd.util.hash_pandas_object(events, index=False)
+    return hashlib.sha256(rows.to_numpy().tobytes()).hexdigest()[:16]
 
 
 def _unlearned(model: Recommender) -> int:

@@ -47,6 +47,17 @@ def titles(*items):
     return dict(zip(listed["item_id"], listed["title"], strict=True))
 
 
+def test_a_file_without_times_counts_once_until_it_is_rolled_back(update):
+    Path("day.csv").write_text("shopper,item,Quantity\n900,1,1\n900,2,1\n")
+    update("--time-col", "none")
+    assert "was learned before" in update("--time-col", "none")
+    first, second = mindrec.versions("shop")["events"]
+    assert second == first + 2
+    mindrec.rollback("shop")
+    update("--time-col", "none")
+    assert mindrec.versions("shop")["events"].tolist() == [first, second, second]
+
+
 def test_update_reads_as_training_did_and_says_so(update):
     out = update()
     assert "read as in training, with user='shopper', where=['Quantity>0']" in out

@@ -56,6 +56,8 @@ def test_available_among_features_withdraws_items_unless_it_is_no_flag():
     assert flags.columns["available"].to_pylist() == [True, False, None]
     with pytest.warns(MindrecWarning, match="withdraws no item"):
         assert not attributes_of(items(available=[12, 0, 3])).columns
+    with pytest.raises(DataError, match="soon"):
+        attributes_of(items(available=[True, False, "soon"]))
 
 
 DAY = datetime.date(2024, 3, 1)

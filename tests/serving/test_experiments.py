@@ -150,7 +150,11 @@ def test_each_servers_test_is_recorded_and_reported(open_server, folder, saved, 
     first, second = open_server(*testing, 1), open_server(*testing, saved, "--arm-seed", 7)
     for client in (first, second, open_server(folder, "--record-lists"), second):
         serve(client)
-    names = [f"folder ../{saved.name}, share 0.5, seed 7", "version 1, share 0.5, seed 0"]
+    fits = [Recommender.load(each).engine.notes.fit_id[:8] for each in (saved, folder)]
+    names = [
+        f"folder ../{saved.name} (fit {fits[0]}), share 0.5, seed 7",
+        f"version 1 (fit {fits[1]}), share 0.5, seed 0",
+    ]
     with pytest.warns(MindrecWarning, match="seed 7, 33.3% of the period's lists came from"):
         rows = outcomes(folder, by="arm")
     assert [test["test"] for test in rows.attrs["tests"]] == names
@@ -159,6 +163,23 @@ def test_each_servers_test_is_recorded_and_reported(open_server, folder, saved, 
     for name in names:
         assert f"the test of {name} ran" in printed
         assert f"The test of {name}" in (tmp_path / "page.html").read_text()
+
+
+def test_a_new_fit_in_the_challengers_folder_is_another_test_and_an_update_is_not(
+    open_server, folder, saved, fit_small
+):
+    client = open_server(folder, "--record-lists", "--share", 0.5, "--challenger", saved)
+    click = pd.DataFrame({"user_id": [1], "item_id": 7, "timestamp": 1_700_000_000})
+    updated = Recommender.load(saved).update(click, epochs=1, on_worse="ignore")
+    tests = []
+    for model in (None, updated, fit_small(epochs=1)):
+        if model is not None:
+            model.save(saved, on_worse="ignore")
+        client.catch_up()
+        client.ask("/recommend/batch", users=USERS, k=1)
+        recorded(client, folder)
+        tests.append(len(outcomes(folder).attrs["tests"]))
+    assert tests == [1, 1, 2]
 
 
 def test_an_earlier_version_can_be_the_challenger(open_server, folder):
