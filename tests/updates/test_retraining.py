@@ -47,7 +47,8 @@ def test_a_new_shop_serves_from_its_catalogue_until_it_can_train(
     new_shop.ask("/events", events=[{"user": 900 + user, "item": 200} for user in range(12)])
     new_shop.ask("/events", events=[{"user": 950, "item": 90}])
     new_shop.catch_up()
-    assert 200 in new_shop.listed(user=950, k=22)  # new accounts are all that the trend has
+    # New accounts are all that the trend has.
+    assert new_shop.ask("/score", user=950, items=[200])["items"][0]["trend"] > 2
     done = run_update(Updater(folder, log_lines), None)
     assert (done.outcome, done.is_retraining_due) == ("untrained", False)
 
