@@ -55,6 +55,14 @@ _MAX_LENGTH = 100
 _SAMPLE = 100
 _HOUR = 3600 * 10**6  # microseconds
 
+# Arrow's zone for a column, and what to replace to make it ISO 8601.
+_ISO_FORMS = (
+    (None, "", ""),
+    ("UTC", "", ""),
+    ("UTC", " +", "+"),
+    ("UTC", " -", "-"),
+    ("UTC", " UTC", "Z"),
+)
 # Other ways to write the numbers, with the form that `_CLOCK` and `_DAYS` know.
 _COMPACT_DAY = r"^((?:19|20)\d\d)(\d\d)(\d\d)"
 _RESPELLINGS = (
@@ -167,10 +175,12 @@ def read_dates(text: pa.Array | pa.ChunkedArray, day_first: bool | None = None) 
         day_first: Whether 1/2/2024 is 1 February. By default the column has to show it.
     """
     # Arrow reads ISO 8601 much faster, if all cells have a zone or none has.
-    for zone in (None, "UTC"):
+    for zone, written, iso in _ISO_FORMS:
         with suppress(pa.ArrowInvalid):
-            text[:_SAMPLE].cast(pa.timestamp("us", zone))  # a failing cast is slow on a long column
-            times = text.cast(pa.timestamp("us", zone)).to_numpy(zero_copy_only=False)
+            # A failing cast is slow on a long column, so its start is tried first.
+            for cells in (text[:_SAMPLE], text):
+                cells = pc.replace_substring(cells, written, iso) if written else cells
+                times = cells.cast(pa.timestamp("us", zone)).to_numpy(zero_copy_only=False)
             is_date = ~np.isnat(times)
             return Dates(times, is_date & bool(zone), is_date, day_first)
     if not pc.any(pc.match_substring_regex(text, _THREE_PARTS)).as_py():

@@ -701,8 +701,10 @@ class LogReader:
         who = "user" if "user" in part else "visitor"
         if part[who].null_count and table.is_text:
             # Rows in which every cell is empty are skipped without being counted.
-            empty = [cells.to_mask(cells.tidy(column).is_null()) for column in table.data.columns]
-            kept &= ~np.logical_and.reduce(empty)
+            is_blank = cells.to_mask(part[who].is_null()) & cells.to_mask(part["item"].is_null())
+            for column in table.data.columns if is_blank.any() else ():
+                is_blank &= cells.to_mask(cells.tidy(column).is_null())
+            kept &= ~is_blank
         if table.has_header and cells.is_text(part[who]) and cells.is_text(part["item"]):
             is_name = [pc.equal(part[role], names[roles[role]]) for role in (who, "item")]
             leave_out("repeated header", cells.to_mask(pc.and_(*is_name)))

@@ -111,7 +111,9 @@ def with_zones(column: pa.ChunkedArray, zones: Mapping[str, str]) -> pa.ChunkedA
 
 def with_serial_dates(name: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Convert a spreadsheet's day numbers, such as 45352.5, in a column named for dates."""
-    if not re.search(_DATE_NAMES, name) or not all_match(_some_text(column), _SERIAL_DAY):
+    if not re.search(_DATE_NAMES, name) or pa.types.is_temporal(column.type):
+        return column
+    if not any(re.match(_SERIAL_DAY, str(cell)) for cell in column[:_SAMPLE].to_pylist()):
         return column
     text = pc.replace_substring(blanked(tidy(column), NO_VALUE).cast(pa.string()), ",", ".")
     if not all_match(text, _SERIAL_DAY):
