@@ -409,11 +409,16 @@ class Engine:
 
     def interest_vectors(self, query: Query) -> Tensor:
         """Return the users' interests as `[users, K, dim]`, ready for a search."""
-        if query.as_stored and self.stored_interests is not None:
-            stored = self.stored_interests.of_users(query.users)
-            if stored is not None:
-                return torch.from_numpy(stored).to(self.table.device)
-        return self._computed_interests(query)
+        stored = self.stored_interests
+        if stored is None or query.as_stored is False:
+            return self._computed_interests(query)
+        (others,) = (~(stored.holds(query.users) & query.as_stored)).nonzero()
+        if len(others) == len(query):
+            return self._computed_interests(query)
+        interests = torch.from_numpy(stored.of_accounts(query.users)).to(self.table.device)
+        if len(others):
+            interests[others] = self._computed_interests(query.take(others))
+        return interests
 
     def _computed_interests(self, query: Query) -> Tensor:
         return self.user_tower(self.table, self.for_network(query).histories, self.profiles(query))
@@ -437,6 +442,14 @@ class Engine:
                 'candidates, or ask "live" to choose from the catalogue'
             )
         return make_lists(self.view(options.when, options.for_accounts), query, options)
+
+    def prepare(self, options: Options, *, for_guests: bool) -> None:
+        """Build what all lists with these options share, which the first of them would do."""
+        view = self.view(options.when, options.for_accounts)
+        if for_guests:
+            view.popularity(options)
+        elif view.is_ranked(options.when):
+            _ = view.hot_items
 
     def scorer(self, query: Query, when: str) -> VectorScorer:
         """Return the scorer of these users for a question, whose `view` this engine must be."""

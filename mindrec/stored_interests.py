@@ -39,10 +39,9 @@ class StoredInterests(NamedTuple):
         interests = arrays["interests"]
         return cls(RowTable(arrays["rows"]), RowTable(interests), len(interests) - 1)
 
-    def of_users(self, users: np.ndarray) -> np.ndarray | None:
-        """Returns `[users, K, dim]`, or None unless all of these users have interests."""
-        rows = self.rows[users]
-        return self.table[rows] if (rows >= 0).all() else None
+    def holds(self, users: np.ndarray) -> np.ndarray:
+        """Returns which of these users have interests. Code -1 has none."""
+        return (users >= 0) & (self.rows[users] >= 0)
 
     def of_accounts(self, users: np.ndarray) -> np.ndarray:
         """Returns `[users, K, dim]`, with zeros for a user who has never had an event."""

@@ -25,6 +25,7 @@ _WHOLE = r"^(0|-?[1-9][0-9]{0,18})(\.0+)?$"
 _WHOLE_PATTERN = re.compile(_WHOLE)
 # Up to this many ids are looked up one by one, which is quicker than building an index of them.
 FEW_IDS = 24
+FEW_TEXTS = 96  # the same for texts, whose index takes longer to build
 # A vocabulary's newest part is joined to the one before unless that is this many times larger.
 _GROWTH = 8
 _SMALL_PART = 256
@@ -146,7 +147,10 @@ class Vocabulary:
     Attributes:
         holds_numbers: Whether whole numbers are held as integers, whatever text has joined them.
         is_integer: Whether all ids are integers, but for any tokens of visitors.
+        is_draft: Whether it stems from `as_draft`.
     """
+
+    is_draft = False
 
     @as_data_errors("the ids")
     def __init__(self, ids: Iterable[Any] = ()) -> None:
@@ -247,7 +251,7 @@ class Vocabulary:
     @as_data_errors("the ids")
     def codes(self, values: Any) -> np.ndarray:
         """Returns the code of each value, or -1."""
-        if type(values) is list and len(values) <= FEW_IDS:
+        if _are_few(values):
             return np.array([self._code(value) for value in values], np.int64)
         if getattr(values, "dtype", None) == np.int64 and self.holds_numbers:
             return self._find(values)
@@ -259,9 +263,9 @@ class Vocabulary:
         return self._codes_of_texts(values)
 
     @as_data_errors("the ids")
-    def extended(self, column: pd.Series) -> "Vocabulary":
+    def extended(self, column: pd.Series | np.ndarray) -> "Vocabulary":
         """Appends the new ids of a cleaned column. Existing codes stay as they are."""
-        distinct = column.unique()
+        distinct = pd.unique(column)
         if not len(self) and not self.is_integer:
             return Vocabulary(distinct)
         new = distinct[self.codes(distinct) < 0].tolist()
@@ -275,6 +279,12 @@ class Vocabulary:
         are_integers = all(type(key) is int for key in keys)
         return self._with_part(pd.Index(keys, dtype=np.int64 if are_integers else object))
 
+    def as_draft(self) -> "Vocabulary":
+        """Returns an equal one that is soon thrown away, and so never joins its parts."""
+        draft: Vocabulary = copy.copy(self)
+        draft.is_draft = True
+        return draft
+
     def _with_part(self, part: pd.Index) -> "Vocabulary":
         vocabulary: Vocabulary = copy.copy(self)
         for cached in ("ids", "_accounts"):
@@ -284,7 +294,7 @@ class Vocabulary:
         )
         vocabulary.has_visitors = self.has_visitors or bool(are_tokens(part).any())
         parts = list(self._parts)
-        while parts and _GROWTH * (len(part) + _SMALL_PART) > len(parts[-1]):
+        while parts and not self.is_draft and _GROWTH * (len(part) + _SMALL_PART) > len(parts[-1]):
             part = _joined([parts.pop(), part])
         vocabulary._parts = [*parts, part]
         return vocabulary
@@ -338,6 +348,13 @@ class Vocabulary:
                 codes = np.where(found >= 0, start + found, codes) if start else found
             start += len(part)
         return codes
+
+
+def _are_few(ids: Any) -> bool:
+    """Tells whether these are Python's own values, and so few that a loop finds them fastest."""
+    if type(ids) is not list and not (isinstance(ids, np.ndarray) and ids.dtype == object):
+        return False
+    return len(ids) <= FEW_IDS or (len(ids) <= FEW_TEXTS and type(ids[0]) is str)
 
 
 def narrowed(ids: np.ndarray) -> np.ndarray:

@@ -36,7 +36,7 @@ from mindrec.data.merging import (
     timed_after,
     updated_negatives,
 )
-from mindrec.data.overlay import Patch, Patched, with_rows
+from mindrec.data.overlay import Patch, Patched, as_draft, with_rows
 from mindrec.data.repeats import changed_rows, find_repeats, reconciled, with_origins
 from mindrec.data.retention import Retention, were_retired
 from mindrec.data.sequences import (
@@ -317,7 +317,7 @@ class Interactions:
         codes = np.full(len(is_wanted), -1)
         if not len(wanted.values):
             return self, codes
-        users, own_codes = _with_codes(self.users, wanted, "user_id")
+        users, own_codes = _with_codes(self.users, wanted)
         codes[is_wanted] = own_codes[wanted.places]
         return self._with_vocabularies(users, self.items), codes
 
@@ -329,6 +329,12 @@ class Interactions:
             vars(log).pop("counts", None)
         return log
 
+    def as_draft(self) -> "Interactions":
+        """Returns an equal log into which a few events are merged faster, for one request."""
+        tables = {name: as_draft(table) for name, table in self.tables().items()}
+        links = None if self.links is None else as_draft(self.links)
+        return self._changed(users=self.users.as_draft(), links=links, **tables)
+
     def coded(self, events: Events) -> tuple["Interactions", np.ndarray, np.ndarray, np.ndarray]:
         """Gives a table's ids their codes.
 
@@ -337,8 +343,8 @@ class Interactions:
             among those, and each row's item code.
         """
         # Only the distinct ids are looked up: hashing is slow once the ids outgrow the CPU's cache.
-        all_users, user_codes = _with_codes(self.users, events.users, "user_id")
-        all_items, item_codes = _with_codes(self.items, events.items, "item_id")
+        all_users, user_codes = _with_codes(self.users, events.users)
+        all_items, item_codes = _with_codes(self.items, events.items)
         users, rows = np.unique(user_codes, return_inverse=True)
         return (
             self._with_vocabularies(all_users, all_items),
@@ -860,7 +866,7 @@ class Interactions:
         )
 
 
-def _with_codes(known: Vocabulary, ids: Labels, name: str) -> tuple[Vocabulary, np.ndarray]:
+def _with_codes(known: Vocabulary, ids: Labels) -> tuple[Vocabulary, np.ndarray]:
     """Returns a vocabulary that has a column's ids, and the code of each distinct one."""
     values = ids.values
     if not len(known) and not known.is_integer:
@@ -868,7 +874,7 @@ def _with_codes(known: Vocabulary, ids: Labels, name: str) -> tuple[Vocabulary, 
     codes = known.codes(values.tolist() if len(values) <= FEW_IDS else values)
     is_new = codes < 0
     if is_new.any():
-        known = known.extended(pd.Series(values[is_new], dtype=values.dtype, name=name))
+        known = known.extended(values[is_new])
         codes[is_new] = known.codes(values[is_new])
     return known, codes
 

@@ -14,8 +14,8 @@ from mindrec.data.ids import Vocabulary
 from mindrec.data.links import NOBODY, UNLINKED, Entries
 from mindrec.data.merging import in_time_order, updated_negatives
 from mindrec.data.overlay import Patch, with_rows
-from mindrec.data.repeats import find_repeats
-from mindrec.data.sequences import UNTIMED, Sequences, offsets_of
+from mindrec.data.repeats import find_repeats, group_numbers
+from mindrec.data.sequences import UNTIMED, Sequences, offsets_of, pair_keys, stable_order
 from mindrec.data.times import listed
 from mindrec.data.visitors import are_tokens
 from mindrec.errors import warn
@@ -53,12 +53,13 @@ def with_owners(log: "Interactions", events: Events) -> Linked:
         # A forgotten visitor's old event is still its user's, but links nothing.
         by_visitor = replace(events, users=events.visitors)
         is_link = (events.visitors.places >= 0) & ~is_anonymous
-        is_link[is_link] = by_visitor.take(is_link).admitted(log.erasures)
+        if log.erasures:
+            is_link[is_link] = by_visitor.take(is_link).admitted(log.erasures)
     rows = np.flatnonzero((is_anonymous & is_admitted) | is_link)
     if not len(rows):
         return Linked(log, _only_admitted(events, is_admitted))
 
-    part = events.take(rows)
+    part = events if len(rows) == len(events) else events.take(rows)
     is_link = is_link[rows]
     log, people = log.with_users(part.users, is_admitted[rows])
     visitors = people.copy()
@@ -194,10 +195,21 @@ def _times_of(
     """
     times, is_timed = _ticks_of(events, log.clock, log.newest)
     if not is_timed.all():
-        both = pd.Series(np.concatenate([known.times, times]))
-        latest = both.groupby(np.concatenate([known.visitors, visitors])).cummax().to_numpy()
+        both = np.concatenate([known.times, times])
+        latest = _running_maxima(both, np.concatenate([known.visitors, visitors]))
         times[~is_timed] = latest[len(known.times) :][~is_timed]
     return times, is_timed
+
+
+def _running_maxima(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Returns the largest value so far in each entry's group."""
+    ascending = values.argsort()
+    ranks = np.empty(len(values), np.int64)
+    ranks[ascending] = np.arange(len(values))
+    # A later group's keys are all larger, so one running maximum serves all groups.
+    order = stable_order(groups)
+    ranks[order] = np.maximum.accumulate(pair_keys(groups, ranks)[order]) & (2**32 - 1)
+    return values[ascending[ranks]]
 
 
 def _given_to(
@@ -205,6 +217,8 @@ def _given_to(
 ) -> Events:
     """Returns the admitted rows with these users in place of their visitors, and without links."""
     events = replace(events, visitors=None)
+    if (owners == UNLINKED).all():
+        return _only_admitted(events, is_admitted)
     is_claimed = owners >= 0
     if is_claimed.any():
         users = events.users
@@ -234,9 +248,11 @@ def _with_new_links(log: "Interactions", links: Entries) -> "Interactions":
     visitors = np.unique(links.visitors)
     known = _known_links(log, visitors)
     # A link that is given again must not come between two others of its time.
-    keys = pd.MultiIndex.from_arrays([links.visitors, links.times, links.users])
-    held = pd.MultiIndex.from_arrays([known.visitors, known.times, known.users])
-    both = known.joined(links.keep(~keys.isin(held)))
+    both = known.joined(links)
+    groups = group_numbers(pair_keys(both.visitors, both.users), both.times)
+    is_held = np.zeros(len(groups), bool)
+    is_held[groups[: len(known.times)]] = True
+    both = known.joined(links.keep(~is_held[groups[len(known.times) :]]))
     both = both.keep(np.lexsort((both.times, both.visitors)))
     is_last = np.ones(len(both.times), bool)
     is_last[:-1] = (np.diff(both.visitors) != 0) | (np.diff(both.users) != 0)

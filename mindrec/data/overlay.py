@@ -34,20 +34,27 @@ def with_rows(table: Sequences, count: int, patch: Patch | None = None) -> Seque
     if patch is not None and len(patch.rows) == count:
         return patch.values
     base, patches = table.layers if isinstance(table, Patched) else (table, ())
+    is_draft = isinstance(table, Draft)
     event_count = table.event_count
     if patch is not None and len(patch.rows):
         event_count += patch.values.event_count - _gathered(base, patches, patch.rows).event_count
-        while patches and _is_due(patch.values, patches[-1].values):
+        while patches and not is_draft and _is_due(patch.values, patches[-1].values):
             rows = np.union1d(patches[-1].rows, patch.rows)
             nothing = base.take(rows[:0])
             patch = Patch(rows, _gathered(nothing, (patches[-1], patch), rows))
             patches = patches[:-1]
-        if not patches and _is_due(patch.values, base):
+        if not patches and not is_draft and _is_due(patch.values, base):
             return _folded(base, (patch,), count)
         patches = (*patches, patch)
     elif count == len(table):
         return table
-    return Patched.of(base, patches, count, event_count)
+    return (Draft if is_draft else Patched).of(base, patches, count, event_count)
+
+
+def as_draft(table: Sequences) -> "Patched":
+    """Returns an equal `Draft`."""
+    layers = table.layers if isinstance(table, Patched) else (table, ())
+    return Draft.of(*layers, len(table), table.event_count)
 
 
 class Patched(Sequences):
@@ -101,6 +108,10 @@ class Patched(Sequences):
         return base
 
 
+class Draft(Patched):
+    """A table that is soon thrown away, so that merging its patches would not pay."""
+
+
 def differing_rows(old: Sequences, new: Sequences) -> np.ndarray:
     """Returns sorted rows, among which are all those in which a table differs from an older one.
 
@@ -134,6 +145,8 @@ def _gathered(
     last: int | np.ndarray | None = None,
 ) -> Sequences:
     """Takes each row from the newest layer that has it. A row that none has is empty."""
+    if not len(rows):
+        return base.take(rows)
     # Layer 0 is the base. `places` are row numbers within each row's own layer.
     layers = np.zeros(len(rows), np.int8)
     places = np.where(rows < len(base), rows, -1)
@@ -143,15 +156,15 @@ def _gathered(
         layers[is_patched] = number
         places[is_patched] = found[is_patched]
     tables = [base, *(patch.values for patch in patches)]
-    used = np.flatnonzero(np.bincount(layers, minlength=1))
-    if len(used) < 2:
-        return tables[used[0] if len(used) else 0].take(places, last)
+    (used,) = np.bincount(layers).nonzero()
+    if len(used) == 1:
+        return tables[used[0]].take(places, last)
     parts = []
     for number in used.tolist():
         own = layers == number
         own_last = last[own] if isinstance(last, np.ndarray) else last
         parts.append(tables[number].take(places[own], own_last))
-    return Sequences.stack(parts).take(np.argsort(np.argsort(layers, kind="stable")))
+    return Sequences.stack(parts).take(layers.argsort(kind="stable").argsort())
 
 
 def _folded(base: Sequences, patches: tuple[Patch, ...], count: int) -> Sequences:

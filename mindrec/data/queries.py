@@ -19,8 +19,8 @@ class Query:
         ids: The ids to report in the result. A row with only a visitor has its token.
         users: The codes in the model's interactions, or -1 for an unknown user.
         histories: The events whose items are in the catalogue.
-        as_stored: Whether every row is a known user with nothing added or replaced, so that
-            precomputed interests can be used.
+        as_stored: Whether nothing is added to what the model holds of a user, or replaced, so that
+            precomputed interests can be used. It is one value for all rows, or one for each.
         profiles: User features that came with the request, for the rows where `has_profile`.
         candidates: The items to choose among, for each user.
         exclude: The items never to list, for each user.
@@ -30,7 +30,7 @@ class Query:
     ids: np.ndarray
     users: np.ndarray
     histories: Sequences
-    as_stored: bool = False
+    as_stored: bool | np.ndarray = False
     profiles: Features | None = None
     has_profile: np.ndarray | None = None
     candidates: Sequences | None = None
@@ -60,7 +60,7 @@ class Query:
             np.concatenate([query.ids for query in queries]),
             np.concatenate([query.users for query in queries]),
             Sequences.stack([query.histories for query in queries]),
-            as_stored=all(query.as_stored for query in queries),
+            as_stored=np.concatenate([np.full(len(query), query.as_stored) for query in queries]),
             candidates=Sequences.stack(candidates) if candidates else None,
             exclude=None if exclude is None else Sequences.stack(exclude),
         )
@@ -79,7 +79,7 @@ class Query:
             self.ids[rows],
             self.users[rows],
             self.histories.take(rows),
-            self.as_stored,
+            self.as_stored if isinstance(self.as_stored, bool) else self.as_stored[rows],
             None if self.profiles is None else self.profiles.take(rows),
             None if self.has_profile is None else self.has_profile[rows],
             None if self.candidates is None else self.candidates.take(rows),

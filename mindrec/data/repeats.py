@@ -147,7 +147,7 @@ class _Pairing:
         if not self.has_id[self.held_count :].any():
             return
         places = np.flatnonzero(self.has_id)
-        groups = _group_numbers(self.keys[places], np.asarray(self.events.id_hashes)[places])
+        groups = group_numbers(self.keys[places], np.asarray(self.events.id_hashes)[places])
         is_new = ~self.is_held[places]
         new = places[is_new]
         labels = groups[is_new] * 256 + self.kinds[new]
@@ -165,7 +165,7 @@ class _Pairing:
         times = np.asarray(self.events.times)
         places = np.flatnonzero(is_timed & (times >= times[is_new].min()))
         if self.is_held[places].any():
-            self._pair(places, _group_numbers(self.keys[places], times[places]), _equal_pairs)
+            self._pair(places, group_numbers(self.keys[places], times[places]), _equal_pairs)
 
     def by_stamp(self, clock: Clock, arrivals: np.ndarray | None) -> None:
         """Pairs the events that a server stamped with a log's copies, whichever came first."""
@@ -178,6 +178,8 @@ class _Pairing:
         for is_stamp_side in (self.is_held, ~self.is_held):
             is_stamp = is_open & is_stamped & is_stamp_side
             is_copy = is_open & is_logged & ~is_stamp_side
+            if is_stamp.any():  # most of a history is too old to be a copy
+                is_copy &= ends >= starts[is_stamp].min()
             if is_stamp.any() and is_copy.any():
                 is_copy[is_copy] = np.isin(self.keys[is_copy], self.keys[is_stamp])
                 places = np.flatnonzero(is_stamp | is_copy)
@@ -248,7 +250,7 @@ class _Pairing:
                     self.partners[old[right]] = new[left]
 
 
-def _group_numbers(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+def group_numbers(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Numbers the distinct (key, value) pairs, and returns each entry's number."""
     order = np.lexsort((values, keys))
     keys = keys[order]

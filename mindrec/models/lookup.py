@@ -114,6 +114,8 @@ def query_of_visitors(
     ids[codes >= 0] = query.ids[codes >= 0]
     given = np.fromiter((visitor for _, visitor in pairs.values()), object, len(keys))
     query = replace(query, ids=narrowed(ids), visitors=given, as_stored=bool((codes >= 0).all()))
+    if all(user is None for user in users):
+        return query
 
     others = interactions.users.codes([token or "" for _, token in pairs])
     others[others == codes] = -1

@@ -19,6 +19,7 @@ import pandas as pd
 
 from mindrec.data.events import as_pairs, is_frame
 from mindrec.data.ids import as_id_list, canonical_text
+from mindrec.data.interactions import Interactions
 from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
 from mindrec.data.visits import visit_pause
@@ -231,17 +232,20 @@ class Request:
     # The server names a rule's unmatched values in its response, and not in its log.
     warns_of_rules: bool = True
 
-    def encode(self, ranker: Ranker) -> EncodedRequest:
-        """Check the request, and translate it into the codes of this ranker's view for it."""
+    def encode(self, ranker: Ranker, log: Interactions | None = None) -> EncodedRequest:
+        """Check the request, and translate it into the codes of this ranker's view for it.
+
+        `log` is that view's log with some more events, in which to look the people up.
+        """
         if self.when is None:
-            encoded = self.with_default_when(ranker).encode(ranker)
+            encoded = self.with_default_when(ranker).encode(ranker, log)
             return following_the_visit(encoded, ranker, self.now)
         ranker = ranker.view(self.when)
         lookup = IdLookup(self.on_unknown)
         request, candidates, exclude = self._without_short_lists(ranker, lookup)
         # A placement's options have to wait for the query, on which its rules may depend.
         options = request.options(ranker, lookup) if self.placement is None else None
-        query, subjects = request._query(ranker, lookup)  # noqa: SLF001
+        query, subjects = request._query(ranker, log or ranker.interactions, lookup)  # noqa: SLF001
         by_row = (options,) if options else request.options_by_row(ranker, lookup, subjects)
         to_each_row = np.zeros(len(query), np.int64)
         if exclude is not None:
@@ -465,12 +469,13 @@ class Request:
             return eligible
         return Eligible(mask if eligible is None else mask & eligible.mask)
 
-    def _query(self, ranker: Ranker, lookup: IdLookup) -> tuple[Query, Sequences]:
+    def _query(
+        self, ranker: Ranker, interactions: Interactions, lookup: IdLookup
+    ) -> tuple[Query, Sequences]:
         """Return the users of the request, each with what is their own, and each list's subjects.
 
         Those are the items of its context, or else the last of a history that is a list.
         """
-        interactions = ranker.interactions
         if (self.users is None and self.visitors is None) == (self.history is None):
             raise ConfigError("pass either users or history; visitors may replace or join users")
         if self.history is not None:
@@ -510,20 +515,32 @@ def unmatched_values(
 
 
 def following_the_visit(asked: EncodedRequest, ranker: Ranker, now: float | None) -> EncodedRequest:
-    """Turn the default "live" into "now", for one visitor who is in the middle of a visit.
+    """Turn the default "live" into "now", for one visitor who is in the middle of a visit."""
+    return following_each_visit(asked, ranker, now) if len(asked.query) == 1 else asked
 
-    Only the encoded history shows that. The two questions have the same catalogue.
+
+def following_each_visit(
+    asked: EncodedRequest, ranker: Ranker, now: float | None
+) -> EncodedRequest:
+    """Do what `following_the_visit` does for each row, as if it had been asked about alone.
+
+    Only the encoded history shows a visit. The two questions have the same catalogue.
     """
     query = asked.query
-    is_one_visitor = query.visitors is not None and len(query) == 1
-    if not is_one_visitor or asked.options.when != LIVE.name:
+    if query.visitors is None or asked.options.when != LIVE.name:
         return asked
     if not isinstance(ranker, Engine) or not ranker.is_ranked(NOW.name):
         return asked
     now = ranker.interactions.newest if now is None else now
-    if not visit_lengths(query.histories, visit_pause(ranker.day), float(now)).item():
+    is_in_visit = visit_lengths(query.histories, visit_pause(ranker.day), float(now)) > 0
+    if not is_in_visit.any():
         return asked
-    return asked._replace(options=replace(asked.options, when=NOW.name))
+    assert not asked.options_by_row, "rows that are asked about alone have no context of their own"
+    in_visit = replace(asked.options, when=NOW.name)
+    if is_in_visit.all():
+        return asked._replace(options=in_visit)
+    by_row = tuple(in_visit if each else asked.options for each in is_in_visit)
+    return asked._replace(options_by_row=by_row)
 
 
 def default_when(

@@ -49,9 +49,11 @@ class FeatureEmbedding(nn.Module):
 
     def of_users(self, rows: np.ndarray) -> Tensor:
         """Embed stored rows, with zeros for -1 and for users who came after training."""
-        known = np.flatnonzero((rows >= 0) & (rows < len(self.tokens)))
         profiles = self.numbers.new_zeros(len(rows), self.dim)
-        if len(known) and not self.is_empty:
+        if self.is_empty:
+            return profiles
+        (known,) = ((rows >= 0) & (rows < self.tokens.shape[0])).nonzero()
+        if len(known):
             profiles[known] = self(torch.from_numpy(rows[known]))
         return profiles
 

@@ -148,7 +148,7 @@ class Users:
             halvings = ages / (ranking.span * TASTE_HALF_LIFE)
         else:
             halvings = (self.last_events - self.own.newest) / TASTE_CLICKS
-        return np.maximum(np.exp2(-np.clip(halvings, -60, 60)), 1e-4).astype(np.float32)
+        return np.maximum(np.exp2(-halvings.clip(-60, 60)), 1e-4).astype(np.float32)
 
     @cached_property
     def visit_lengths(self) -> np.ndarray:

@@ -22,6 +22,12 @@ def taste_changes(user: Users, vectors: Tensor) -> np.ndarray:
     return (_as_taste(total) - _as_taste(rest)).cpu().numpy()
 
 
+def at_taste_length(vectors: Tensor, least: float = 1e-12) -> Tensor:
+    """Scale vectors to `TASTE_LENGTH`, as if none were shorter than `least`."""
+    lengths = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
+    return (vectors / lengths.clamp_min_(least)).mul_(TASTE_LENGTH)
+
+
 def _sums(users: Users, vectors: Tensor) -> Tensor:
     places = torch.arange(len(vectors), device=vectors.device)
     offsets = torch.from_numpy(users.own.pairs.offsets[:-1]).to(vectors.device)
@@ -33,4 +39,4 @@ def _sums(users: Users, vectors: Tensor) -> Tensor:
 
 def _as_taste(sums: Tensor) -> Tensor:
     # The floor keeps the rounding error of a sum that should be zero from becoming a direction.
-    return functional.normalize(sums, dim=-1, eps=1e-4) * TASTE_LENGTH
+    return at_taste_length(sums, least=1e-4)

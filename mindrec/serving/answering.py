@@ -4,6 +4,7 @@ Nothing here waits or changes shared state, so any thread may run it. Each conte
 that the model does not know under "unknown"; the service then treats them as `on_unknown` says.
 """
 
+from collections.abc import Hashable
 from itertools import pairwise
 from typing import Any
 
@@ -17,11 +18,17 @@ from mindrec.data.sequences import Sequences
 from mindrec.engine import Engine
 from mindrec.models import answers, pages
 from mindrec.models.lookup import IdLookup
-from mindrec.models.request import OPTIONS, EncodedRequest, Request, following_the_visit
+from mindrec.models.request import (
+    OPTIONS,
+    EncodedRequest,
+    Request,
+    following_each_visit,
+    following_the_visit,
+)
 from mindrec.questions.terms import terms_of
 from mindrec.retrieval.index import Lists
 from mindrec.serving import schemas
-from mindrec.serving.intake import Snapshot
+from mindrec.serving.intake import Pairs, Snapshot
 from mindrec.serving.records import plain, records
 
 Content = dict[str, Any]
@@ -43,30 +50,54 @@ def recommend_encoded(engine: Engine, requests: list[EncodedRequest]) -> list[Co
     return [{"items": items, "unknown": request.unknown} for request, items in by_request]
 
 
-def recommend_stored(
+def recommend_people(
     snapshot: Snapshot, bodies: list[schemas.RecommendRequest], max_clicks: int
 ) -> list[Content | None]:
-    """Answers several requests to /recommend that differ only in their `user`.
+    """Answers several requests to /recommend that differ only in their user's or visitor's id.
 
-    Encoding them as one request saves about as much time as ranking them as one. It gives None for
-    a user who needs more: one who is unknown, has unmerged events, or has over `max_clicks` clicks.
+    Encoding them as one request, with one merge of their newest events, saves more time than
+    ranking them as one. It gives None for an unknown user, and for over `max_clicks` clicks.
     """
-    engine = snapshot.engine
-    users = [body.user for body in bodies]
-    codes = engine.interactions.users.codes(users).tolist()
-    plain_users = [
-        user
-        for user, code in zip(users, codes, strict=True)
-        if code >= 0 and not snapshot.has_unmerged(user)
-    ]
-    if not plain_users:
+    keys = _keys_for_a_batch(snapshot, bodies, max_clicks)
+    people = {key: (body.user, body.visitor) for key, body in zip(keys, bodies, strict=True) if key}
+    if not people:
         return [None] * len(bodies)
-    request = _request(snapshot, bodies[0], users=plain_users).encode(engine)
-    is_short = request.query.histories.lengths <= max_clicks
-    if not is_short.all():
-        request = request._replace(query=request.query.take(np.flatnonzero(is_short)))
-    by_code = dict(zip(request.query.users.tolist(), _items_by_user(engine, request), strict=True))
-    return [{"items": by_code[code]} if code in by_code else None for code in codes]
+    request = _encode_people(snapshot, bodies[0], list(people.values()))
+    if bodies[0].when is None:
+        request = following_each_visit(request, snapshot.engine, snapshot.now)
+    items = dict(zip(people, _items_by_user(snapshot.engine, request), strict=True))
+    # One caller must not learn another's id.
+    users = {user for user, _ in people.values()}
+    unknown = tuple(each for each in request.unknown if each not in users)
+    return [{"items": items[key], "unknown": unknown} if key else None for key in keys]
+
+
+def _keys_for_a_batch(
+    snapshot: Snapshot, bodies: list[schemas.RecommendRequest], max_clicks: int
+) -> list[Hashable]:
+    """Returns a key that is equal for the same people, or None where a batch can't take them."""
+    log = snapshot.engine.interactions
+    users = [body.user for body in bodies]
+    tokens = [None if body.visitor is None else visitor_token(body.visitor) for body in bodies]
+    user_codes, user_clicks = _stored(log, users, max_clicks)
+    _, visitor_clicks = _stored(log, tokens, max_clicks)
+
+    def key(user: Any, code: int, token: str | None, clicks: int) -> Hashable:
+        if clicks > max_clicks:
+            return None
+        if user is None or code >= 0:
+            return code, token
+        return (log.users.spelling(user), token) if snapshot.has_unmerged(user) else None
+
+    return list(map(key, users, user_codes, tokens, (user_clicks + visitor_clicks).tolist()))
+
+
+def _stored(log: Interactions, ids: list[Any], max_clicks: int) -> tuple[list[int], np.ndarray]:
+    """Returns each id's code, and its clicks up to one too many. All ids are None, or none is."""
+    if ids[0] is None:
+        return [-1] * len(ids), np.zeros(len(ids), np.int64)
+    codes = log.users.codes(ids)
+    return codes.tolist(), log.histories.take(codes, last=max(0, max_clicks + 1)).lengths
 
 
 def batch(snapshot: Snapshot, body: schemas.BatchRequest) -> Content:
@@ -177,25 +208,20 @@ def user_vectors(snapshot: Snapshot, body: schemas.UserVectorsRequest) -> Conten
 
 def encode(snapshot: Snapshot, body: Any) -> EncodedRequest:
     """Translates a question about users into codes, with the events that are not merged yet."""
-    pairs = schemas.people_of(body)
-    users, visitors = (
-        None if all(each is None for each in ids) else list(ids)
-        for ids in ([user for user, _ in pairs], [visitor for _, visitor in pairs])
-    )
-    # The engine would report a user as unknown whose only events are not merged yet.
-    unmerged = {user for user in users or () if user is not None and snapshot.has_unmerged(user)}
-    # A warning would go to the server's log. The response names the unknown ids instead.
-    on_unknown = "raise" if body.on_unknown == "raise" and not unmerged else "ignore"
-    asked = _request(snapshot, body, users=users, visitors=visitors, on_unknown=on_unknown)
-    request = asked.encode(snapshot.engine)
-    if not unmerged and visitors is None:
-        return request
-    request = request._replace(
-        query=snapshot.with_unmerged(request.query, users, visitors),
-        unknown=tuple(each for each in request.unknown if each not in unmerged),
-    )
+    request = _encode_people(snapshot, body, schemas.people_of(body))
     is_default = vars(body).get("when") is None
     return following_the_visit(request, snapshot.engine, snapshot.now) if is_default else request
+
+
+def _encode_people(snapshot: Snapshot, body: Any, people: Pairs) -> EncodedRequest:
+    users, visitors = (
+        None if all(each is None for each in ids) else ids
+        for ids in ([user for user, _ in people], [visitor for _, visitor in people])
+    )
+    # A warning would go to the server's log. The response names the unknown ids instead.
+    on_unknown = "raise" if body.on_unknown == "raise" else "ignore"
+    asked = _request(snapshot, body, users=users, visitors=visitors, on_unknown=on_unknown)
+    return snapshot.encode(asked, people)
 
 
 def _without_ids(rows: pd.DataFrame) -> pd.DataFrame:

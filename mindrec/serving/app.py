@@ -1,6 +1,6 @@
 """The HTTP routes."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from fastapi.routing import APIRoute
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
+from starlette.types import Scope
 
 from mindrec.errors import MindrecError, ModelError
 from mindrec.serving import answering, placement_routes, schemas
@@ -71,31 +72,37 @@ ERRORS: dict[int | str, Any] = {
     status: {"model": schemas.Error, "description": meaning}
     for status, meaning in _ERROR_MEANINGS.items()
 }
+_REFUSALS = (MindrecError, RequestValidationError, Unavailable)
+_JSON = (b"content-type", b"application/json")
 
 
-class _DirectRoute(APIRoute):
-    """A route that hands a valid JSON body straight to its endpoint.
+class _DirectRoutes:
+    """Hands a valid JSON body straight to its endpoint, if that takes nothing else.
 
-    FastAPI's handler solves dependencies, which no route here has, and takes a sixth of a list's
-    time. It still gets every other request, so that errors are reported as usual.
+    FastAPI's router and its solving of dependencies, which no route here has, would take a quarter
+    of a list's time. They still get every other request, so that errors are reported as usual.
     """
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        usual_handler = super().get_route_handler()
-        body_type = self.endpoint.__annotations__.get("body")
-        if body_type is None or self.param_convertors:  # a path's parameters need FastAPI
-            return usual_handler
+    def __init__(self, app: FastAPI) -> None:
+        self._endpoints = {
+            route.path: route.endpoint
+            for route in app.routes
+            if isinstance(route, APIRoute) and route.methods == {"POST"}
+            if route.endpoint.__annotations__.keys() == {"body", "return"}
+        }
 
-        async def handler(request: Request) -> Response:
-            if request.headers.get("content-type") != "application/json":
-                return await usual_handler(request)
-            try:
-                body = body_type.model_validate_json(await request.body())
-            except ValidationError:
-                return await usual_handler(request)
-            return await self.endpoint(body)
-
-        return handler
+    async def __call__(self, scope: Scope, content: bytes) -> Response | None:
+        endpoint = self._endpoints.get(scope["path"])
+        if endpoint is None or scope["method"] != "POST" or _JSON not in scope["headers"]:
+            return None
+        try:
+            body = endpoint.__annotations__["body"].model_validate_json(content)
+        except ValidationError:
+            return None
+        try:
+            return await endpoint(body)
+        except _REFUSALS as error:
+            return await _refuse(Request(scope), error)
 
 
 def create_app(
@@ -131,7 +138,6 @@ def create_app(
         static_url=PAGE_ASSETS,
         redirect_slashes=False,
     )
-    app.router.route_class = _DirectRoute
     app.state.service = service
     for path, route in QUESTIONS.items():
         app.add_api_route(
@@ -197,9 +203,14 @@ def create_app(
     routes = {*QUESTIONS, *ROUTES_WITHOUT_KEY, "/events", "/items", "/export-user", "/metrics"}
     routes.update(placement_routes.PATHS)
     app.add_middleware(
-        Gate, api_key=api_key, routes=routes, heavy=service.heavy, metrics=service.metrics
+        Gate,
+        api_key=api_key,
+        routes=routes,
+        heavy=service.heavy,
+        metrics=service.metrics,
+        direct=_DirectRoutes(app),
     )
-    for kind in (MindrecError, RequestValidationError, Unavailable):
+    for kind in _REFUSALS:
         app.add_exception_handler(kind, _refuse)
     # The schema is slow to build, so it waits until someone asks for it.
     build_schema = partial(_schema_with_key, app.openapi, required=api_key is not None)

@@ -8,7 +8,7 @@ import asyncio
 import hmac
 import json
 import time
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from starlette.responses import Response
@@ -58,7 +58,10 @@ def has_key(scope: Scope, api_key: str | None) -> bool:
 
 
 class Gate:
-    """ASGI middleware that reads a request's body, and refuses the request or passes it on."""
+    """ASGI middleware that reads a request's body, and refuses the request or passes it on.
+
+    `direct` is offered the request first, and returns None to leave it to the app.
+    """
 
     def __init__(
         self,
@@ -67,8 +70,10 @@ class Gate:
         routes: Collection[str],
         heavy: WorkQueue,
         metrics: Metrics,
+        direct: Callable[[Scope, bytes], Awaitable[Response | None]],
     ) -> None:
         self.app = app
+        self.direct = direct
         self.api_key = api_key
         self.routes = routes
         self.heavy = heavy
@@ -141,7 +146,8 @@ class Gate:
 
         self.in_flight += 1
         try:
-            await self.app(scope, receive_body_again, send)
+            response = await self.direct(scope, body)
+            await (response or self.app)(scope, receive_body_again, send)
         finally:
             self.in_flight -= 1
 

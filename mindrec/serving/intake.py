@@ -22,13 +22,13 @@ from mindrec.data.events import hash_ids
 from mindrec.data.ids import Vocabulary, as_data_errors, visitor_token
 from mindrec.data.interactions import Interactions
 from mindrec.data.meanings import is_impression_kind
-from mindrec.data.queries import Query
 from mindrec.data.times import Time
 from mindrec.engine import Engine
 from mindrec.errors import DataError
 from mindrec.io.guests import spelling
 from mindrec.io.times import with_zones
-from mindrec.models.lookup import IdLookup, query_of_people
+from mindrec.models.request import EncodedRequest, Request
+from mindrec.ranking.pairs import find
 from mindrec.serving import schemas
 from mindrec.serving.scheduling import Unavailable
 from mindrec.storage.store import Store
@@ -38,6 +38,8 @@ COMMIT_SECONDS = 0.02  # the least time from one commit to the next
 MAX_WAITING_REQUESTS = 128
 MAX_UNMERGED_EVENTS = 200_000
 MAX_ITEM_SHAPES = 32
+
+Pairs = list[tuple[Any, Any]]  # of a user and a visitor, either of which may be None
 
 
 class Unmerged(NamedTuple):
@@ -67,27 +69,27 @@ class Snapshot(NamedTuple):
         """Tells whether the user has events that the engine does not hold yet."""
         return bool(self._tables_of(user))
 
-    def with_unmerged(self, query: Query, users: list | None, visitors: list | None) -> Query:
-        """Gives the query for these ids the histories that the next merge will give.
-
-        Any context stays at their ends.
-        """
+    def encode(self, request: Request, people: Pairs) -> EncodedRequest:
+        """Encodes a request for these people, with the histories that the next merge will give."""
         held = self.engine.interactions
-        asked = {held.users.spelling(user) for user in users or () if user is not None}
-        asked |= {visitor_token(visitor) for visitor in visitors or () if visitor is not None}
+        asked = {held.users.spelling(user) for user, _ in people if user is not None}
+        asked |= {visitor_token(visitor) for _, visitor in people if visitor is not None}
         events = self._events_of(asked)
-        if events.visitors is not None:  # a login brings the visitor's anonymous events along
+        if events.visitors is not None and not asked.issuperset(events.visitors.values):
+            # A login brings the visitor's anonymous events along.
             events = self._events_of(asked.union(events.visitors.values))
         if not len(events):
-            return query
-        merged = held.merge(events).interactions
-        quiet = IdLookup("ignore")
-        before, after = (query_of_people(log, users, visitors, quiet) for log in (held, merged))
-        context_lengths = query.histories.lengths - before.histories.lengths
-        context = query.histories.take(np.arange(len(query)), last=context_lengths)
-        histories = after.histories.join(context) if context.event_count else after.histories
-        query = replace(query, histories=histories, as_stored=False).excluding(after.exclude)
-        return query if merged.negatives is None else query.excluding(merged.rejected(after.users))
+            return request.encode(self.engine)
+        merged = held.as_draft().merge(events)
+        log = merged.interactions
+        encoded = request.encode(self.engine, log)
+        query = encoded.query
+        if log.negatives is not None:
+            query = query.excluding(log.rejected(query.users))
+        has_changed, _ = find(merged.users, query.users)
+        known = np.where(query.users < len(held.users), query.users, -1)
+        query = replace(query, users=known, as_stored=~has_changed & query.as_stored)
+        return encoded._replace(query=query)
 
     def _events_of(self, ids: set[str]) -> Events:
         """Returns the unmerged events of these users and visitors, in the order of storing."""
@@ -253,7 +255,8 @@ def checked_batch(
         if not rows:
             return NO_EVENTS
         *columns, has_zone, ids = zip(*rows, strict=True)
-        return Events.of_live(*columns, has_zone=has_zone, id_hashes=hash_ids(ids))
+        hashes = hash_ids(ids) if any(each is not None for each in ids) else None
+        return Events.of_live(*columns, has_zone=has_zone, id_hashes=hashes)
 
     events = []
     impressions = []

@@ -140,7 +140,7 @@ class LiveModel:
             if current.rules.attributes is not attributes:
                 current = current.with_attributes(attributes)
         if current is not engine:
-            self._warm_up(current)
+            self._warm_up(current, has_answered=current.live_catalogue is engine.live_catalogue)
         self.engine = current
         self.set_aside = changes.set_aside
         # Events can't be taken out of an engine again, so those of a refused night need a reload.
@@ -148,25 +148,33 @@ class LiveModel:
             self._holds_refused_events = changes.needs_reload
         self._caught_up_at = started
 
-    def _warm_up(self, engine: Engine) -> None:
+    def _warm_up(self, engine: Engine, *, has_answered: bool = False) -> None:
         """Asks about a known user, an unknown one and a history, so that the caches are built.
 
         That is slow for a large model, and pandas' hash tables of ids are not safe to build from
         several threads. They go apart, so that the known user's stored interests can be used.
+
+        Args:
+            has_answered: An engine with the same items has. Only what events outdate is then built.
         """
+
+        def ask(ranker: Engine, **options: Any) -> None:
+            asked = Request(**options, on_unknown="ignore").encode(ranker)
+            if has_answered:
+                ranker.prepare(asked.options, for_guests=not asked.query.histories.event_count)
+            else:
+                ranker.lists(asked.query, asked.options)
+
         when = LIVE.name if self._prefers_live and engine.answers(LIVE.name) else None
         view = engine.view(when)
         users = view.interactions.users
         first_user = users.ids_of(np.arange(min(1, len(users)))).tolist()
         for user in [*first_user, ""]:
-            request = Request(users=[user], when=when, on_unknown="ignore").encode(view)
-            view.lists(request.query, request.options)
+            ask(view, users=[user], when=when)
         if users.has_visitors:
-            request = Request(visitors=["anyone"], context=[], when=when).encode(view)
-            view.lists(request.query, request.options)
+            ask(view, visitors=["anyone"], when=when)
         first_item = view.interactions.items.ids_of(np.arange(1)).tolist()
-        request = Request(history=first_item).encode(engine)
-        engine.lists(request.query, request.options)
+        ask(engine, history=first_item)
         view.interactions.item_codes([0])
         # A request with a placement joins a batch on the event loop, so its masks must be ready.
         for placement in in_use(engine.placements):

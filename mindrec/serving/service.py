@@ -100,7 +100,7 @@ class Service:
         self.heavy = WorkQueue("heavy", MAX_HEAVY)
         self._ordinary = WorkQueue("ordinary", MAX_ORDINARY)
         self._item_writes = WorkQueue("/items", MAX_ITEM_WRITES)
-        self._stored_users = Batcher(self._answer_stored_users)
+        self._people = Batcher(self._answer_people)
         self._histories = Batcher(
             lambda key, requests: answering.recommend_encoded(key[0], requests)
         )
@@ -122,9 +122,9 @@ class Service:
         """Answers a question where its workload belongs, and returns the response as JSON."""
         parts = self._parts(route, body)
         arm, first = parts[0]
-        # Most requests ask for a stored user's list. Those take the shortest way if they can.
+        # Most requests name only a user or a visitor. Those take the shortest way if they can.
         if (options := shared_options(first, self._defaults.fields)) is not None:
-            response = await self._stored_users.submit((route, arm, options), first)
+            response = await self._people.submit((route, arm, options), first)
             if response is not None:
                 return response
 
@@ -204,13 +204,11 @@ class Service:
 
         return await self.heavy.run(work)
 
-    def _answer_stored_users(
-        self, key: tuple[Route, Arm, str], bodies: list[Any]
-    ) -> list[str | None]:
+    def _answer_people(self, key: tuple[Route, Arm, str], bodies: list[Any]) -> list[str | None]:
         route, arm, _ = key
         snapshot = self._snapshot(arm, bodies[0])
         max_clicks = max_batched_clicks(bodies[0], snapshot.engine, self._defaults.conditions)
-        contents = answering.recommend_stored(snapshot, bodies, max_clicks)
+        contents = answering.recommend_people(snapshot, bodies, max_clicks)
         return [
             json.dumps(self._response(route, body, [_Answered(arm, body, snapshot, content)]))
             if content

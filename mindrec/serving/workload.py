@@ -30,7 +30,7 @@ MAX_BATCHED_WORK = 300
 MAX_ORDINARY_CHECKS = 4_000_000
 MAX_BATCHED_CHECKS = 50_000
 MAX_AUDIENCE_USERS = 50_000
-_NOT_SHARED_AS_TEXT = {"user", *schemas.ITEM_LISTS}
+_NOT_SHARED_AS_TEXT = {"user", "visitor", *schemas.ITEM_LISTS}
 
 
 class Workload(IntEnum):
@@ -84,16 +84,17 @@ def workload_of(body: schemas.Body, engine: Engine, cached_conditions: int) -> W
 
 
 def shared_options(body: schemas.Body, defaults: dict[str, Any]) -> str | None:
-    """Returns the options of a plain request for a stored user as text, or None for any other.
+    """Returns the options of a plain request for a user or a visitor as text, or else None.
 
     A request with a list of items that is not one of the server's `defaults` is not plain.
     """
     fields = vars(body)
-    if not _can_share_a_batch(body) or fields["user"] is None or fields["visitor"] is not None:
+    if not _can_share_a_batch(body) or fields["history"] is not None:
         return None
     if any(fields[name] is not defaults.get(name) for name in schemas.ITEM_LISTS):
         return None
-    return repr([(name, fields[name]) for name in body.model_fields_set - _NOT_SHARED_AS_TEXT])
+    options = [(name, fields[name]) for name in body.model_fields_set - _NOT_SHARED_AS_TEXT]
+    return repr([fields["user"] is None, fields["visitor"] is None, *options])
 
 
 def max_batched_clicks(body: schemas.Body, engine: Engine, cached_conditions: int) -> int:

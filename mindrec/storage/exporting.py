@@ -210,9 +210,9 @@ class _Person:
             cells = {name: column[code[0]].as_py() for name, column in features.columns.items()}
             known = {name: cell for name, cell in cells.items() if cell is not None}
             self._add("features", [known] if known else [])
-        stored = engine.stored_interests and engine.stored_interests.of_users(code)
-        if stored is not None:
-            self._add("interests", [{"vectors": stored[0].tolist()}])
+        stored = engine.stored_interests
+        if stored is not None and stored.holds(code)[0]:
+            self._add("interests", [{"vectors": stored.of_accounts(code)[0].tolist()}])
 
     def add_archive(self, parts: Iterable[pd.DataFrame]) -> None:
         """Takes the person's rows of an archive."""

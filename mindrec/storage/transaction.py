@@ -273,6 +273,7 @@ def append_events(writing: Transaction, batches: Sequence[Events]) -> list[Event
 
 def append_impressions(writing: Transaction, batches: Sequence[Events]) -> None:
     """Inserts the new impressions, with a row for each list of items that were seen together."""
+    batches = [shown for shown in batches if len(shown)]
     shared = ("user_id", "time", "own_time", "list_id", "id_hash")
     rows: list[list[dict[str, Any]]] = [[] for _ in batches]
     zones: list[list[bool]] = [[] for _ in batches]

@@ -16,6 +16,7 @@ from mindrec.data.clock import DAY
 from mindrec.data.events import as_events
 from mindrec.data.ids import visitor_token
 from mindrec.data.interactions import Interactions
+from mindrec.models.request import Request
 from mindrec.ranking.features.trend import Trend
 from mindrec.storage import facts
 from tests.storage.helpers import history, load, places_that_hold
@@ -99,7 +100,15 @@ def test_a_question_with_both_has_both_histories_by_time_and_writes_nothing(own)
     rows = clicks(own, (None, "c", 7), (1, None, 8), (None, "c", 9))
     as_one_user = copy.copy(own).remember(rows.assign(user_id=1, visitor_id=None))
     engine = own.remember(rows).engine
-    assert listed(own, [1], visitors=["c"], when="now") == listed(as_one_user, [1], when="now")
+    # The two models' trends and links differ, since a visitor counts in those only within bounds.
+    pd.testing.assert_frame_equal(
+        own.recommend([1], visitors=["c"], when="vectors").drop(columns="visitor_id"),
+        as_one_user.recommend([1], when="vectors"),
+    )
+    asked = Request(users=[1], visitors=["c"], when="now").encode(engine)
+    assert (
+        asked.query.histories[0].tolist() == as_one_user.engine.interactions.histories[0].tolist()
+    )
     assert own.engine is engine
     both = own.recommend([1, None, 2], visitors=["c", "c", None], k=1)
     assert both["user_id"].tolist() == [1, pd.NA, 2]

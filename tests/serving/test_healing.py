@@ -19,7 +19,7 @@ from mindrec.serving import answering, service, supervisor
 from mindrec.models import answers
 service.STUCK_ORDINARY_SECONDS = 0.1
 supervisor.RESTART_SECONDS = 0
-answers.similar_items = answering.recommend_stored = lambda *_: time.sleep(600)
+answers.similar_items = answering.recommend_people = lambda *_: time.sleep(600)
 """
 
 
@@ -42,7 +42,7 @@ def test_the_only_worker_is_replaced_however_it_hangs(server_process, saved):
         worker, _ = next_worker(process)
         causes = [
             (lambda: send("/similar", item=1), "in similar"),
-            (lambda: send("/recommend", user=1), "in _answer_stored_users"),
+            (lambda: send("/recommend", user=1), "in _answer_people"),
             (lambda: worker.suspend(), "has hung for 1 seconds"),
             (lambda: worker.kill(), "was killed by SIGKILL"),
         ]

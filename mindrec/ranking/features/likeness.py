@@ -3,14 +3,13 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from mindrec.ranking.columns import Columns
 from mindrec.ranking.features.base import Feature
 from mindrec.ranking.features.interest import Interest
 from mindrec.ranking.recent import FADES
 from mindrec.ranking.signals import Pairs, Users, cached_on_argument
-from mindrec.ranking.tastes import TASTE_LENGTH
+from mindrec.ranking.tastes import at_taste_length
 from mindrec.ranking.whens import When
 
 _NAMES = [f"interest.visit_{fade}" for fade in FADES]
@@ -46,7 +45,7 @@ class Likeness(Feature):
     def _clicked(self, users: Users) -> Tensor:
         """Return the recent clicks' vectors, at the length of a taste."""
         vectors = users.signals.vectors.take(users.recent.clicks.items)
-        return functional.normalize(vectors, dim=-1) * TASTE_LENGTH
+        return at_taste_length(vectors)
 
     @cached_on_argument
     def _means(self, users: Users) -> Tensor:

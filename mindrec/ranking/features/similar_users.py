@@ -129,11 +129,12 @@ class SimilarUsers(Feature):
         is_recent = users.last_events - users.own.newest < SIMILARITY_ITEMS
         places = np.flatnonzero(is_recent)
         samples = self.samples[users.own.pairs.items[places]]
-        sizes = np.count_nonzero(samples >= 0, axis=1).astype(np.float32)
-        is_other = (samples >= 0) & (samples != users.codes[users.own_rows[places], None])
-        others = np.count_nonzero(is_other, axis=1)
+        is_user = samples >= 0
+        sizes = is_user.sum(axis=1, dtype=np.float32)
+        is_other = is_user & (samples != users.codes[users.own_rows[places], None])
+        others = is_other.sum(axis=1)
         weights = np.maximum(sizes, 1) ** -0.5
-        return np.repeat(places, others), samples[is_other], np.repeat(weights, others)
+        return places.repeat(others), samples[is_other].astype(np.intp), weights.repeat(others)
 
     @cached_on_argument
     def _similarities(self, users: Users) -> tuple[SparseRows, int]:
@@ -142,7 +143,7 @@ class SimilarUsers(Feature):
         User `u` is in column `u + 1`, and the last column, whose number is returned too, is zeros.
         """
         places, others, weights = self._shared_items(users)
-        rows = users.own_rows[places]
+        rows = users.own_rows.astype(np.intp).take(places)
         columns = others + 1
         last = int(columns.max(initial=0)) + 1
         shape = len(users), last + 1
@@ -150,7 +151,7 @@ class SimilarUsers(Feature):
         # Each entry's part of its user's squared overlap, so that the parts sum to the square.
         parts = weights * overlaps
         means = np.bincount(rows, parts, len(users)) / max(self.pairs, 1)
-        parts /= self.sizes[others] * means[rows]
+        parts /= self.sizes[others] * means.take(rows)
         return SparseRows.of_entries(rows, columns, parts, shape), last
 
 
