@@ -20,6 +20,7 @@ from prometheus_client import values
 
 from mindrec.errors import ConfigError
 from mindrec.serving.connection import KEEP_ALIVE_SECONDS, Connection
+from mindrec.serving.memory import prepare_to_fork, release_free_memory
 from mindrec.serving.metrics import SHARED_FOLDER
 from mindrec.serving.service import Service
 from mindrec.serving.supervisor import CONTEXT, Pulse, Supervised, supervise
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 20
 TICKS_PER_BEAT = 3  # uvicorn ticks ten times a second
+TICKS_PER_RELEASE = 50
 TRAINER_TIMEOUT_SECONDS = 120  # longer than any wait for the store
 GIL_SWITCH_SECONDS = 0.0002
 
@@ -44,6 +46,8 @@ class _Worker(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if counter % TICKS_PER_BEAT == 0 and not self._service.is_stuck:
             self._pulse.beat()
+        if counter % TICKS_PER_RELEASE == 0:
+            release_free_memory()
         return await super().on_tick(counter)
 
 
@@ -84,8 +88,7 @@ def serve(
         replaced.value += 1
 
     with _shared_metrics() if workers > 1 else nullcontext():
-        # A collection in a fork would write to every object, and so copy the pages that it shares.
-        gc.freeze()
+        prepare_to_fork()
         # While any process holds the socket, the port accepts connections that nobody will answer.
         supervise(children, partial(_announce, listener), count_a_loss, on_stop=listener.close)
 
