@@ -95,6 +95,13 @@ def shop_days(days: int, per_day: int, *, has_visitors: bool) -> pd.DataFrame:
     return log
 
 
+def shop_log(events: int, *, has_visitors: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return about so many events of `SHOP_DAYS` days, and those of the next day."""
+    log = shop_days(SHOP_DAYS + 1, events // SHOP_DAYS, has_visitors=has_visitors)
+    days = (log["timestamp"] - START) // DAY
+    return log[days < SHOP_DAYS], log[days == SHOP_DAYS]
+
+
 def train(events: int, epochs: int) -> dict[str, Any]:
     """Fit with default settings but for the epochs, and time lists for single users."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
@@ -162,15 +169,14 @@ def fit_file(path: Path, folder: Path) -> dict[str, Any]:
 
 def grow(events: int, *, has_visitors: bool) -> list[dict[str, Any]]:
     """Time a load and a day's update, for a shop's log and for its newest tenth alone."""
-    log = shop_days(SHOP_DAYS + 1, events // SHOP_DAYS, has_visitors=has_visitors)
-    days = (log["timestamp"] - START) // DAY
+    log, next_day = shop_log(events, has_visitors=has_visitors)
+    tenth = log[log["timestamp"] >= START + 0.9 * SHOP_DAYS * DAY]
     with tempfile.TemporaryDirectory() as scratch:
         today = Path(scratch, "today.parquet")
-        log[days == SHOP_DAYS].to_parquet(today)
+        next_day.to_parquet(today)
         folders = [Path(scratch, name) for name in ("tenth", "whole")]
         rows: list[dict[str, Any]] = []
-        for folder, first in zip(folders, (SHOP_DAYS * 0.9, 0), strict=True):
-            part = log[(days >= first) & (days < SHOP_DAYS)]
+        for folder, part in zip(folders, (tenth, log), strict=True):
             fitted(SHOP_CONFIG, part).save(folder)
             rows.append({"events": f"{len(part):,}"})
 
@@ -179,7 +185,7 @@ def grow(events: int, *, has_visitors: bool) -> list[dict[str, Any]]:
         times = [[cpu_seconds(partial(first_list, each)) for each in folders] for _ in range(9)]
         for row, seconds in zip(rows, np.median(times, axis=0), strict=True):
             row["load and first list, s"] = seconds
-        log[days == SHOP_DAYS].head(200).to_parquet(Path(scratch, "few.parquet"))
+        next_day.head(200).to_parquet(Path(scratch, "few.parquet"))
         update_seconds(folders[0], Path(scratch, "few.parquet"), np.inf)
         for label, share in (("update, s", np.inf), ("update that rebuilds the tables, s", 0)):
             for row, folder in zip(rows, folders, strict=True):

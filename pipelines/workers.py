@@ -20,7 +20,7 @@ import httpx
 import pandas as pd
 import psutil
 from common import fitted, hardware, isolated, peak_gib, print_table
-from scale import SHOP_CONFIG, SHOP_DAYS, shop_days, write_parquet
+from scale import SHOP_CONFIG, shop_log, write_parquet
 from serving_speed import Load, Server, copy_of, measure, serving
 
 import mindrec
@@ -29,7 +29,7 @@ from mindrec.training.step import TrainingStep
 
 SETTINGS = ["--split", "none", "--device", "cpu", "--dim", "64", "--batch-size", "4096", "--json"]
 STEPS = 20
-REQUESTS = 1500  # of each kind, at each stage
+REQUESTS = 600  # of each kind, at each stage
 
 
 def measured(workers: int, log: Path) -> dict[str, Any]:
@@ -153,7 +153,7 @@ def main() -> None:
             isolated(write_parquet, args.events, args.items, log)
             print_table([measured(workers, log) for workers in (1, 2, 4)])
     if "serve" in args.parts:
-        logs = (shop_days(SHOP_DAYS, each, has_visitors=True) for each in (12_500, 250))
+        logs = (shop_log(events, has_visitors=True)[0] for events in (5_000_000, 100_000))
         print_table([row for log in logs for row in serving_memory(log, SHOP_CONFIG)])
 
 
