@@ -267,12 +267,13 @@ def call_times() -> list[dict[str, Any]]:
             model.recommend, history=history, when="vectors"
         ),
     }
-    medians = 1000 * np.median(
-        [[timed(call) for call in calls.values()] for _ in range(1000)], axis=0
+    wall, processor = (
+        1000 * np.median([[clock(call) for call in calls.values()] for _ in range(1000)], axis=0)
+        for clock in (timed, cpu_seconds)
     )
     return [
-        {"call": name, "ms": ms, "ratio": ms / medians[0]}
-        for name, ms in zip(calls, medians, strict=True)
+        {"call": name, "ms": ms, "ratio": ms / wall[0], "ratio by CPU time": cpu / processor[0]}
+        for name, ms, cpu in zip(calls, wall, processor, strict=True)
     ]
 
 

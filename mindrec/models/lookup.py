@@ -203,8 +203,12 @@ def _encode_clicks(interactions: Interactions, ids: Any, name: str, lookup: IdLo
     """Return a list of item ids as one history, which ends at the model's newest time."""
     ids = as_id_list(ids, name)
     _require_short(len(ids))
-    codes = lookup.codes(interactions.item_codes, ids, f"items in the {name}")
-    return interactions.as_newest(Sequences.from_table(codes[None]))
+    codes = interactions.item_codes(ids)
+    is_known = codes >= 0
+    if not is_known.all():
+        lookup.report(list(compress(ids, ~is_known)), f"items in the {name}")
+        codes = codes[is_known]
+    return interactions.as_newest(Sequences(codes, np.array([0, len(codes)])))
 
 
 def _encode_events(

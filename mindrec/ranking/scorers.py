@@ -38,8 +38,8 @@ class VectorScorer:
     def search(self, k: int, excluded: Sequences, eligible: Eligible | None) -> Lists:
         """Return the index's own lists, which need no second scoring."""
         items, scores = self.index.search(self.interests, k, excluded, eligible)
-        listed = self.vectors.take(np.maximum(items, 0).ravel()).unflatten(0, items.shape)
-        best = (self.interests @ listed.mT).argmax(dim=1).cpu().numpy()
+        listed = Sequences(np.maximum(items, 0).ravel(), np.arange(len(items) + 1) * k)
+        best = self.vectors.products(self.interests, listed).argmax(axis=1).reshape(items.shape)
         return Lists(items, scores, np.where(items >= 0, best, -1))
 
     def retrieve(

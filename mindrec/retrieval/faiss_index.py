@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 GPU_LIMIT = 2048  # the largest k, and the largest nprobe, that faiss accepts on a GPU
 TARGET_RECALL = 0.95  # of an IVF index against exact search, in the top RECALL_DEPTH
 RECALL_DEPTH = 50
+FEW_EXCLUDED = 64  # searching so much deeper costs less than a filter
 RESULTS_PER_SEARCH = 2**20  # bounds the memory of one call to faiss
 
 # faiss keeps a device's scratch memory in a resources object, which is not thread-safe. The lock
@@ -107,15 +108,16 @@ class FaissIndex:
         self, interests: Tensor, k: int, excluded: Sequences, eligible: Eligible | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return each user's `k` best items and their scores, as `Index.search` describes."""
-        if not self._suits_faiss(len(interests), eligible):
-            items, scores, _ = Lists.empty(len(interests), k)
-        elif len(interests) == 1 and not self._on_gpu:
-            items, scores = self._search_one(interests[0], k, excluded.items, eligible)
+        users = interests.shape[0]
+        if not self._suits_faiss(users, eligible):
+            items, scores, _ = Lists.empty(users, k)
+        elif users == 1 and not self._on_gpu:
+            items, scores = self._search_one(interests, k, excluded, eligible)
         else:
             items, scores = self._search_many(interests, k, excluded.items_only(), eligible)
         # Exact search makes every list that faiss did not fill: those that it wasn't asked for,
         # those too deep for a GPU, and those whose probed cells hold fewer than k items.
-        short = np.flatnonzero(items[:, -1] < 0)
+        (short,) = (items[:, -1] < 0).nonzero()
         if len(short):
             items[short], scores[short] = self._exact.search(
                 interests[short], k, excluded.take(short), eligible
@@ -137,14 +139,18 @@ class FaissIndex:
         return eligible.count > min(ITEMS_PER_BLOCK, self.index.ntotal * max(scanned_share, 1 / 32))
 
     def _search_one(
-        self, interests: Tensor, k: int, excluded: np.ndarray, eligible: Eligible | None
+        self, interests: Tensor, k: int, excluded: Sequences, eligible: Eligible | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Search for one user, filtering out the excluded items so that depth `k` is enough."""
+        """Search for one user. If many items are excluded, a filter spares a deeper search."""
+        queries = interests.numpy()[0]
+        left_out = excluded.items
+        if eligible is None and len(left_out) <= FEW_EXCLUDED:
+            scores, items = self.index.search(queries, min(k + len(left_out), self.index.ntotal))
+            return _merge_interests(items, scores, k, excluded)
         bitmap = (eligible or self._all_items).bitmap.copy()
-        bits = (1 << (excluded & 7)).astype(np.uint8)
-        np.bitwise_and.at(bitmap, excluded >> 3, ~bits)
-        depth = min(k, self.index.ntotal)
-        scores, items = self._search_filtered(interests.numpy(), depth, bitmap, eligible)
+        bits = (1 << (left_out & 7)).astype(np.uint8)
+        np.bitwise_and.at(bitmap, left_out >> 3, ~bits)
+        scores, items = self._search_filtered(queries, min(k, self.index.ntotal), bitmap, eligible)
         return _merge_interests(items, scores, k, Sequences.empty(1))
 
     def _search_many(
@@ -270,7 +276,7 @@ def _merge_interests(
     items = items.reshape(users, -1)
     scores = scores.reshape(users, -1)
     merged = Lists.empty(users, k)
-    for user, order in enumerate(np.argsort(-scores, axis=1, kind="stable")):
+    for user, order in enumerate((-scores).argsort(axis=1, kind="stable")):
         skipped = {-1, *excluded[user].tolist()}  # faiss pads a short result with -1
         best: dict[int, float] = {}
         best_first = zip(items[user, order].tolist(), scores[user, order].tolist(), strict=True)
