@@ -99,7 +99,7 @@ class _Round:
         return self.model
 
     def _look(self, watch: Watch) -> Findings:
-        """Find the new files. Those of a version that was rolled back count as new again."""
+        """Find the new files. Those that a rollback or a restore took out count as new again."""
         with facts.open_store(self.updater.folder, self.updater.store) as store:
             known = store.watched_files()
         contents = contents_of(self.updater.folder)
@@ -107,7 +107,12 @@ class _Round:
         number = contents.serving
         while number in undone:
             number = undone.pop(number)["parent"]
-        known = [each for each in known if each.problem or each.version not in undone]
+        newest = max(contents.versions)
+        known = [
+            each
+            for each in known
+            if each.problem or (each.version not in undone and (each.version or 0) <= newest)
+        ]
         return watch.look(known, self._serving().engine)
 
     def _learn(self, deliveries: list[Delivery]) -> None:
