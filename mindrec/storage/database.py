@@ -212,8 +212,8 @@ class Database:
             writer.exec_driver_sql(f"PRAGMA {name}").scalar_one()
             for name in ("page_size", "page_count", "auto_vacuum")
         )
-        if auto_vacuum or 2 * pages > MAX_PAGES:
-            # In such a file, a page's first byte doesn't tell its kind.
+        # In such a file, a page's first byte doesn't tell its kind. Windows has no `pread`.
+        if auto_vacuum or 2 * pages > MAX_PAGES or os.name != "posix":
             writer.exec_driver_sql("VACUUM")
             return True
         with self._engine.connect() as reader:

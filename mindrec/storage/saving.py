@@ -405,15 +405,29 @@ class _Save:
             contents.archive = []
         elif source and source != self.folder.resolve() and has_model(source):
             read_contents(source, lambda held: self._take_along(held, archive))
-        if keep_facts and self.had_model and not state.is_from(self.folder):
-            fields = contents.version()
-            is_other_fit = Notes.from_json(fields["notes"]).fit_id != engine.notes.fit_id
-            if is_other_fit and self.is_intact(fields):
-                archive.add(left_behind(contents.bare_model(fields).engine.interactions, log))
+        if keep_facts and not state.is_from(self.folder):
+            self._archive_left_behind(engine, archive)
         for rows in state.retired:
             archive.add(without_forgotten(rows, missing))
         retention = Retention().changed(contents.retention | state.retention)
         archive.delete_until(retention.deletion_time(log.clock, log.newest), log.clock)
+
+    def _archive_left_behind(self, engine: Engine, archive: ArchiveChange) -> None:
+        """Archives the serving version's events that a model of another `fit` lacks.
+
+        If that version can't be read, the newest one that can stands in for it.
+        """
+        contents = self.contents
+        for number in sorted(contents.versions, key=lambda n: (n != contents.serving, -n)):
+            fields = contents.versions[number]
+            if Notes.from_json(fields["notes"]).fit_id == engine.notes.fit_id:
+                return
+            try:
+                old = contents.bare_model(fields).engine
+            except (OSError, ModelError):
+                continue
+            archive.add(left_behind(old.interactions, engine.interactions))
+            return
 
     def _take_along(self, source: Contents, archive: ArchiveChange) -> None:
         """Copies the archive of a model's own folder, and to a new folder its retention too."""
