@@ -2,6 +2,7 @@
 
 import logging
 import math
+from functools import cached_property
 from threading import RLock
 from types import ModuleType
 from typing import Any
@@ -46,12 +47,14 @@ class FaissIndex:
     Where faiss can't answer, or would be slower, torch's exact search does; see `_suits_faiss`.
 
     Args:
-        index: A flat or IVF faiss index on the CPU, by inner product.
+        index: A flat or IVF faiss index on the CPU, by inner product. With None, a flat one is
+            built when it is first searched, as the ranking of a small catalogue does without.
         vectors: The `[items, dim]` vectors that it holds. If they are on a GPU, so is the search.
     """
 
     def __init__(self, index: Any, vectors: Tensor) -> None:
-        self.index = index
+        if index is not None:
+            self.index = index
         self.is_ivf = hasattr(index, "nprobe")
         self._exact = ExactIndex(vectors)
         self._all_items = Eligible(np.ones(len(vectors), bool))
@@ -65,7 +68,7 @@ class FaissIndex:
                 GPU_LIMIT,
             )
         elif self._on_gpu:
-            self._gpu_copy = GpuCopy(index, vectors.device.index)
+            self._gpu_copy = GpuCopy(self.index, vectors.device.index)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FaissIndex.from_bytes, (self.serialized().tobytes(), self._exact.vectors)
@@ -73,9 +76,15 @@ class FaissIndex:
     @classmethod
     def flat(cls, vectors: Tensor) -> "FaissIndex":
         """Build an index that scores every item."""
+        return cls(None, vectors)
+
+    @cached_property
+    def index(self) -> Any:
+        """The faiss index."""
+        vectors = self._exact.vectors
         index = import_faiss().IndexFlatIP(vectors.shape[1])
         index.add(vectors.cpu().numpy())
-        return cls(index, vectors)
+        return index
 
     @classmethod
     def ivf(cls, vectors: Tensor, interests: Tensor) -> "FaissIndex":

@@ -103,8 +103,13 @@ class ExactIndex:
 
     def __init__(self, vectors: Tensor) -> None:
         self.vectors = vectors
+
+    @cached_property
+    def columns(self) -> Tensor:
+        """The vectors as `[dim, items]`."""
         # A product with few rows is much faster in this layout, and a small table is cheap to copy.
-        self.columns = vectors.T.contiguous() if len(vectors) <= ITEMS_PER_BLOCK else vectors.T
+        columns = self.vectors.T
+        return columns.contiguous() if len(self.vectors) <= ITEMS_PER_BLOCK else columns
 
     def search(
         self, interests: Tensor, k: int, excluded: Sequences, eligible: Eligible | None = None

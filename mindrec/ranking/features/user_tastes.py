@@ -1,6 +1,7 @@
 """Placing an item by the tastes of its users, which works from its first click."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar, Self
 
 import numpy as np
@@ -70,7 +71,8 @@ class UserTastes(Feature):
     def add_to_search(self, scores: Tensor, users: Users, rows: slice, items: Items) -> None:
         weight = users.weight("interest.users")
         if weight:
-            scores.addmm_(self._tastes(users)[rows], self._means_on_device(items).T, alpha=weight)
+            sums, sizes = self._on_device(items)
+            scores.addcdiv_(self._tastes(users)[rows] @ sums.T, sizes, value=weight)
 
     def effects(self, pairs: Pairs) -> np.ndarray:
         user = pairs.users
@@ -93,8 +95,20 @@ class UserTastes(Feature):
         return sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1e-6)
 
     @cached_on_argument
-    def _means_on_device(self, items: Items) -> Tensor:
-        return torch.from_numpy(self.means(items)).to(items.signals.vectors.learned.device)
+    def _on_device(self, items: Items) -> tuple[Tensor, Tensor]:
+        """Return the sums and the sizes of some sorted, distinct items."""
+        count = len(items.codes)
+        is_catalogue = items.codes[-1] == count - 1
+        if is_catalogue and count not in self._first_sums:
+            self._first_sums[count] = self.sums.head(count)
+        sums = self._first_sums[count] if is_catalogue else self.sums[items.codes]
+        device = items.signals.vectors.learned.device
+        return torch.from_numpy(sums).to(device), torch.from_numpy(self._sizes(items)).to(device)
+
+    @cached_property
+    def _first_sums(self) -> dict[int, np.ndarray]:
+        """The sums of a whole catalogue, by its size. All questions share them."""
+        return {}
 
     @cached_on_argument
     def _own_vectors(self, users: Users) -> Tensor:
