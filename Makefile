@@ -11,11 +11,14 @@ ifneq ($(words $(OTHER)),1)
 $(error FAISS must be cpu or gpu, not "$(FAISS)")
 endif
 
-.PHONY: train mnist test lint install gpu-check
+.PHONY: train demo mnist test lint install gpu-check
 
 # One click of each of its 943 users is too little evidence to tell good models apart.
 train: $(READY)
 	$(BIN)/python -m mindrec.train --data movielens --test-clicks 5
+
+demo: $(READY)
+	$(BIN)/python -m mindrec demo
 
 mnist: $(READY)
 	$(BIN)/python -m capsnet_core.mnist

@@ -41,6 +41,7 @@ from .models.baselines import (
 from .models.recommender import Recommender
 from .nn.extractors import register_extractor
 from .storage.exporting import export_events
+from .storage.facts import drop_events, release_events
 from .storage.placements import placement_history, undo_placement
 from .storage.versions import rollback, versions
 from .version import __version__ as __version__
@@ -68,6 +69,7 @@ __all__ = [
     "UpdateRefusedError",
     "compare",
     "demo_data",
+    "drop_events",
     "evaluate",
     "export_events",
     "load_movielens",
@@ -79,6 +81,7 @@ __all__ = [
     "read_impressions",
     "read_interactions",
     "register_extractor",
+    "release_events",
     "replay",
     "rollback",
     "rolling_splits",

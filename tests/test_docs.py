@@ -74,6 +74,11 @@ def test_the_examples_of_placements(run_text, model, tmp_path):
     assert run_text((DOCS / "placements.md").read_text().replace("196", "96")) == 8
 
 
+def test_the_examples_of_the_console(run_text, model, tmp_path):
+    model.save(tmp_path / "runs/demo")
+    assert run_text((DOCS / "console.md").read_text()) == 2
+
+
 def test_the_examples_of_visitors(run_text):
     assert run_text((DOCS / "visitors.md").read_text()) == 5
 

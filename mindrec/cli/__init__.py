@@ -44,6 +44,7 @@ COMMANDS = {
     "evaluate": _command("evaluate"),
     "recommend": _command("recommend", "add_recommend_arguments", "run_recommend"),
     "explain": _command("recommend", "add_explain_arguments", "run_explain"),
+    "why-not": _command("questions", "add_why_not_arguments", "run_why_not"),
     "shelves": _command("recommend", "add_shelves_arguments", "run_shelves"),
     "page": _command("placements", "add_page_arguments", "run_page"),
     "similar": _command("questions", "add_similar_arguments", "run_similar"),
@@ -63,6 +64,7 @@ COMMANDS = {
     "outcomes": _command("outcomes"),
     "export": _command("deploy", "add_export_arguments", "run_export"),
     "serve": _command("deploy", "add_serve_arguments", "run_serve"),
+    "demo": _command("demo"),
 }
 
 

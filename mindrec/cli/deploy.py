@@ -79,6 +79,12 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     add("--set-items", action="store_true", help="take POST /items, which writes to the store")
     add("--set-placements", action="store_true", help="take changes of placements, likewise")
     add(
+        "--console",
+        action="store_true",
+        help="add the pages at /console, which can change placements and roll back",
+    )
+    parser.set_defaults(notice=None)  # a line for every page of the console
+    add(
         "--defaults",
         default="{}",
         metavar="JSON",
@@ -132,27 +138,34 @@ def _add_updating_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(data=None, impressions=None)
 
 
-def run_serve(args: argparse.Namespace) -> None:
-    """Serve a model over HTTP. Set MINDREC_API_KEY to require a key."""
+def run_serve(args: argparse.Namespace, on_ready: Callable[[str], None] | None = None) -> None:
+    """Serve a model over HTTP. Set MINDREC_API_KEY, and MINDREC_ADMIN_KEY for the console."""
     with needing_extra("serve"):
+        from mindrec.serving.access import CONSOLE, Access
         from mindrec.serving.process import serve
     if args.challenger is None and (args.share is not None or args.arm_seed is not None):
         raise ConfigError("--share and --arm-seed need a --challenger")
     if args.challenger is not None and not (args.record_lists and args.events):
         log.warning("`mindrec outcomes` can compare the arms only with --record-lists and --events")
-    api_key = _api_key()
-    if args.no_key and api_key is not None:
-        raise ConfigError("MINDREC_API_KEY is set: unset it, or leave out --no-key")
+    has_admin_routes = args.console or args.set_placements
+    access = Access.from_environment(is_guarded=args.no_key, has_admin_routes=has_admin_routes)
     timetable = _timetable(args)
-    build_app = partial(_build_app, args, api_key)
-    loopback_only = api_key is None and not args.no_key
+
+    def announce(url: str) -> None:
+        log.info("serving on %s (API page: /docs)", url)
+        if args.console:
+            log.info("the console is at %s%s", url, CONSOLE)
+        if on_ready is not None:
+            on_ready(url)
+
     serve(
-        build_app,
+        partial(_build_app, args, access),
         args.host,
         args.port,
         workers=args.workers,
         worker_timeout=_seconds(args.worker_timeout, "--worker-timeout"),
-        loopback_only=loopback_only,
+        loopback_only=access.api_key is None and not args.no_key,
+        on_ready=announce,
         trainer=None if timetable is None else _trainer(args, timetable).run,
     )
 
@@ -210,9 +223,10 @@ def _seconds(duration: str, flag: str) -> float:
     return seconds
 
 
-def _build_app(args: argparse.Namespace, api_key: str | None) -> Any:
+def _build_app(args: argparse.Namespace, access: Any) -> Any:
     """Open the store, load the models and return the app. Each worker does this for itself."""
     # These need the serve extra.
+    from mindrec.console.routes import add_console
     from mindrec.serving.app import create_app
     from mindrec.serving.defaults import Defaults
 
@@ -221,6 +235,7 @@ def _build_app(args: argparse.Namespace, api_key: str | None) -> Any:
         args.events
         or args.set_items
         or args.set_placements
+        or args.console
         or args.record_lists
         or args.challenger is not None
     )
@@ -233,17 +248,21 @@ def _build_app(args: argparse.Namespace, api_key: str | None) -> Any:
         log.warning("the model is untrained, and stays so without --update-every or `update`")
     if _has_long_ids(live) and not defaults.fields.get("string_ids"):
         log.info('JavaScript would round some of these ids: its callers need "string_ids": true')
-    return create_app(
+    app = create_app(
         live,
-        api_key,
+        access,
         events=args.events,
         set_items=args.set_items,
-        set_placements=args.set_placements,
+        set_placements=args.set_placements or args.console,
+        operate=args.console,
         record_lists=args.record_lists,
         defaults=defaults,
         challenger=None if args.challenger is None else _challenger(args, live, load),
         timetable=timetable,
     )
+    if args.console:
+        add_console(app, args.notice)
+    return app
 
 
 def _challenger(args: argparse.Namespace, main: LiveModel, load: Any) -> Challenger:
@@ -268,14 +287,3 @@ def _has_long_ids(live: LiveModel) -> bool:
     sides = (interactions.users, interactions.items)
     numbers = (side.ids_of(side.accounts()) for side in sides if side.is_integer)
     return any((abs(ids) > MAX_EXACT_IN_JAVASCRIPT).any() for ids in numbers)
-
-
-def _api_key() -> str | None:
-    key = os.environ.get("MINDREC_API_KEY")
-    if key is None:
-        return None
-    if not key.strip():
-        raise ConfigError(
-            "MINDREC_API_KEY is empty: give it a value, or unset it to serve without a key"
-        )
-    return key.strip()

@@ -34,6 +34,10 @@ ESSENTIALS = {
         f"{_WHOSE} -k --clicks --reasons --repeats --where --json",
         ("--model runs/demo --user 196",),
     ),
+    "why-not": Essentials(
+        f"{_WHOSE} --item --placement -k --repeats --where --json",
+        ("--model runs/demo --user 196 --item 50",),
+    ),
     "shelves": Essentials(
         f"{_WHOSE} -k --repeats --where --attributes --json",
         ("--model runs/demo --history 50,181,172",),
@@ -47,7 +51,8 @@ ESSENTIALS = {
         ("--model runs/demo --item 50", "--model runs/demo --item 50 --user 196"),
     ),
     "serve": Essentials(
-        "--model --host --port --workers --events --update-every --record-lists --defaults",
+        "--model --host --port --workers --events --update-every --record-lists --console "
+        "--defaults",
         ("--model runs/demo", "--model runs/shop --events --update-every 1h"),
     ),
     "update": Essentials(

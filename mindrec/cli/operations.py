@@ -112,7 +112,9 @@ def run_store(args: argparse.Namespace) -> None:
     if args.release:
         users = _with_parts(args.without_user)
         items = _with_parts(args.without_item)
-        released, deleted = facts.release_events(args.model, users, items, args.store)
+        released, deleted = facts.release_events(
+            args.model, without_users=users, without_items=items, store=args.store
+        )
         print_lines([f"{released:,} live events were released, and {deleted:,} deleted"])
     elif args.out:
         require_usable_output(args)
@@ -120,7 +122,8 @@ def run_store(args: argparse.Namespace) -> None:
         with facts.open_store(args.model, args.store) as store:
             write_file([store.set_aside_events()], args.out)
     elif args.drop:
-        print_lines([f"{facts.drop_events(args.model, args.store):,} live events were deleted"])
+        deleted = facts.drop_events(args.model, store=args.store)
+        print_lines([f"{deleted:,} live events were deleted"])
     elif args.back_up:
         back_up(args.model, args.back_up, args.store)
         print_lines([f"backup: {args.back_up}"])

@@ -1,4 +1,4 @@
-"""The commands for a model's other questions: similar, audience, score and vectors."""
+"""The commands for a model's other questions: similar, audience, why-not, score and vectors."""
 
 import argparse
 from pathlib import Path
@@ -25,7 +25,7 @@ from mindrec.cli.requests import (
 )
 from mindrec.engine import Engine
 from mindrec.errors import ConfigError, DataError
-from mindrec.models import answers
+from mindrec.models import absences, answers
 from mindrec.models.recommender import Recommender
 
 ITEMS_PER_BLOCK = 4096
@@ -65,6 +65,24 @@ def run_audience(args: argparse.Namespace) -> None:
     model = load_model(args)
     engine = model.engine
     emit(args, model, [answers.audience(engine, _items(args, engine), request_of(args, engine))])
+
+
+def add_why_not_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_item_arguments(parser, every_item=False)
+    add_subject_arguments(parser, everyone=False)
+    add_question_flags(parser, Recommender.why_not)
+
+
+def run_why_not(args: argparse.Namespace) -> None:
+    """Say why some items are not in one person's list."""
+    require_subject(args)
+    require_usable_output(args)
+    model = load_model(args)
+    engine = model.engine
+    request = request_of(args, engine)
+    causes = absences.why_not(engine, _items(args, engine), request, request.encode(engine))
+    is_for_reading = not args.json and not args.out
+    emit(args, model, [causes[["item_id", "cause", "reason"]] if is_for_reading else causes])
 
 
 def add_score_arguments(parser: argparse.ArgumentParser) -> None:

@@ -18,9 +18,10 @@ from mindrec.engine import Engine
 from mindrec.errors import ConfigError, DataError, quote_values, warn
 from mindrec.limits import require_memory
 from mindrec.models.lookup import IdLookup
-from mindrec.models.request import AUDIENCE_SIZE, EncodedRequest, Request
+from mindrec.models.request import AUDIENCE_SIZE, OPTIONS, EncodedRequest, Request, Texts
 from mindrec.questions.audience import audience_of
 from mindrec.questions.explanations import named_clicks
+from mindrec.questions.finding import matching_items
 from mindrec.questions.interests import click_weights
 from mindrec.questions.shelves import Shelf, shelves_of
 from mindrec.questions.terms import reasons_for, terms_of
@@ -267,6 +268,17 @@ def _without_withdrawn(engine: Engine, items: np.ndarray, options: Options) -> n
         withdrawn = engine.interactions.items.ids[items[~is_available]].tolist()
         warn(f"no audience for items that are unpublished or withdrawn: {quote_values(withdrawn)}")
     return items[is_available]
+
+
+def find_items(engine: Engine, text: str, k: int, attributes: Texts | None) -> pd.DataFrame:
+    """Answer `Recommender.find_items`."""
+    OPTIONS["k"].kind.check("k", k)
+    view = engine.widest_view()
+    codes = matching_items(engine, text, k)
+    titles = pd.Series(view.rules.titles(codes), dtype=object)
+    found = pd.DataFrame({"item_id": view.interactions.items.ids_of(codes), "title": titles})
+    names = Request(attributes=attributes).shown(view)
+    return with_attributes(found, view, tuple(name for name in names if name != "title"))
 
 
 def item_vectors(engine: Engine, items: Any, on_unknown: str) -> pd.DataFrame:

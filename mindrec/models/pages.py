@@ -1,7 +1,7 @@
 """The lists of a whole page: several placements, with no item repeated between them."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +20,6 @@ from mindrec.ranking.pairs import union, without
 from mindrec.retrieval.index import Lists
 
 MAX_PAGE_PLACEMENTS = 20
-_SINGLE_USE = ("users", "visitors", "history", "context", "exclude", "where", "attributes")
 
 
 def checked_names(placements: str | Iterable[str]) -> tuple[str, ...]:
@@ -36,10 +35,7 @@ def checked_names(placements: str | Iterable[str]) -> tuple[str, ...]:
 def page(engine: Engine, placements: str | Iterable[str], request: Request) -> pd.DataFrame:
     """Answer `Recommender.page`."""
     names = checked_names(placements)
-    # Every placement reads these, and an iterator would be used up by the first.
-    values = {name: getattr(request, name) for name in _SINGLE_USE}
-    lists = {name: list(each) for name, each in values.items() if isinstance(each, Iterator)}
-    request = replace(request, **lists)  # type: ignore[arg-type]
+    request = request.reusable()
     left_out = set(REPLACEABLE) - ({"attributes"} if request.attributes is not None else set())
     asked = []
     for name in names:

@@ -30,7 +30,7 @@ from mindrec.data.splits import Holdout
 from mindrec.engine import Engine
 from mindrec.errors import ConfigError, DataError, warn
 from mindrec.limits import require_choice, require_number
-from mindrec.models import answers, pages
+from mindrec.models import absences, answers, pages
 from mindrec.models.base import Model
 from mindrec.models.features import SideInformation, missing_titles
 from mindrec.models.lookup import IdLookup
@@ -444,6 +444,81 @@ class Recommender(Model[Engine]):
         )
 
     @question()
+    def why_not(
+        self,
+        items: Ids,
+        users: Ids | None = None,
+        *,
+        visitors: Ids | None = None,
+        history: Ids | pd.DataFrame | None = None,
+        context: Ids | pd.DataFrame | None = None,
+        placement: str | Mapping[str, Any] | None = None,
+        k: int = 10,
+        when: str | None = None,
+        exclude_seen: Seen = True,
+        max_shown: int | None = None,
+        candidates: Ids | pd.DataFrame | None = None,
+        exclude: Ids | pd.DataFrame | None = None,
+        where: Texts | None = None,
+        boost: Mapping[str, float] | None = None,
+        value: str | None = None,
+        max_per: Mapping[str, int] | None = None,
+        diversity: float = 0.0,
+        diversify_by: str = "interest",
+        explore: float = 0.0,
+        seed: int = 0,
+        user_features: pd.DataFrame | None = None,
+        on_unknown: str = "warn",
+    ) -> pd.DataFrame:
+        """Say why some items are not in the list that `recommend` gives one person.
+
+        Args:
+            items: The ids of up to 100 items.
+            {options}
+
+        Returns:
+            A row for each item and each `cause` that keeps it out, such as "withdrawn", "seen" or
+            "score"; docs/asking.md has them all. An item that is in the list has "listed". `reason`
+            says the same in words, and `setting` names the option or the placement's rule behind
+            it. `rank` is the item's in the list, or else by score among those that break no rule.
+            Then come the columns of `score`.
+
+        Raises:
+            ConfigError: An option has a value that it can't take.
+            DataError: An id or a frame is malformed, or it is not about one person.
+            ModelError: The model is not fitted.
+
+        Example:
+            >>> model.why_not([50], [196], placement="home")
+        """
+        request = Request(
+            users=users,
+            visitors=visitors,
+            history=history,
+            context=context,
+            placement=placement,
+            k=k,
+            when=when,
+            exclude_seen=exclude_seen,
+            max_shown=max_shown,
+            candidates=candidates,
+            exclude=exclude,
+            where=where,
+            boost=boost,
+            value=value,
+            max_per=max_per,
+            diversity=diversity,
+            diversify_by=diversify_by,
+            explore=explore,
+            seed=seed,
+            user_features=user_features,
+            on_unknown=on_unknown,
+        )
+        engine = self.engine
+        request = placed(request, engine).reusable()
+        return absences.why_not(engine, items, request, request.encode(engine))
+
+    @question()
     def shelves(
         self,
         users: Ids | None = None,
@@ -714,6 +789,28 @@ class Recommender(Model[Engine]):
         """
         request = Request(k=k, when=when, exclude_seen=exclude_seen, on_unknown=on_unknown)
         return answers.audience(self.engine, items, request)
+
+    @question()
+    def find_items(
+        self, text: str, *, k: int = 10, attributes: Texts | None = None
+    ) -> pd.DataFrame:
+        """Find items by the words of their titles, in any order, letter case and accents.
+
+        First comes the item whose id is the text, then those with that title, then those whose
+        titles start with it. Ties go to the most clicked. Withdrawn items are found too.
+
+        Args:
+            text: Words or parts of words. If the items have no titles, their ids are searched.
+            {options}
+
+        Returns:
+            A frame of `item_id` and `title`.
+
+        Raises:
+            ConfigError: The text has over 20 words, or an option has a value that it can't take.
+            ModelError: The model is not fitted.
+        """
+        return answers.find_items(self.engine, text, k, attributes)
 
     @question()
     def item_vectors(self, items: Ids | None = None, *, on_unknown: str = "warn") -> pd.DataFrame:

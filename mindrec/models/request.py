@@ -279,6 +279,25 @@ class Request:
             by_row[rows] = options
         return tuple(by_row)
 
+    def conditions_of_one(self, ranker: Ranker) -> list[tuple[PlacementRule, Rule]]:
+        """Return the conditions that one person's items must meet, each with the rule behind it.
+
+        `ranker` is the view for this request, whose own `where` is given as rules too.
+        """
+        rules: tuple[PlacementRule, ...] = ()
+        if (plan := self.placement) is not None:
+            _, subjects = self._query(ranker, ranker.interactions, IdLookup("ignore"))
+            read = partial(self._rule, ranker=ranker)
+            (applies,) = plan.applying(time.time(), subjects, ranker.rules, read)
+            rules = tuple(compress(plan.rules, applies))
+        return list(self._conditions_by_rule(ranker, rules))
+
+    def reusable(self) -> "Request":
+        """Return the request with lists in place of iterators, which one reading would use up."""
+        given = vars(self).items()
+        lists: dict[str, Any] = {name: list(v) for name, v in given if isinstance(v, Iterator)}
+        return replace(self, **lists)
+
     def for_network(self, engine: Engine) -> Query:
         """Check the request, and return its users with the events that the network can read."""
         return replace(self, when=VECTORS.name).encode(engine).query
@@ -398,12 +417,16 @@ class Request:
 
     def _conditions(self, ranker: Ranker, rules: tuple[PlacementRule, ...]) -> tuple[Rule, ...]:
         """Return the conditions that every listed item must meet."""
-        conditions = [self._rule(text, ranker) for text in as_texts(self.where, "where")]
-        for rule in rules:
+        return tuple(condition for _, condition in self._conditions_by_rule(ranker, rules))
+
+    def _conditions_by_rule(
+        self, ranker: Ranker, rules: tuple[PlacementRule, ...]
+    ) -> Iterator[tuple[PlacementRule, Rule]]:
+        own = (PlacementRule("where", REQUIRE, text) for text in as_texts(self.where, "where"))
+        for rule in (*own, *rules):
             if rule.action in (REQUIRE, HIDE):
                 condition = self._rule(rule.items, ranker)
-                conditions.append(Unmet(condition) if rule.action == HIDE else condition)
-        return tuple(conditions)
+                yield rule, Unmet(condition) if rule.action == HIDE else condition
 
     def _boost(self, ranker: Ranker, rules: tuple[PlacementRule, ...]) -> Boost | None:
         given: list[tuple[Selection, float]] = list((self.boost or {}).items())

@@ -90,7 +90,7 @@ def _last_page(page: RankedItems, ranker: Ranker, query: Query, options: Options
     Retrieval depends on k, so the top of one long list could differ from the earlier pages. Making
     those pages again is what keeps the next one free of repeats and gaps.
     """
-    seen = _seen_items(query, options)
+    seen = seen_items(query, options)
     barred = _barred_items(ranker, query, options)
     excluded = _joined([seen, barred])
     pins = WaitingPins(options.pins, ranker.rules, query, seen, barred) if options.pins else None
@@ -153,17 +153,17 @@ def _best(ranker: Ranker, query: Query, excluded: Sequences, options: Options) -
 
 def excluded_items(ranker: Ranker, query: Query, options: Options) -> Sequences:
     """Return the items that are ruled out for each user alone."""
-    return _joined([_seen_items(query, options), _barred_items(ranker, query, options)])
+    return _joined([seen_items(query, options), _barred_items(ranker, query, options)])
 
 
 def pins_of(ranker: Ranker, query: Query, options: Options) -> WaitingPins:
     """Return the pins that each user is to get."""
-    seen = _seen_items(query, options)
+    seen = seen_items(query, options)
     barred = _barred_items(ranker, query, options)
     return WaitingPins(options.pins or (), ranker.rules, query, seen, barred)
 
 
-def _seen_items(query: Query, options: Options) -> Sequences:
+def seen_items(query: Query, options: Options) -> Sequences:
     """Return the items that `exclude_seen` leaves out for each user."""
     histories = query.histories
     if options.exclude_seen:

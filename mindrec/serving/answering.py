@@ -16,7 +16,7 @@ from mindrec.data.interactions import Interactions
 from mindrec.data.queries import Query
 from mindrec.data.sequences import Sequences
 from mindrec.engine import Engine
-from mindrec.models import answers, pages
+from mindrec.models import absences, answers, pages
 from mindrec.models.lookup import IdLookup
 from mindrec.models.request import (
     OPTIONS,
@@ -135,6 +135,15 @@ def explain(snapshot: Snapshot, body: schemas.ExplainRequest) -> Content:
     for rank, click in zip(with_clicks["rank"].tolist(), clicks, strict=True):
         by_rank[rank]["clicks"].append(click)
     return {"items": items, "unknown": request.unknown}
+
+
+def why_not(snapshot: Snapshot, body: Any) -> Content:
+    """Gives each cause that keeps some items out of the list of /recommend."""
+    asked = encode(snapshot, body)
+    users, visitors = (None if each is None else [each] for each in (body.user, body.visitor))
+    request = _request(snapshot, body, users=users, visitors=visitors)
+    rows = absences.why_not(snapshot.engine, body.items, request, asked)
+    return {"items": records(rows), "unknown": asked.unknown}
 
 
 def shelves(snapshot: Snapshot, body: schemas.ShelvesRequest) -> Content:

@@ -13,19 +13,13 @@ from pydantic import ValidationError
 from starlette.types import Scope
 
 from mindrec.errors import MindrecError, ModelError
-from mindrec.serving import answering, placement_routes, schemas
+from mindrec.serving import answering, inquiries, operation_routes, placement_routes, schemas
+from mindrec.serving.access import ADMIN_ROUTES, PAGE_ASSETS, ROUTES_WITHOUT_KEY, Access
 from mindrec.serving.arms import Challenger
 from mindrec.serving.defaults import Defaults
-from mindrec.serving.gate import (
-    PAGE_ASSETS,
-    ROUTES_WITHOUT_KEY,
-    Gate,
-    error_response,
-    has_key,
-    json_response,
-    unavailable_response,
-)
+from mindrec.serving.gate import Gate, error_response, json_response, unavailable_response
 from mindrec.serving.live_model import LiveModel
+from mindrec.serving.operations import Operations, StaleError
 from mindrec.serving.scheduling import Unavailable
 from mindrec.serving.service import Route, Service
 from mindrec.serving.trainer import Timetable
@@ -63,6 +57,7 @@ QUESTIONS = {
 _ERROR_MEANINGS = {
     400: "The body can't be parsed",
     401: "The API key is missing or wrong",
+    403: "It needs the admin's key, or comes from another site",
     408: "The body took too long",
     413: "The body is too large",
     422: "The request can't be answered as it stands",
@@ -107,11 +102,12 @@ class _DirectRoutes:
 
 def create_app(
     live: LiveModel,
-    api_key: str | None,
+    access: Access | None,
     *,
     events: bool = False,
     set_items: bool = False,
     set_placements: bool = False,
+    operate: bool = False,
     record_lists: bool = False,
     defaults: Defaults | None = None,
     challenger: Challenger | None = None,
@@ -119,8 +115,11 @@ def create_app(
 ) -> FastAPI:
     """Returns the app. Each of its switches lets it write something to the store.
 
-    With the `timetable` of a trainer, it reports on the updates.
+    `operate` adds the routes that roll back and decide on set-aside events. With the `timetable`
+    of a trainer, it reports on the updates. Without an `access`, it has no keys.
     """
+    access = access or Access()
+    has_key = access.api_key is not None
     service = Service(
         live,
         events=events,
@@ -139,6 +138,9 @@ def create_app(
         redirect_slashes=False,
     )
     app.state.service = service
+    app.state.access = access
+    app.state.finder = inquiries.Finder(service)
+    app.state.operations = Operations(service)
     for path, route in QUESTIONS.items():
         app.add_api_route(
             path,
@@ -151,6 +153,9 @@ def create_app(
         )
 
     placement_routes.add_routes(app, service, QUESTIONS, ERRORS, writes=set_placements)
+    inquiries.add_routes(app, service, app.state.finder, ERRORS)
+    if operate:
+        operation_routes.add_routes(app, app.state.operations, ERRORS)
 
     @app.post(
         "/events", response_model=schemas.EventsAccepted, responses=ERRORS, include_in_schema=events
@@ -171,10 +176,10 @@ def create_app(
         await service.take_items(body)
         return json_response({"items": len(body.items)})
 
-    @app.post("/export-user", responses=ERRORS, include_in_schema=api_key is not None)
+    @app.post("/export-user", responses=ERRORS, include_in_schema=has_key)
     async def export_user(body: schemas.ExportUserRequest) -> Response:
         """Gives all that the folder and the store hold about one user or visitor."""
-        if api_key is None:
+        if not has_key:
             return error_response("personal data is only given out with MINDREC_API_KEY set", 403)
         export = partial(export_person, body.user, body.visitor, live.folder, live.store)
         return await service.heavy.run(lambda: json_response(export()))
@@ -184,7 +189,7 @@ def create_app(
     async def health(request: Request) -> Response:
         """Says which model is served, and whether it is current. Only `details` needs the key."""
         status = service.status()
-        if not has_key(request.scope, api_key):
+        if access.refusal_of_site(request.scope) is not None:
             del status["details"]
         return json_response(status)
 
@@ -201,10 +206,10 @@ def create_app(
         return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     routes = {*QUESTIONS, *ROUTES_WITHOUT_KEY, "/events", "/items", "/export-user", "/metrics"}
-    routes.update(placement_routes.PATHS)
+    routes.update(placement_routes.PATHS, inquiries.PATHS, ADMIN_ROUTES)
     app.add_middleware(
         Gate,
-        api_key=api_key,
+        access=access,
         routes=routes,
         heavy=service.heavy,
         metrics=service.metrics,
@@ -213,7 +218,7 @@ def create_app(
     for kind in _REFUSALS:
         app.add_exception_handler(kind, _refuse)
     # The schema is slow to build, so it waits until someone asks for it.
-    build_schema = partial(_schema_with_key, app.openapi, required=api_key is not None)
+    build_schema = partial(_schema_with_key, app.openapi, required=has_key)
     app.openapi = cache(build_schema)  # type: ignore[method-assign]
     return app
 
@@ -252,4 +257,4 @@ async def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         # FastAPI's own response echoes the input, which may be huge or not valid JSON.
         return error_response(schemas.describe_faults(error.errors(), skipped=1), 422)
-    return error_response(error, 422)
+    return error_response(error, 409 if isinstance(error, StaleError) else 422)

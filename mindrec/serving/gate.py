@@ -1,11 +1,10 @@
 """The middleware that every request passes first.
 
-It checks the API key, the size and pace of the body and the server's capacity, and it records the
-request's status and duration.
+It checks the caller's access, the size and pace of the body and the server's capacity, and it
+records the request's status and duration.
 """
 
 import asyncio
-import hmac
 import json
 import time
 from collections.abc import Awaitable, Callable, Collection
@@ -14,12 +13,11 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mindrec.serving.access import Access
 from mindrec.serving.metrics import Metrics
 from mindrec.serving.scheduling import Unavailable, WorkQueue
 from mindrec.serving.schemas import MAX_BODY_BYTES
 
-ROUTES_WITHOUT_KEY = ("/health", "/ready", "/docs", "/openapi.json")
-PAGE_ASSETS = "/docs/assets"  # the API page's scripts and styles, which need no key either
 ROUTES_WITHOUT_LIMIT = ("/health", "/metrics")  # an overloaded server must still report on itself
 BODY_SECONDS = 10.0
 MAX_IN_FLIGHT = 256
@@ -47,16 +45,6 @@ def unavailable_response(error: Exception) -> Response:
     return error_response(error, 503, {"Retry-After": "1"})
 
 
-def has_key(scope: Scope, api_key: str | None) -> bool:
-    """Says whether a request has the server's key, or the server has none."""
-    if not api_key:
-        return True
-    headers = dict(scope["headers"])
-    _, _, bearer_token = headers.get(b"authorization", b"").partition(b" ")
-    offered = headers.get(b"x-api-key") or bearer_token
-    return hmac.compare_digest(offered, api_key.encode())
-
-
 class Gate:
     """ASGI middleware that reads a request's body, and refuses the request or passes it on.
 
@@ -66,7 +54,7 @@ class Gate:
     def __init__(
         self,
         app: ASGIApp,
-        api_key: str | None,
+        access: Access,
         routes: Collection[str],
         heavy: WorkQueue,
         metrics: Metrics,
@@ -74,7 +62,7 @@ class Gate:
     ) -> None:
         self.app = app
         self.direct = direct
-        self.api_key = api_key
+        self.access = access
         self.routes = routes
         self.heavy = heavy
         self.in_flight = 0
@@ -109,13 +97,12 @@ class Gate:
     async def _admit(self, scope: Scope, receive: Receive) -> bytes | Response:
         """Returns the request's body, or the response that refuses the request."""
         body = await _read_body(receive)
-        if not self._is_authorised(scope):
-            headers = {"WWW-Authenticate": "Bearer"}
+        if (refusal := self.access.refusal(scope)) is not None:
+            headers = {"WWW-Authenticate": "Bearer"} if refusal.status == 401 else {}
             if isinstance(body, Response):
                 # The unread rest of the body would be taken for the next request.
                 headers |= _CLOSE
-            detail = "send the API key as X-API-Key, or as Authorization: Bearer KEY"
-            return error_response(detail, 401, headers)
+            return error_response(refusal.detail, refusal.status, headers)
         if isinstance(body, Response) or scope["path"] in ROUTES_WITHOUT_LIMIT:
             return body
         try:
@@ -123,11 +110,6 @@ class Gate:
         except Unavailable as error:
             return unavailable_response(error)
         return body
-
-    def _is_authorised(self, scope: Scope) -> bool:
-        path = scope["path"]
-        is_open = path in ROUTES_WITHOUT_KEY or path.startswith(f"{PAGE_ASSETS}/")
-        return is_open or has_key(scope, self.api_key)
 
     def _require_room(self, body: bytes) -> None:
         if self.in_flight >= MAX_IN_FLIGHT:

@@ -28,6 +28,8 @@ from mindrec.storage import placements as stored
 log = logging.getLogger(__name__)
 
 MAX_WAITING_CHANGES = 16
+MAX_WAITING_REPORTS = 4
+MAX_OUTCOME_LISTS = 200_000
 Content = dict[str, Any]
 
 
@@ -47,6 +49,7 @@ class ServedPlacements:
         self._arms = arms
         self._live = arms.main.live
         self._changes = WorkQueue("placement", MAX_WAITING_CHANGES)
+        self._reports = WorkQueue("outcomes", MAX_WAITING_REPORTS)
 
     async def all(self) -> Content:
         """Returns the `placements` by name, and the newest revisions of the `deleted` ones."""
@@ -104,17 +107,21 @@ class ServedPlacements:
         return await self._changing(lambda: stored.undo(self._live.store, name, based_on, to))
 
     async def outcomes(self, since: str = "14d") -> Outcomes | None:
-        """Returns the outcomes of this last period, or None if no list was recorded in it."""
+        """Returns the outcomes of this last period, or None if no list was recorded in it.
+
+        They cover only its last `MAX_OUTCOME_LISTS` lists, which a server has the memory for.
+        """
 
         def read() -> Outcomes | None:
             start = time.time() - parse_duration(since, "since")
+            start = max(start, self._live.store.start_of_last_lists(MAX_OUTCOME_LISTS))
             lists, events = self._live.store.lists_and_events(start)
             negative_kinds = self._live.engine.interactions.negative_kinds
             return (
                 None if lists.empty else Outcomes.of(lists, events, negative_kinds=negative_kinds)
             )
 
-        return await asyncio.to_thread(read)
+        return await self._reports.run(read)
 
     def arm_of(self, placement: Placement, user: object, visitor: object) -> str:
         """Returns whose settings a user or a visitor gets: "main" or "challenger"."""

@@ -2,7 +2,6 @@
 
 import gc
 import ipaddress
-import logging
 import os
 import socket
 import sys
@@ -25,8 +24,6 @@ from mindrec.serving.metrics import SHARED_FOLDER
 from mindrec.serving.service import Service
 from mindrec.serving.supervisor import CONTEXT, Pulse, Supervised, supervise
 from mindrec.storage.mapping import use_copies
-
-log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 20
 TICKS_PER_BEAT = 3  # uvicorn ticks ten times a second
@@ -59,6 +56,7 @@ def serve(
     workers: int,
     worker_timeout: float,
     loopback_only: bool,
+    on_ready: Callable[[str], None],
     trainer: Callable[[Pulse], None] | None = None,
 ) -> None:
     """Serves until the process is told to stop.
@@ -66,6 +64,7 @@ def serve(
     Args:
         build_app: Each worker calls it.
         worker_timeout: The seconds after which a worker that hangs is replaced.
+        on_ready: Called with the server's URL once it answers.
         trainer: Runs in a process of its own, beside the workers.
     """
     with _naming_the_address(host, port):
@@ -90,7 +89,7 @@ def serve(
     with _shared_metrics() if workers > 1 else nullcontext():
         prepare_to_fork()
         # While any process holds the socket, the port accepts connections that nobody will answer.
-        supervise(children, partial(_announce, listener), count_a_loss, on_stop=listener.close)
+        supervise(children, partial(on_ready, _url_of(listener)), count_a_loss, listener.close)
 
 
 def _work(
@@ -168,7 +167,7 @@ def _bound(family: socket.AddressFamily, address: tuple) -> socket.socket:
     return listener
 
 
-def _announce(listener: socket.socket) -> None:
+def _url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     url_host = f"[{host}]" if ":" in host else host
-    log.info("serving on http://%s:%d (API page: /docs)", url_host, port)
+    return f"http://{url_host}:{port}"

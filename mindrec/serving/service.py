@@ -109,6 +109,7 @@ class Service:
         self._trial_started = 0.0
         self._challenger = challenger
         self._defaults = defaults
+        self.records_lists = record_lists
         self._recorder = ListRecorder(live.store, self.metrics) if record_lists else None
         self._served = ServedLists(self.metrics, self._recorder, challenger)
         if events:

@@ -23,7 +23,7 @@ from mindrec.data.cells import (
 from mindrec.data.erasures import Erasures
 from mindrec.data.events import Dataset, as_timed_pairs
 from mindrec.data.features import check_features
-from mindrec.data.ids import canonical_text
+from mindrec.data.ids import as_id_list, canonical_text
 from mindrec.data.linking import without_erased
 from mindrec.data.placements import newest_revision
 from mindrec.data.read_back import unstored_events
@@ -295,23 +295,45 @@ def set_users_aside(path: ModelPath, engine: Engine, users: list[Any], store: Ur
 
 def release_events(
     path: ModelPath,
+    *,
     without_users: Iterable[Any] = (),
     without_items: Iterable[Any] = (),
     store: Url = None,
 ) -> tuple[int, int]:
-    """Lets the events that were set aside count again, except those of some users and items.
+    """Lets the events that an update's check has set aside count again.
+
+    Args:
+        path: The model folder.
+        without_users: The ids of users whose events are deleted instead.
+        without_items: The same for items.
+        store: The URL of the store. By default the folder's own.
 
     Returns:
         How many were released, and how many were deleted.
+
+    Raises:
+        DataError: If the ids are not a list.
+        ModelError: If the folder holds no model, or its store can't be reached.
     """
+    users = as_id_list(without_users, "without_users")
+    items = as_id_list(without_items, "without_items")
     with open_store(path, store, write=True) as opened:
-        return opened.release(
-            map(canonical_text, without_users), map(canonical_text, without_items)
-        )
+        return opened.release(map(canonical_text, users), map(canonical_text, items))
 
 
-def drop_events(path: ModelPath, store: Url = None) -> int:
-    """Deletes the events that were set aside, and counts them."""
+def drop_events(path: ModelPath, *, store: Url = None) -> int:
+    """Deletes the events that an update's check has set aside.
+
+    Args:
+        path: The model folder.
+        store: The URL of the store. By default the folder's own.
+
+    Returns:
+        How many were deleted.
+
+    Raises:
+        ModelError: If the folder holds no model, or its store can't be reached.
+    """
     with open_store(path, store, write=True) as opened:
         return opened.drop_set_aside()
 

@@ -343,9 +343,16 @@ class Store:
             append_impressions(writing, [batch.impressions for batch in batches])
             return stored, writing.state["revision"]
 
-    def import_events(self, events: Events, keys: Sequence[str]) -> None:
-        """Stores live events under repeat keys of their own, unless it has those keys already."""
+    def import_events(
+        self, events: Events, keys: Sequence[str], received: Sequence[float] = ()
+    ) -> None:
+        """Stores live events under repeat keys of their own, unless it has those keys already.
+
+        `received` has their Unix times of arrival, if those are not now.
+        """
         rows = dict(zip(keys, event_rows(events), strict=True))
+        for row, arrival in zip(rows.values(), received, strict=False):
+            row["received"] = arrival
         with self._writing() as writing:
             for held in writing.where_in(tables.events.c.repeat_key, list(rows)):
                 del rows[held.repeat_key]
@@ -474,6 +481,24 @@ class Store:
             }
             return {name: reading.count(*each) if reading else 0 for name, each in wanted.items()}
 
+    @rereading
+    def arrivals(self, start: float, step: float, periods: int) -> tuple[list[int], float | None]:
+        """Counts the live events that were received in each period of `step` seconds from `start`.
+
+        Returns:
+            The counts, and the Unix time of the last event that is kept, if any is.
+        """
+        received = tables.events.c.received
+        bounds = [start + step * number for number in range(periods)]
+        since_each = [sa.func.count().filter(received >= bound) for bound in bounds]
+        with self._reading() as reading:
+            if reading is None:
+                return [0] * periods, None
+            execute = reading.connection.execute
+            totals = execute(sa.select(*since_each).where(received >= start)).one()
+            last = execute(sa.select(sa.func.max(received))).scalar()
+        return (-np.diff([*totals, 0])).tolist(), last
+
     # Served lists and challengers.
 
     def add_lists(self, lists: Sequence[ServedList]) -> None:
@@ -497,6 +522,14 @@ class Store:
         with self._writing() as writing:
             is_old = tables.lists.c.served < time.time() - LIST_DAYS * DAY
             writing.connection.execute(tables.lists.delete().where(is_old))
+
+    @rereading
+    def start_of_last_lists(self, count: int) -> float:
+        """Returns the Unix time from which the last `count` lists were served, or 0 if fewer."""
+        served = tables.lists.c.served
+        query = sa.select(served).order_by(served.desc()).offset(count - 1).limit(1)
+        with self._reading() as reading:
+            return (reading and reading.connection.execute(query).scalar()) or 0.0
 
     @rereading
     def lists_and_events(self, since: float = 0) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -575,6 +608,24 @@ class Store:
                 writing.connection.execute(table.delete().where(table.c.name.in_(names)))
             if rows := [each._asdict() for each in files if each not in known]:
                 writing.connection.execute(table.insert(), rows)
+
+    # The console's logins.
+
+    def log_out(self, login: str, expires: float) -> None:
+        """Records that a login has ended, until the Unix time at which it would have anyway."""
+        table = tables.logouts
+        with self._writing() as writing:
+            writing.connection.execute(table.delete().where(table.c.expires < time.time()))
+            row = {"login": login, "expires": expires}
+            writing.connection.execute(self._database.upsert(table), [row])
+
+    @rereading
+    def is_logged_out(self, login: str) -> bool:
+        """Says whether a login has been ended."""
+        with self._reading() as reading:
+            if reading is None or reading.lacks(tables.logouts):
+                return False
+            return reading.count(tables.logouts, tables.logouts.c.login == login) > 0
 
     # Copying.
 

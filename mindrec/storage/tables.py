@@ -203,6 +203,15 @@ updates = sa.Table(
     "mindrec_updates", metadata, sa.Column("state", _Json, nullable=False), info={SINCE: 4}
 )
 
+# The console's logins that were ended, until their cookies would have expired.
+logouts = sa.Table(
+    "mindrec_logouts",
+    metadata,
+    sa.Column("login", sa.Text, primary_key=True),
+    sa.Column("expires", sa.Double, nullable=False),
+    info={SINCE: 4},
+)
+
 # The columns are the fields of `WatchedFile`.
 watched_files = sa.Table(
     "mindrec_watched_files",

@@ -329,7 +329,7 @@ def insert_live(writing: Transaction, table: sa.Table, rows: list[dict[str, Any]
     """Inserts events or impressions, each with a revision of its own, and returns the time."""
     now = time.time()
     for revision, row in enumerate(rows, writing.take_revisions(len(rows))):
-        row.update(revision=revision, received=now)
+        row.update(revision=revision, received=row.get("received", now))
     if rows:
         writing.connection.execute(table.insert(), rows)
     return now

@@ -15,6 +15,7 @@ from mindrec.models.request import OPTIONS, options_of
 QUESTIONS = {
     "recommend": ("recommend", "/recommend"),
     "explain": ("explain", "/explain"),
+    "why_not": ("why-not", "/why-not"),
     "shelves": ("shelves", "/shelves"),
     "page": ("page", "/page"),
     "score": ("score", "/score"),

@@ -9,6 +9,7 @@ from fastapi.testclient import TestClient
 
 from mindrec.cli import deploy
 from mindrec.serving import service
+from mindrec.serving.access import Access
 from tests.forked import Forked
 
 
@@ -56,11 +57,12 @@ def open_server(monkeypatch):
     monkeypatch.setattr(service, "RECORD_SECONDS", 10**6)
     with ExitStack() as running:
 
-        def start(folder, *flags, api_key=None):
+        def start(folder, *flags, api_key=None, admin_key=None):
             parser = argparse.ArgumentParser()
             deploy.add_serve_arguments(parser)
             args = parser.parse_args(map(str, ["--model", folder, "--device", "cpu", *flags]))
-            return running.enter_context(Client(deploy._build_app(args, api_key)))
+            access = Access(api_key, admin_key, args.no_key)
+            return running.enter_context(Client(deploy._build_app(args, access)))
 
         yield start
 
@@ -69,7 +71,7 @@ def open_server(monkeypatch):
 def server_process(tmp_path_factory):
     """Runs `mindrec serve` on loopback with the key "sesame", and gives (client, process).
 
-    `setup` is Python code to run before the command.
+    The admin's key is "open". `setup` is Python code to run before the command.
     """
 
     @contextmanager
@@ -77,7 +79,7 @@ def server_process(tmp_path_factory):
         command = ["mindrec", "serve", "--model", folder, "--port", 0, "--device", "cpu", *flags]
         # A server that is killed leaves its temporary files behind.
         scratch = str(tmp_path_factory.mktemp("server"))
-        variables = {"MINDREC_API_KEY": "sesame", "TMPDIR": scratch}
+        variables = {"MINDREC_API_KEY": "sesame", "MINDREC_ADMIN_KEY": "open", "TMPDIR": scratch}
         with Forked(*command, setup=setup, variables=variables) as process:
             line = next(line for line in process.stderr if "serving on" in line)
             url = re.search(r"http://127\.0\.0\.1:\d+", line)[0]

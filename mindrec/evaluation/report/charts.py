@@ -11,13 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.dates import ConciseDateFormatter, DayLocator
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
-from sklearn.decomposition import PCA
 from torch.nn.functional import normalize
 
 from mindrec.data.ids import Vocabulary
 from mindrec.data.queries import Query
 from mindrec.evaluation.assessment import LABELS, MODEL, Assessment
-from mindrec.evaluation.outcomes import CHALLENGER, MAIN, VALUE, ABTest
+from mindrec.evaluation.outcomes import CHALLENGER, CLICK_RATE, MAIN, VALUE, ABTest
 from mindrec.models.recommender import Recommender
 
 INTEREST_COLOURS = (
@@ -34,6 +33,8 @@ MODEL_COLOURS = ("#3b6fd4", "#4a5568", "#8d99ae", "#e0b528", "#2a9d6f", "#cfd5de
 ARM_COLOURS = {MAIN: "#4a5568", CHALLENGER: "#3b6fd4"}
 MAPPED_ITEMS = 3000
 PLOTTED_METRICS = 8
+WIDTH = 10.0  # inches
+SMALL_WIDTH = 5.0  # which is still readable on a phone
 
 
 def learning_curves(curve: pd.DataFrame) -> str:
@@ -92,6 +93,8 @@ def item_map(model: Recommender, user: Any) -> str | None:
 
     Returns None for a catalogue that is too small to project.
     """
+    from sklearn.decomposition import PCA  # slow to import, and a server's console draws no map
+
     engine = model.engine
     interactions = engine.interactions
     table = normalize(engine.table, dim=-1).cpu().numpy()
@@ -144,28 +147,53 @@ def outcomes_by_day(rows: pd.DataFrame) -> str:
             axes.plot(points["day"] + shift, points["mean"], **style)
             axes.vlines(points["day"] + shift, points["low"], points["high"], color=style["color"])
 
-    first = rows["day"].min()
-    last = rows["day"].max()
-    half_a_day = pd.Timedelta(hours=12)
     for axes, title in zip([volume, *panels], ["lists", *metrics], strict=True):
         # Kinds of event are the user's text, in which matplotlib must not read formulas.
         axes.set_title(title[:50], parse_math=False)
-        axes.set(xlim=(first - half_a_day, last + half_a_day), ylim=(min(0, axes.dataLim.y0), None))
-        locator = DayLocator(interval=1 + (last - first).days // 7)
-        axes.xaxis.set_major_locator(locator)
-        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+        _over_days(axes, rows["day"])
         if title not in ("lists", VALUE):
             axes.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return _embedded(figure)
 
 
-def relative_gains(test: ABTest) -> str | None:
+def placements_by_day(rows: pd.DataFrame, figure_name: str, colours: dict[str, str]) -> str:
+    """Draw "lists" or a metric for each placement of `colours`, in a small chart with no legend.
+
+    `rows` are those of `Outcomes.table` by placement and day.
+    """
+    figure, (axes,) = _panels(1, 2.7, SMALL_WIDTH)
+    is_metric = figure_name != "lists"
+    rows = rows[rows["metric"] == (figure_name if is_metric else CLICK_RATE)]
+    for name, colour in colours.items():
+        days = rows[rows["placement"] == name]
+        heights = days["mean" if is_metric else "lists"]
+        axes.plot(days["day"], heights, color=colour, marker="o", markersize=3)
+        if is_metric:
+            axes.fill_between(days["day"], days["low"], days["high"], color=colour, alpha=0.1, lw=0)
+    _over_days(axes, rows["day"])
+    if is_metric and figure_name != VALUE:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return _embedded(figure)
+
+
+def _over_days(axes: Axes, days: pd.Series) -> None:
+    """Fit the axes to these days, and to heights from 0."""
+    first = days.min()
+    last = days.max()
+    half_a_day = pd.Timedelta(hours=12)
+    axes.set(xlim=(first - half_a_day, last + half_a_day), ylim=(min(0, axes.dataLim.y0), None))
+    locator = DayLocator(interval=1 + (last - first).days // 7)
+    axes.xaxis.set_major_locator(locator)
+    axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+
+
+def relative_gains(test: ABTest, width: float = WIDTH) -> str | None:
     """Draw each difference as a share of the main arm's mean. Returns None if there is none."""
     rows = [row for row in test.rows if row["difference"] is not None and row[MAIN] > 0]
     if not rows:
         return None
-    figure, (axes,) = _panels(1, 1.2 + 0.35 * len(rows))
+    figure, (axes,) = _panels(1, 1.2 + 0.35 * len(rows), width)
     for place, row in enumerate(rows):
         gain, low, high = (row[name] / row[MAIN] for name in ("difference", "low", "high"))
         axes.plot([low, high], [place, place], color=ARM_COLOURS[CHALLENGER])
@@ -177,11 +205,11 @@ def relative_gains(test: ABTest) -> str | None:
     return _embedded(figure)
 
 
-def _panels(count: int, height: float) -> tuple[Figure, list[Axes]]:
+def _panels(count: int, height: float, width: float = WIDTH) -> tuple[Figure, list[Axes]]:
     """Make a figure with `count` panels, two to a row. `height` is that of a row, in inches."""
     columns = min(count, 2)
     rows = math.ceil(count / columns)
-    figure = Figure((10, height * rows), layout="constrained")
+    figure = Figure((width, height * rows), layout="constrained")
     panels = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)

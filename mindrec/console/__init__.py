@@ -1,0 +1,1 @@
+"""The pages of `serve --console`. They read forms, call what the API calls, and render results."""
