@@ -313,7 +313,7 @@ class Interactions:
 
     def with_users(self, ids: Labels, is_wanted: np.ndarray) -> tuple["Interactions", np.ndarray]:
         """Adds the users of a column's wanted rows, and returns each row's code, or else -1."""
-        wanted = ids.take(is_wanted)
+        wanted = ids if is_wanted.all() else ids.take(is_wanted)
         codes = np.full(len(is_wanted), -1)
         if not len(wanted.values):
             return self, codes

@@ -66,7 +66,7 @@ def query_of_users(interactions: Interactions, users: Any, lookup: IdLookup) -> 
     """Return a row for each distinct user. An unknown user's row has no events."""
     asked = list({canonical_text(user): user for user in as_id_list(users, "users")}.values())
     codes = lookup.codes(interactions.users.codes, asked, "users")
-    if len(codes) > 1:
+    if len(set(codes.tolist())) < len(codes):
         # "7" and "7.0" are spelled differently, and may still be one user.
         is_first = ~pd.Index(codes).duplicated() | (codes < 0)
         asked = list(compress(asked, is_first))
