@@ -165,7 +165,7 @@ def _without(engine: Engine, singles: np.ndarray) -> Engine:
 def without_absent_ids(engine: Engine) -> Engine:
     """Takes their ids from the visitors who have stayed away. Their links stay, being facts."""
     log = _without_absent_ids(engine.interactions)
-    return engine if log is engine.interactions else engine.with_interactions(log)
+    return engine if log is engine.interactions else engine.rewound(log)
 
 
 def _without_absent_ids(log: Interactions) -> Interactions:

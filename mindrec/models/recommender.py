@@ -59,6 +59,7 @@ from mindrec.storage.unsaved import Unsaved, random_id
 from mindrec.system import choose_device, setup_errors_as
 from mindrec.training.check import ON_WORSE, checked_update
 from mindrec.training.fitting import Fit, diverged
+from mindrec.training.loop import training_state
 from mindrec.training.ranking_fit import reweighted
 from mindrec.training.stopping import OnEpoch
 from mindrec.training.updating import updated
@@ -1248,7 +1249,8 @@ def _learned(
     epochs: int | None = None,
 ) -> tuple[Engine, SideInformation]:
     """Return `old` trained on the unlearned events of `interactions`, and what it learned from."""
-    weighted = reweighted(old, interactions)
+    with training_state(old.table.device):
+        weighted = reweighted(old, interactions)
     side = SideInformation(
         interactions,
         old.trained.item_features,
@@ -1261,5 +1263,6 @@ def _learned(
         side = side if titles.empty else side.with_titles(titles)
     trained = updated(old.trained, side.interactions, side.items, side.users, epochs)
     interactions = pruned(side.interactions.all_learned())
-    ranking = weighted and weighted.after_learning(side.interactions)
+    with training_state(old.table.device):
+        ranking = weighted and weighted.after_learning(side.interactions)
     return Engine.of(trained, interactions, side.attributes, ranking), side

@@ -217,9 +217,17 @@ class LazyActivity:
         # Counts can neither go back in time, nor lose an event exactly.
         is_later = log.newest >= old.newest and log.newest_shown >= old.newest_shown
         is_counted = "value" in vars(origin)
-        if is_same and is_later and is_counted and old.histories.marked(LEARNED).all():
+        lazy = LazyActivity(log, self._vectors, ranking)
+        if not (is_same and is_later and is_counted and old.histories.marked(LEARNED).all()):
+            return lazy
+        has_same_tables = log.histories is old.histories and log.impressions is old.impressions
+        if not has_same_tables or log.newest != old.newest:
             return origin.uncounted_after(log, differing_rows(old.histories, log.histories))
-        return LazyActivity(log, self._vectors, ranking)
+        # These still are the counts of the whole log, which a save need not repeat.
+        lazy.value = origin.value
+        if origin.has_newcomers and (returning := origin.counted_returning()):
+            lazy.returning = returning
+        return lazy
 
     def to_stored(self) -> Arrays:
         """Return the counts of the whole log, which `with_stored` takes."""

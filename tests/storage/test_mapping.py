@@ -12,7 +12,7 @@ import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindrec import ModelError
+from mindrec import ModelError, expiry
 from mindrec.data.ids import Vocabulary, visitor_token
 from mindrec.data.overlay import Patch, differing_rows, with_rows
 from mindrec.data.sequences import Sequences
@@ -121,6 +121,15 @@ def test_going_back_to_the_learned_events_needs_no_recount(folder):
         model._engine = model.engine.as_of(-np.inf)
         lists(model)
     assert_same_scores(model, expected)
+
+
+def test_counts_outlive_the_expiry_of_visitors_ids(folder, monkeypatch):
+    engine = load(folder).engine
+    monkeypatch.setattr(expiry, "_horizon", lambda log: log.newest)
+    expired = expiry.without_absent_ids(engine)
+    assert expired.interactions.users.codes([visitor_token("c")]) == [-1]
+    counted = expired.with_interactions(expired.interactions).activity.to_stored()
+    np.testing.assert_equal(expired.activity.to_stored(), counted)
 
 
 def test_the_count_does_not_depend_on_the_size_of_its_blocks(learned, monkeypatch):
