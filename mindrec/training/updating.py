@@ -11,8 +11,8 @@ from mindrec.data.features import Features
 from mindrec.data.interactions import Interactions
 from mindrec.data.sequences import LEARNED, Sequences
 from mindrec.engine import TrainedNetwork
-from mindrec.nn.network import Network
 from mindrec.training.co_clicks import move_towards_co_clicks
+from mindrec.training.growing import grown
 from mindrec.training.job import TrainingJob
 from mindrec.training.loop import Trainer, diverged, training_state
 from mindrec.training.placement import (
@@ -57,8 +57,9 @@ def with_new_items(
 ) -> TrainedNetwork:
     """Return a copy of `old` in which new and rare items are placed by the unlearned events."""
     torch.default_generator.manual_seed(old.schedule.seed)
-    network = _grown(old.network, items, users, len(interactions.kinds))
-    reset_unclicked_ids(network, learned_counts(interactions))
+    clicks = learned_counts(interactions)
+    network = grown(old.network, items, users, len(interactions.kinds), clicks)
+    reset_unclicked_ids(network, clicks)
     move_towards_co_clicks(network, interactions)
     return old._replace(network=network, item_features=items, user_features=users)
 
@@ -98,21 +99,6 @@ def train_on_new_events(
     budget = Budget(schedule, time.monotonic())
     step = job.shared_out().start(trained.network)
     return Trainer(step, budget, Stopping(schedule.epochs), name=name).run()
-
-
-def _grown(old: Network, items: Features, users: Features, kinds: int) -> Network:
-    """Return a copy with rows for new items, category values and kinds.
-
-    The weights of new values and kinds start at zero, so that they have no effect until trained.
-    """
-    network = Network(old.architecture, items, users, kinds).to(old.device)
-    known_weights = old.state_dict()
-    for name, weight in network.state_dict().items():
-        known = known_weights.get(name, weight[:0])
-        weight[: len(known)] = known
-        if not name.startswith("items.ids"):
-            weight[len(known) :] = 0
-    return network
 
 
 def _training_histories(histories: Sequences, reach: int, seed: int) -> Sequences:
