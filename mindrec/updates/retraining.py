@@ -20,6 +20,7 @@ from mindrec.storage.unsaved import random_id
 from mindrec.system import choose_device, setup_errors_as
 from mindrec.training.check import checked_retraining
 from mindrec.training.fitting import Fit, diverged
+from mindrec.training.ranking_fit import RankingSplit
 from mindrec.updates.learning import Updater
 from mindrec.updates.untrained import is_untrained
 
@@ -29,13 +30,19 @@ MAX_UPDATED_SHARE = 0.5
 # The first training waits for so many events that follow another by the same person.
 MIN_FIRST_TARGETS = 2000
 MIN_FIRST_PEOPLE = 30  # one person's clicks, as of a test, teach nothing about others
+# It also waits until the ranking can be fitted, but for no more of those events than this.
+MAX_FIRST_TARGETS = 10_000
 
 
 def is_due(engine: Engine) -> bool:
     """Say whether a model should be trained from scratch."""
     targets = _targets_by_person(engine)
     if is_untrained(engine):
-        return len(targets) >= MIN_FIRST_PEOPLE and bool(targets.sum() >= MIN_FIRST_TARGETS)
+        if len(targets) < MIN_FIRST_PEOPLE or targets.sum() < MIN_FIRST_TARGETS:
+            return False
+        if targets.sum() >= MAX_FIRST_TARGETS:
+            return True
+        return RankingSplit.of(engine.interactions.all_learned(), np.zeros(0, np.uint8)) is not None
     limit = MAX_UPDATED_SHARE * engine.interactions.histories.event_count
     return len(targets) > 0 and bool(engine.notes.updated_events >= limit)
 
@@ -44,8 +51,9 @@ def describe_wait(engine: Engine) -> str:
     """Say how near an untrained model is to its first training."""
     targets = _targets_by_person(engine)
     return (
-        f"the first training needs {MIN_FIRST_TARGETS:,} events that follow another, from "
-        f"{MIN_FIRST_PEOPLE} people, and there are {targets.sum():,} from {len(targets):,}"
+        f"{targets.sum():,} events follow another, from {len(targets):,} people; "
+        f"the first training needs {MIN_FIRST_TARGETS:,} from {MIN_FIRST_PEOPLE}, "
+        f"or up to {MAX_FIRST_TARGETS:,} if few people return"
     )
 
 

@@ -2,18 +2,21 @@
 
 import time
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import mindrec
 from mindrec import Recommender
+from mindrec.data.batch import Batch
 from mindrec.data.clock import DAY
+from mindrec.state import apply
 from mindrec.storage import facts
 from mindrec.storage.saving import forget_users
 from mindrec.updates import retraining
 from mindrec.updates.learning import Updater
 from mindrec.updates.tasks import log_lines, run_retraining, run_update
-from mindrec.updates.untrained import is_untrained
+from mindrec.updates.untrained import is_untrained, untrained_engine
 from tests.release.pages import shorten_training
 from tests.serving.conftest import open_server  # noqa: F401
 from tests.storage.helpers import LiveEvent, append
@@ -64,6 +67,20 @@ def test_a_new_shop_serves_from_its_catalogue_until_it_can_train(
     details = new_shop.get("/health").json()["details"]
     assert (details["events"], details["unlearned_events"]) == (len(events) + 17, 0)
     assert 1 not in new_shop.listed(user=1, k=500, exclude_seen=False)
+
+
+def test_the_first_training_waits_until_the_ranking_can_be_fitted(small):
+    def is_due(people, clicks, return_daily):
+        events = pd.DataFrame({"user_id": np.repeat(np.arange(people), clicks)})
+        days = events.index % clicks if return_daily else events["user_id"]
+        events["timestamp"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D")
+        events["item_id"] = 1 + events.index % 200
+        return retraining.is_due(apply(untrained_engine(small.items), Batch.of_frames(events)))
+
+    assert is_due(100, 25, return_daily=True)
+    assert not is_due(100, 25, return_daily=False)
+    assert is_due(300, 25, return_daily=False)
+    assert not is_due(25, 100, return_daily=True)
 
 
 def test_a_shop_that_opens_months_after_its_server_still_gets_times(
