@@ -134,6 +134,8 @@ class RuleFields:
         if self.action == BOOST:
             with faults.of(f"{name}.by"):
                 rule["by"] = _number(self.by)
+                if (rule["by"] or 0) <= 0:
+                    raise ConfigError("type a number above 0. To keep products out, hide them")
         for end, typed in {"from": self.start, "until": self.end}.items():
             with faults.of(f"{name}.{end}"):
                 rule[end] = typed.setting(zone)
@@ -311,5 +313,5 @@ def _number(text: str) -> float | None:
     try:
         number = float(text if len(decimals) == 3 else text.replace(",", "."))
     except ValueError:
-        raise ConfigError(f"type a plain number such as 2 or 0.5, not “{text:.40}”") from None
+        raise ConfigError(f"type a plain number, not “{text:.40}”") from None
     return int(number) if number.is_integer() else number

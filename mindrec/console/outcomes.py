@@ -6,6 +6,7 @@ from typing import Any
 from starlette.responses import Response
 
 from mindrec.console.views import PageView
+from mindrec.console.wording import figure_label
 from mindrec.evaluation.outcomes import (
     CLICK_RATE,
     VALUE,
@@ -17,7 +18,6 @@ from mindrec.serving.placements import MAX_OUTCOME_LISTS
 
 PERIODS = {"1d": "24 hours", "7d": "7 days", "14d": "14 days", "35d": "35 days"}
 DEFAULT_PERIOD = "14d"
-_TITLES = {CLICK_RATE: "Click rate", VALUE: "Value per list", "lists": "Lists shown"}
 
 
 async def show(view: PageView) -> Response:
@@ -45,20 +45,20 @@ def _report(outcomes: Outcomes) -> dict[str, Any]:
     by_day = outcomes.table(["placement", "day"])
     # The style sheet has these colours in the same order, for the legend.
     colours = dict(zip(totals["placement"].unique(), charts.INTEREST_COLOURS, strict=False))
-    plotted = [name for name in _TITLES if name in outcomes.credits or name == "lists"]
+    plotted = [*(name for name in (CLICK_RATE, VALUE) if name in outcomes.credits), "lists"]
     days = outcomes_table(by_day, ["day", "placement"])
     return {
         "totals": outcomes_table(totals, ["placement"]),
         "days": days.sort_values("day", ascending=False, kind="stable"),
         "plotted": list(colours),
         "placement_count": totals["placement"].nunique(),
-        "charts": {_TITLES[n]: charts.placements_by_day(by_day, n, colours) for n in plotted},
+        "charts": {figure_label(n): charts.placements_by_day(by_day, n, colours) for n in plotted},
         "tests": [
             {
                 "test": test,
                 "verdict": test.verdict,
                 "table": comparison_table(test),
-                "chart": charts.relative_gains(test, charts.SMALL_WIDTH),
+                "chart": charts.relative_gains(test, charts.SMALL_WIDTH, figure_label),
             }
             for test in outcomes.tests
         ],

@@ -15,6 +15,7 @@ from mindrec.data.placements import CHALLENGER, MAIN
 from mindrec.errors import (
     FieldFault,
     MindrecError,
+    ModelError,
     PlacementConflictError,
     PlacementError,
 )
@@ -132,12 +133,15 @@ class Editor:
         view = self.view
         clicks = Picker.read(view.fields, "preview")
         await clicks.look_up(view.server.finder)
-        preview_faults = Faults([FieldFault("preview", clicks.fault)] if clicks.fault else [])
+        preview_faults = [clicks.fault] if clicks.fault else []
         lists = None
         if not self.faults:
             settings = self.to_store()
-            with preview_faults.of("preview"):
-                lists = None if settings is None else await self._before_and_after(clicks, settings)
+            try:
+                if settings is not None:
+                    lists = await self._before_and_after(clicks, settings)
+            except (MindrecError, Unavailable) as error:
+                preview_faults.append(str(error))
         revisions = self.history[: SHOWN_REVISIONS + 1]
         base = self.settings_at(self.based_on)
         described = [base, self.draft, *(each["settings"] for each in revisions)]
@@ -197,7 +201,11 @@ class Editor:
 async def _editor_of(view: PageView, *, is_posted: bool) -> Editor:
     """Returns the editor with the form that was posted, or else with the stored settings."""
     name = view.request.path_params.get("name")
-    history = await view.server.service.placements.history(name) if name else []
+    placements = view.server.service.placements
+    try:
+        history = await placements.history(name) if name else []
+    except ModelError:  # the store is away, and that must not cost anyone what they have typed
+        history = [await placements.get(name or "")]
     if is_posted:
         based_on = view.whole("based_on") if history else 0
         form = PlacementForm.read(view.fields)

@@ -38,20 +38,17 @@ async def show(view: PageView) -> Response:
             page["found"] = await finder.find(clicks.text, FOUND)
         clicks.ids = clicks.ids[-MAX_CLICKS:]
         page["person"] = await person_named(view, "who")
-        about = whom(page["person"], clicks.ids)
-        options = about | ({"placement": placement} if placement else {"k": LIST_LENGTH})
+        placed = {"placement": placement} if placement else {}
+        about = whom(page["person"], clicks.ids) | placed
+        options = about if placement else about | {"k": LIST_LENGTH}
         page["listed"] = await ask(QUESTIONS["/explain"], **options, reasons=True)
         if why.ids:
             page["causes"] = (await ask(WHY_NOT, **options, items=why.ids))["items"]
-        row = options | {"k": ROW_LENGTH}
         if page["person"] or clicks.ids:
-            page["shelves"] = (await ask(QUESTIONS["/shelves"], **row))["shelves"]
-        unknown = list(map(str, page["listed"].get("unknown", ())))
-        if clicks.ids and clicks.ids[-1] not in unknown:
-            row.pop("context", None)
-            page["similar"] = (await ask(QUESTIONS["/similar"], **row, item=clicks.ids[-1]))[
-                "items"
-            ]
+            page["shelves"] = (await ask(QUESTIONS["/shelves"], **about, k=ROW_LENGTH))["shelves"]
+        if clicks.ids and clicks.ids[-1] not in map(str, page["listed"].get("unknown", ())):
+            similar = await ask(QUESTIONS["/similar"], **placed, item=clicks.ids[-1], k=ROW_LENGTH)
+            page["similar"] = similar["items"]
     except MindrecError as error:
         page["fault"] = str(error)
 

@@ -1,6 +1,7 @@
 """Settings, times and numbers in words, for someone who has not read the manual."""
 
 import json
+import re
 import time
 import zlib
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,8 @@ from zoneinfo import ZoneInfo
 
 from mindrec.console.times import in_zone
 from mindrec.data.placements import CHALLENGER
+from mindrec.errors import FieldFault
+from mindrec.evaluation.outcomes import CLICK_RATE, CONVERSION, VALUE
 from mindrec.io.filters import Condition
 from mindrec.models.placement_settings import RULES, Fields
 from mindrec.questions.finding import ItemCard
@@ -42,7 +45,6 @@ LABELS = {
     "max_shown": "Drop after so many unclicked showings",
     CHALLENGER: "A/B test",
     "others": "Other settings",
-    "preview": "Preview",
 }
 WHEN_LABELS = {
     "now": "the next click",
@@ -50,6 +52,14 @@ WHEN_LABELS = {
     "later": "the coming days",
 }
 SEEN_LABELS = {"true": "leave them out", "false": "may show them again"}
+_PARTS_OF_RULES = {"rank": ", position", "by": ", factor", "from": ", start", "until": ", end"}
+_FIGURES = {
+    CLICK_RATE: "Click rate",
+    VALUE: "Value per list",
+    "users": "People",
+    "per list": "Figure",
+    "challenger - main": "Difference",
+}
 _FIRST = ("k", RULES, "where", "max_per", CHALLENGER)  # in a description
 NAMED_ITEMS = 3  # of a longer list, a sentence only counts the rest
 HUES = 8  # the tiles that stand in for pictures have so many colours
@@ -89,11 +99,26 @@ def seen_in_words(value: str) -> str:
 
 
 def field_label(field: str) -> str:
-    """Names a field of a placement as its form does, such as "Rule 1" for "rules.0.rank"."""
-    name, _, rest = field.partition(".")
-    number = rest.partition(".")[0]
+    """Names a field of a placement as its form does, such as "Rule 1" for "rules.0"."""
+    name, number, part, *_ = [*field.split("."), "", ""]
     label = LABELS.get(name, name)
-    return f"{label} {int(number) + 1}" if number.isdecimal() else label
+    if not number.isdecimal():
+        return label
+    return f"{label} {int(number) + 1}{_PARTS_OF_RULES.get(part, '')}"
+
+
+def advice_on(fault: FieldFault) -> str:
+    """Returns a fault's message without the names that settings have only in code."""
+    if fault.message.startswith("it must be after from"):
+        return "it must end after it starts. With no time, it ends as that day begins"
+    return re.sub(r"^(k|rank|max_shown|the max_per of .*?) must ", "it must ", fault.message)
+
+
+def figure_label(name: str) -> str:
+    """Names a metric or a column of the outcomes, such as "Purchase rate"."""
+    if name.startswith(CONVERSION):
+        return f"{name.removeprefix(CONVERSION).capitalize()} rate"
+    return _FIGURES.get(name, name.capitalize())
 
 
 def named_ids(settings: Fields | None) -> Iterator[Any]:
@@ -217,6 +242,8 @@ FILTERS = {
     "sentence": as_sentence,
     "seen": seen_in_words,
     "label": field_label,
+    "advice": advice_on,
+    "figure": figure_label,
     "price": _price,
     "hue": _hue,
 }

@@ -1,7 +1,9 @@
 """Why an item is not in someone's list: the rules that keep it out, or else its score."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -21,7 +23,7 @@ from mindrec.ranking.caps import Caps
 from mindrec.ranking.exploration import EXPLORED
 from mindrec.ranking.listing import pins_of, seen_items
 from mindrec.ranking.pins import PINNED
-from mindrec.ranking.plans import HIDE, PlacementRule
+from mindrec.ranking.plans import HIDE, PIN, PlacementRule
 from mindrec.ranking.rules import Options
 
 MAX_ASKED_ITEMS = 100
@@ -102,7 +104,7 @@ class Inquiry:
             reason = f"it is pinned at rank {rank}, and the list ends at {self._options.k}"
             return [Cause("pinned_later", reason, "rules")], rank
         rank = self._rank_by_score(item, score)
-        return list(self._losses(item, score, rank)), rank
+        return [*self._idle_pins(item), *self._losses(item, score, rank)], rank
 
     def _catalogue_barriers(self, item: int) -> Iterator[Cause]:
         available = self._rules.eligible()
@@ -117,16 +119,15 @@ class Inquiry:
 
     def _broken(self, rule: PlacementRule, item: int) -> Cause:
         """Describe a condition, a list of items or a rule that the item is against."""
-        path = rule.field.split(".")
         if rule.action != HIDE and isinstance(rule.items, str):
             cell = self._cell(Condition.parse(rule.items).column, item)
             return Cause("condition", f"it fails the condition {rule.items}: {cell}", rule.field)
         if rule.action != HIDE:
             return Cause("not_a_candidate", "it is not one of the candidates", rule.field)
-        if path[-1] == "exclude":
+        if rule.field.endswith("exclude"):
             return Cause("excluded", "it is one of the excluded items", rule.field)
         hidden = f"all with {rule.items}" if isinstance(rule.items, str) else "it"
-        return Cause("hidden", f"rule {int(path[-1]) + 1} hides {hidden}", rule.field)
+        return Cause("hidden", f"rule {_number_of(rule)} hides {hidden}", rule.field)
 
     def _personal_barriers(self, item: int) -> Iterator[Cause]:
         query, options, log = self._query, self._options, self.view.interactions
@@ -153,6 +154,22 @@ class Inquiry:
         if item in seen_items(query, options)[0] and not is_pinned_anyway:
             yield Cause("seen", "it is in their history, which the list leaves out", "exclude_seen")
 
+    def _idle_pins(self, item: int) -> Iterator[Cause]:
+        """Yield the rules that would pin an item at another time, or beside other items."""
+        plan = self._request.placement
+        for rule in () if plan is None else plan.rules:
+            if rule.action != PIN or rule.item_code(self._rules) != item:
+                continue
+            if time.time() < rule.start:
+                limit = f"only from {datetime.fromtimestamp(rule.start, UTC):%Y-%m-%d %H:%M} UTC"
+            elif time.time() >= rule.end:
+                continue
+            elif rule.only_if is not None:
+                limit = "only beside certain other items"
+            else:
+                limit = "never in a list that is about the item itself"
+            yield Cause("idle_pin", f"rule {_number_of(rule)} pins it, but {limit}", rule.field)
+
     def _losses(self, item: int, score: float, rank: int | None) -> Iterator[Cause]:
         """Yield why an item that breaks no rule has lost its place to others."""
         options = self._options
@@ -164,9 +181,9 @@ class Inquiry:
             yield Cause("displaced", "pinned or explored items have taken its place")
         elif score <= lowest + _ROUNDING and not (is_short and caps):
             place = f"below the first {RANKED_DEPTH:,}" if rank is None else f"at rank {rank:,}"
-            reason = f"its score of {score:.2f} puts it {place}, and the list has {options.k}"
+            reason = f"its score of {score:.2f} puts it {place}, and the list ends at {options.k}"
             if np.isfinite(lowest):
-                reason += f" places, which need {lowest:.2f}"
+                reason += f", with a score of {lowest:.2f}"
             yield Cause("score", reason)
         elif not caps and options.diversity:
             reason = "its score is high enough, but diversity gave its place to another kind"
@@ -216,3 +233,8 @@ class Inquiry:
             return f"its id is {self._rules.items.ids_of(codes)[0]}"
         (cell,) = self._rules.values(name, codes).to_pylist()
         return f"it has no {name}" if cell is None else f"its {name} is {cell!s:.80}"
+
+
+def _number_of(rule: PlacementRule) -> int:
+    """Return a rule's place among a placement's `rules`, from 1."""
+    return int(rule.field.rpartition(".")[2]) + 1

@@ -20,7 +20,7 @@ from mindrec.serving.scheduling import WorkQueue
 from mindrec.serving.service import Route, Service
 
 MAX_WAITING = 32
-RECENT_ITEMS = 12
+RECENT_ITEMS = 6
 EXAMPLE_USERS = 4
 
 

@@ -47,6 +47,7 @@ class PlacementRevision(BaseModel):
     time: str = Field(description="Of the change, in ISO 8601")
     settings: dict[str, Any] | None = Field(description="Null if this revision deleted it")
     can_undo: bool
+    undo_to: int | None = Field(description="The revision that an undo brings back; 0 deletes")
 
 
 class DescribedPlacement(PlacementRevision):

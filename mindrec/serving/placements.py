@@ -190,6 +190,7 @@ def _revision(placement: Placement) -> Content:
         "time": placement.time.isoformat(timespec="seconds"),
         "settings": placement.settings,
         "can_undo": placement.undo_to is not None,
+        "undo_to": placement.undo_to,
     }
 
 

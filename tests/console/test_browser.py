@@ -131,6 +131,8 @@ def test_a_placement(page, site):
 
     page.get_by_text("Only at some times").click()
     page.get_by_label("Ends on").fill("2099-01-08")
+    with page.expect_navigation():  # Enter previews, and neither saves nor removes the rule
+        page.get_by_label("Position").press("Enter")
     page.get_by_label("Position").fill("0")
     page.get_by_role("button", name="Save").click()
     expect(page.locator("#faults")).to_be_focused()

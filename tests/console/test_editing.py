@@ -6,6 +6,8 @@ import pytest
 
 from mindrec import ConfigError
 from mindrec.console.times import TimeFields
+from mindrec.storage.database import StoreError
+from mindrec.storage.store import Store
 from tests.console.conftest import ODD_ID, Page
 
 HOME = "/console/placements/home"
@@ -119,6 +121,8 @@ def test_a_faulty_form_keeps_what_was_typed_and_names_each_field(console):
     marked = {each["name"] for _, each in page.tags if each.get("aria-invalid")}
     assert marked == set(typed) - {"rules.1.from.day"}
     assert "Rule 1: no product has “<kelp>”" in page.text
+    assert "Number of products: it must be a whole number from 1" in page.text
+    assert "Rule 2, end: it must end after it starts" in page.text
     ids = {each.get("id") for _, each in page.tags}
     assert {
         each["href"][1:] for _, each in page.tags if each.get("href", "").startswith("#")
@@ -131,9 +135,23 @@ def test_a_faulty_form_keeps_what_was_typed_and_names_each_field(console):
     assert "Condition 2: can't apply price>cheap" in page.text
 
 
+def test_a_store_that_is_away_costs_nobody_what_they_typed(console, monkeypatch):
+    put(console, {"k": 4})
+    page = Page(console.get(HOME))
+
+    def fail(*_, **__):
+        raise StoreError("the database is away")
+
+    monkeypatch.setattr(Store, "_reading", fail)
+    page = press(console, page, "save", {"k": "6"}, 422)
+    assert "Nothing was changed: the database is away" in page.text
+    assert page.fields["k"] == ["6"]
+
+
 def test_a_conflict_shows_the_other_change_and_keeps_what_was_typed(console):
     put(console, {"k": 4})
     mine = Page(console.get(HOME))
+    assert "undo" not in [each.get("value") for _, each in mine.tags]  # it would delete
     put(console, {"k": 4, "rules": [{"hide": "aisle=fish"}]}, based_on=1)
     # Neither a preview nor a new row may count as having seen it.
     mine = press(console, press(console, mine, "preview", {"k": "6"}), "remove rules.0")

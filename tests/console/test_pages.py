@@ -1,10 +1,12 @@
 """The overview, the trying page and the outcomes, and the routes behind them."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import mindrec
+from mindrec.cli import deploy
 from mindrec.console import demo
 from mindrec.serving import operations, placements
 from mindrec.storage import facts
@@ -78,7 +80,7 @@ def test_trying_shows_what_the_api_gives_and_records_nothing(console, folder, op
     api = open_server(folder, "--events")
     items = api.ask("/explain", **asked, reasons=True, attributes=["title"])["items"]
     text = text_of(console, "/try", who=7, click=30, placement="home", why=10)
-    shown = [f"{e['title']} {e['rank']} {e['item_id']}.50 {e['reason']}".strip() for e in items]
+    shown = [f"{e['title']} #{e['rank']} {e['item_id']}.50 {e['reason']}".strip() for e in items]
     assert [each for each in shown if each not in text] == []
     assert "It fails the condition stock>0: its stock is 0." in text
     assert "Shelves" in text
@@ -133,16 +135,31 @@ def test_a_shop_without_a_trained_model_has_every_page(grocer, tmp_path, open_se
 
 
 def test_the_demo_has_something_on_each_page(tmp_path, open_server, monkeypatch):
-    demo.build(tmp_path / "demo", users=80)
+    demo.build(tmp_path / "demo", users=40)
     client = open_server(tmp_path / "demo", "--console", "--events")
     overview = text_of(client)
     assert "Roll back to version 1" in overview
     assert demo.CRAWLER in overview
     assert "At most 4 with the same topic" in text_of(client, "/placements")
     text = text_of(client, "/outcomes", since="35d")
-    expected = mindrec.outcomes(tmp_path / "demo", by="placement")
+    with pytest.warns(mindrec.MindrecWarning, match="set aside"):
+        expected = mindrec.outcomes(tmp_path / "demo", by="placement")
     assert expected.attrs["verdict"] in text
     for row in expected.query("metric == 'click_rate'").itertuples():
         assert f"{row.placement} {row.lists:,} {row.users:,} {row.mean:.2%}" in text
     monkeypatch.setattr(placements, "MAX_OUTCOME_LISTS", 50)
     assert len(client.portal.call(client.app.state.service.placements.outcomes).lists) == 50
+
+
+def test_the_demo_leaves_a_real_shops_store_and_keys_alone(cli, monkeypatch):
+    variables = {"MINDREC_STORE", "MINDREC_API_KEY", "MINDREC_ADMIN_KEY"}
+    for name in variables:
+        monkeypatch.setenv(name, "of a real shop")
+    served = []
+    monkeypatch.setattr(demo, "build", os.mkdir)
+    monkeypatch.setattr(deploy, "run_serve", lambda args, _: served.append((args, set(os.environ))))
+    assert cli("demo", "--no-browser")[0] == 0
+    ((args, environment),) = served
+    assert not variables & environment
+    assert (args.console, args.host, args.notice) == (True, "127.0.0.1", demo.NOTICE)
+    assert not args.model.exists()

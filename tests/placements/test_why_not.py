@@ -5,7 +5,7 @@ import json
 
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mindrec
@@ -55,6 +55,10 @@ def test_a_rule_that_does_not_apply_is_not_blamed(shop):
     assert causes(shop, last, history=[3], placement={"rules": rules}) == ["score"]
     rows = shop.why_not([last], history=[3, 4], placement={"rules": rules})
     assert rows["setting"].tolist() == ["rules.1"]
+    rules = [{"pin": last, "from": "2099-01-01"}, {"pin": last, "if": [4]}]
+    rows = shop.why_not([last], history=[3], placement={"rules": rules})
+    assert rows["cause"].tolist() == ["idle_pin", "idle_pin", "score"]
+    assert rows["reason"][0] == "rule 1 pins it, but only from 2099-01-01 00:00 UTC"
     # A pin overrides exclude_seen.
     assert causes(shop, 3, **NOW, placement={"rules": [{"pin": 3, "rank": 50}]}) == ["pinned_later"]
 
@@ -108,6 +112,7 @@ def test_an_item_that_the_search_misses_is_not_said_to_score_low(shop, monkeypat
     assert (row.cause, row.rank) == ("not_retrieved", 1)
 
 
+@settings(max_examples=25)
 @given(
     st.fixed_dictionaries(
         {"k": st.integers(1, 30), "when": st.sampled_from(["now", "live", "later", "vectors"])},

@@ -22,6 +22,7 @@ import sqlalchemy as sa
 
 from mindrec import ConfigError, DataError
 from mindrec.data.attributes import Attributes
+from mindrec.data.batch import Events
 from mindrec.data.cells import checked_cells, with_cells
 from mindrec.data.erasures import Erasures
 from mindrec.notes import Position
@@ -556,3 +557,15 @@ def test_a_malformed_address_is_refused_without_its_password(url):
     with pytest.raises(ConfigError, match="URL") as error:
         Address(url)
     assert "s3cret" not in str(error.getrepr(chain=True, style="native"))
+
+
+def test_arrivals_by_period_and_logouts(store):
+    assert store.arrivals(0, 10, 2) == ([0, 0], None)
+    assert not store.is_logged_out("a")
+    events = Events.of_live(["u"] * 4, ["i"] * 4, [None] * 4, [False] * 4)
+    store.import_events(events, "abcd", received=[95, 100, 109, 125])
+    assert store.arrivals(100, 10, 3) == ([2, 0, 1], 125)
+    store.log_out("expired", time.time() - 1)
+    for _ in range(2):
+        store.log_out("a", time.time() + 60)
+    assert [store.is_logged_out(each) for each in ("a", "b", "expired")] == [True, False, False]

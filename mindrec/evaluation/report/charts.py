@@ -3,12 +3,13 @@
 import base64
 import io
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.dates import ConciseDateFormatter, DayLocator
+from matplotlib.dates import DateFormatter, DayLocator
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch.nn.functional import normalize
@@ -168,7 +169,7 @@ def placements_by_day(rows: pd.DataFrame, figure_name: str, colours: dict[str, s
     for name, colour in colours.items():
         days = rows[rows["placement"] == name]
         heights = days["mean" if is_metric else "lists"]
-        axes.plot(days["day"], heights, color=colour, marker="o", markersize=3)
+        axes.plot(days["day"], heights, color=colour, marker="o", markersize=4)
         if is_metric:
             axes.fill_between(days["day"], days["low"], days["high"], color=colour, alpha=0.1, lw=0)
     _over_days(axes, rows["day"])
@@ -183,12 +184,13 @@ def _over_days(axes: Axes, days: pd.Series) -> None:
     last = days.max()
     half_a_day = pd.Timedelta(hours=12)
     axes.set(xlim=(first - half_a_day, last + half_a_day), ylim=(min(0, axes.dataLim.y0), None))
-    locator = DayLocator(interval=1 + (last - first).days // 7)
-    axes.xaxis.set_major_locator(locator)
-    axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    axes.xaxis.set_major_locator(DayLocator(interval=1 + (last - first).days // 6))
+    axes.xaxis.set_major_formatter(DateFormatter("%d %b"))
 
 
-def relative_gains(test: ABTest, width: float = WIDTH) -> str | None:
+def relative_gains(
+    test: ABTest, width: float = WIDTH, label: Callable[[str], str] = str
+) -> str | None:
     """Draw each difference as a share of the main arm's mean. Returns None if there is none."""
     rows = [row for row in test.rows if row["difference"] is not None and row[MAIN] > 0]
     if not rows:
@@ -199,7 +201,7 @@ def relative_gains(test: ABTest, width: float = WIDTH) -> str | None:
         axes.plot([low, high], [place, place], color=ARM_COLOURS[CHALLENGER])
         axes.plot(gain, place, marker="o", color=ARM_COLOURS[CHALLENGER])
     axes.axvline(0, color=ARM_COLOURS[MAIN], linewidth=1)
-    axes.set_yticks(range(len(rows)), [row["metric"][:50] for row in rows], parse_math=False)
+    axes.set_yticks(range(len(rows)), [label(row["metric"])[:50] for row in rows], parse_math=False)
     axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="the challenger's gain over the main arm")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     return _embedded(figure)
