@@ -21,7 +21,7 @@ import pyarrow.csv
 from common import cpu_seconds, fitted, hardware, isolated, peak_gib, print_table, timed
 
 import mindrec
-from mindrec import cli
+from mindrec import cli, engine
 from mindrec.data.interactions import Interactions
 from mindrec.ranking import weights
 from mindrec.training.batches import PackedBatches
@@ -167,6 +167,8 @@ def fit_file(path: Path, folder: Path) -> dict[str, Any]:
     }
 
 
+# Only the smaller log's users would have their interests stored, which would flatter the ratios.
+@mock.patch.object(engine, "MAX_STORED_BYTES", 0)
 def grow(events: int, *, has_visitors: bool) -> list[dict[str, Any]]:
     """Time a load and a day's update, for a shop's log and for its newest tenth alone."""
     log, next_day = shop_log(events, has_visitors=has_visitors)
