@@ -19,7 +19,7 @@ HALF_LIVES = np.array([1 / 288, 1 / 48, 1 / 8, 0.75, 4.5, 27, np.inf])
 # The half-life of a user's taste and of the `together` table, as a share of the log's span.
 TASTE_HALF_LIFE = 1 / 3
 # An update rebuilds the tables of items once this share of the events has been added or removed.
-REBUILD_SHARE = 0.02
+REBUILD_SHARE = 0.005
 # Weights are a moving average over at least this many visits or users.
 MIN_MEMORY = 200
 

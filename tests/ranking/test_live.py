@@ -297,8 +297,8 @@ def test_only_a_sizeable_update_rebuilds_the_together_table(own_grocer):
         return own_grocer.engine.ranking.neighbours[first, second]
 
     before = own_grocer.engine.ranking.neighbours[first, second]
-    assert link_after_update(range(1000, 1040)) == before
-    assert link_after_update(range(1040, 1080)) > before + 0.05
+    assert link_after_update(range(1000, 1010)) == before
+    assert link_after_update(range(1010, 1020)) > before + 0.05
 
 
 def test_the_replay_teaches_a_feed_that_new_items_win():
