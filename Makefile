@@ -45,5 +45,5 @@ $(READY): pyproject.toml
 	fi
 	rm -f .venv/.ready-$(OTHER)
 	$(BIN)/python -m pip install --quiet torch==$(TORCH)
-	$(BIN)/python -m pip install --quiet --editable ".[$(FAISS),serve,postgres,onnx,dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[$(FAISS),serve,postgres,text,onnx,dev]"
 	touch $@

@@ -21,7 +21,7 @@ from mindrec.data.sequences import LEARNED, Sequences
 from mindrec.errors import ConfigError
 from mindrec.limits import require_choice
 from mindrec.nn.extractors import Interests
-from mindrec.nn.network import Network, TrainedTower, infer_interests
+from mindrec.nn.network import Network, TrainedTower, as_read, infer_interests
 from mindrec.notes import Notes
 from mindrec.ranking.activity import LazyActivity
 from mindrec.ranking.catalogue import ItemVectors, LiveCatalogue, LiveIndex
@@ -114,7 +114,7 @@ class Engine:
         tower = trained.network.eval().requires_grad_(False).items
         table = tower.table() if table is None else table
         rules = Rules(attributes, interactions.items, interactions.catalogue_size)
-        catalogue = LiveCatalogue(interactions, rules, tower, trained.item_features)
+        catalogue = LiveCatalogue(interactions, rules, tower, trained.item_features, table)
         user_tower = TrainedTower(trained.network.users)
         index = ExactIndex(table)
         engine = cls(interactions, rules, trained, table, index, catalogue, user_tower, ranking)
@@ -239,8 +239,7 @@ class Engine:
         return self._with_rules(self.rules)
 
     def _with_rules(self, rules: Rules) -> "Engine":
-        tower = self.trained.network.items
-        catalogue = LiveCatalogue(self.interactions, rules, tower, self.trained.item_features)
+        catalogue = self.live_catalogue.changed(self.interactions, rules)
         return replace(self, rules=rules, live_catalogue=catalogue)
 
     # The questions that it answers.
@@ -321,7 +320,7 @@ class Engine:
         # Only a ranking that holds items without clicks back by itself may lengthen their vectors.
         has_guard = "trend.unclicked" in self.ranking.weights[self.question.name].personal
         lengths = catalogue.lengths if has_guard else None
-        known = self.vectors, catalogue.published, lengths
+        known = self.vectors, catalogue.published, lengths, catalogue.news, catalogue.awake
         activity = self.activity.for_accounts if self.for_accounts else self.activity.value
         return Signals(self.question, self.ranking, activity, *known)
 
@@ -329,23 +328,26 @@ class Engine:
     def placed_items(self) -> tuple[ItemVectors, Index]:
         """`vectors` and an index of them, in which a new item moves from where its features put it
         to the mean taste of its users, as it gains them."""
-        if not len(self.vectors.new):
+        if not len(self.vectors.new) or not self.live_catalogue.with_events:
             return self.vectors, self.index
-        new = Items(self.signals, np.arange(len(self.table), self.vectors.count))
+        count = self.live_catalogue.with_events
+        new = Items(self.signals, len(self.table) + np.arange(count))
         tastes = self.table.new_tensor(self.signals[UserTastes].means(new))
         users = self.table.new_tensor(self.signals[Trend].all_users(new))[:, None]
-        vectors = ItemVectors(
-            self.table, self.vectors.new * SHRINKAGE / (users + SHRINKAGE) + tastes
-        )
+        placed = self.vectors.new.clone()
+        placed[:count] = placed[:count] * SHRINKAGE / (users + SHRINKAGE) + tastes
+        vectors = ItemVectors(self.table, placed)
         assert isinstance(self.index, LiveIndex)
         return vectors, LiveIndex(self.index.learned, vectors, self.live_catalogue)
 
     @cached_property
     def exposure(self) -> np.ndarray:
-        """How many chances each item of the catalogue has had, for exploration."""
+        """How many chances each item of the catalogue has had, or infinity if it is dormant."""
         if not self.is_ranked(LATER.name):
             return self.interactions.counts.astype(np.float64)
-        return exposure_of(Items(self.signals, np.arange(self.interactions.catalogue_size)))
+        exposure = np.full(self.interactions.catalogue_size, np.inf)
+        exposure[self.signals.searched] = exposure_of(Items(self.signals, self.signals.searched))
+        return exposure
 
     @property
     def category_columns(self) -> list[str]:
@@ -424,12 +426,26 @@ class Engine:
         return self.user_tower(self.table, self.for_network(query).histories, self.profiles(query))
 
     def ranking_interests(self, query: Query) -> Tensor:
-        """Return `interest_vectors`, with zeros for users of whom the network can read nothing."""
+        """Return `interest_vectors`, with zeros for users of whom the network can read nothing.
+
+        For a user who has clicked only new items, it reads the vectors that those were given.
+        """
         interests = self.interest_vectors(query)
         is_read = self.is_personalised(self.for_network(query))
-        return (
-            interests if is_read.all() else interests * interests.new_tensor(is_read)[:, None, None]
-        )
+        if is_read.all():
+            return interests
+        interests = interests * interests.new_tensor(is_read)[:, None, None]
+        rows = np.flatnonzero(~is_read)
+        clicks = as_read(self.trained.network.users, query.histories.take(rows))
+        clicks = clicks.keep(clicks.items < self.vectors.count)
+        clicks = clicks.keep(self.vectors.take(clicks.items).any(dim=1).cpu().numpy())
+        has_clicks = np.flatnonzero(clicks.lengths)
+        if len(has_clicks):
+            table = self.vectors.take(clicks.items) / self.trained.network.items.lengths.min()
+            places = replace(clicks, items=np.arange(len(table), dtype=np.int32)).take(has_clicks)
+            profiles = table.new_zeros(len(places), table.shape[1])
+            interests[rows[has_clicks]] = self.user_tower(table, places, profiles)
+        return interests
 
     # Lists.
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache, cached_property
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from annotated_types import Interval
+from annotated_types import Interval, MinLen
 
 from mindrec.errors import ConfigError, suggestion
 
@@ -52,6 +53,16 @@ class Switch(Kind):
 
     annotation = bool
     requirement = "must be True or False"
+
+
+class Text(Kind):
+    """Text that is not empty. A path counts as its text."""
+
+    annotation = Annotated[str, MinLen(1)]
+    requirement = "must be a name or a path"
+
+    def check(self, name: str, value: Any) -> Any:
+        return super().check(name, str(value) if isinstance(value, PurePath) else value)
 
 
 class Number(Kind):

@@ -27,7 +27,7 @@ from mindrec.errors import UpdateRefusedError
 from mindrec.evaluation.assessment import scored_options
 from mindrec.evaluation.examples import example_users, top_with_reasons
 from mindrec.experiment import Experiment, run_experiment
-from mindrec.kinds import Choice, Number, Switch
+from mindrec.kinds import Choice, Number, Switch, Text
 from mindrec.models.recommender import Recommender
 from mindrec.storage.folder import REPORT, model_folder
 from mindrec.system import between, choose_device
@@ -122,6 +122,8 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
                 if setting.name == "time_budget":
                     metavar = "SECONDS"
                 add(flag, type=type(kind.low), metavar=metavar, help=text)
+            case Text():
+                add(flag, metavar="NAME", help=text)
             case Switch():
                 add(flag, action=argparse.BooleanOptionalAction, help=text)
 

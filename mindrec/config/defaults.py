@@ -6,6 +6,7 @@ docs/model.md gives the reasons.
 
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from mindrec.config.resolved import Settings
@@ -64,6 +65,9 @@ def resolve(config: Config, shape: LogShape) -> Settings:
         "learning_rate": round(_between(0.004, 0.008 * (60 / per_item) ** 0.5, 0.008), 4),
     }
     missing = {name: value for name, value in chosen.items() if getattr(config, name) is None}
+    if config.text_model and Path(config.text_model).is_dir():
+        # Servers and updates may run in another directory.
+        missing["text_model"] = str(Path(config.text_model).absolute())
     return Settings.of(replace(config, **missing))
 
 

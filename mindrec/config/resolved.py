@@ -6,8 +6,13 @@ from typing import Any, NamedTuple
 
 from mindrec.config.settings import Config
 
-# The values of the settings that may stay None: hard attention, no time limit, no epoch limit.
-UNLIMITED: dict[str, float] = {"attention_power": math.inf, "time_budget": math.inf, "epochs": 0}
+# The values of the settings that may stay None: hard attention, no limits, and no encoder.
+UNLIMITED: dict[str, Any] = {
+    "attention_power": math.inf,
+    "time_budget": math.inf,
+    "epochs": 0,
+    "text_model": "",
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Architecture:
     residual: bool
     encoder_layers: int
     title_words: bool
+    text_model: str
     unordered_baskets: bool
     similarity: str
     temperature: float

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from mindrec.kinds import Choice, Kind, Number, Switch
+from mindrec.kinds import Choice, Kind, Number, Switch, Text
 from mindrec.limits import require_choice
 
 # `register_extractor` appends to this list.
@@ -48,6 +48,9 @@ class Config:
         residual: Give the newest click a path to the interests that bypasses the routing.
         encoder_layers: How many transformer layers read the clicks before the routing.
         title_words: Use the words of item titles as features.
+        text_model: A pretrained sentence encoder, whose vectors of the items' titles and
+            descriptions become a feature: a name on the Hugging Face hub, or a folder. It needs
+            the `text` extra.
         unordered_baskets: Treat a user's events with one timestamp as a set.
         attention: Which items choose among the interests in the loss: with "calibrated" every
             candidate does, as in retrieval; with "paper" the target chooses for all, as in MIND.
@@ -85,6 +88,9 @@ class Config:
     residual: bool = _switch(True, "give the newest click a path of its own")
     encoder_layers: int | None = _number(None, 0, 24, "transformer layers before the routing")
     title_words: bool = _switch(True, "use the words of item titles as features")
+    text_model: str | None = _setting(
+        Text(), None, "a sentence encoder for the titles: its name on the hub, or its folder"
+    )
     unordered_baskets: bool = _switch(True, "treat a user's events with one timestamp as a set")
     attention: str = _choice(
         ("calibrated", "paper"), "whether every candidate attends, or the label alone"

@@ -1,4 +1,4 @@
-"""Items' titles, stock, prices and the like, for rules and for display, not for the network."""
+"""The catalogue as it was told: items' titles, stock, prices and the like."""
 
 from dataclasses import dataclass, field
 
@@ -20,10 +20,15 @@ class Attributes:
     """Arrow columns with a row for each of `items`, which need not be in the catalogue yet.
 
     A cell that holds a list is stored as the text `a|b`.
+
+    Attributes:
+        arrived: The Unix time at which each item was first described, or NaN if that was by `fit`.
+            None if it is NaN for all.
     """
 
     items: Vocabulary = field(default_factory=Vocabulary)
     columns: dict[str, pa.Array] = field(default_factory=dict)
+    arrived: np.ndarray | None = None
 
     def name(self, wanted: object) -> str:
         """Returns a column's stored name, ignoring case. "title" finds any title column."""
@@ -47,6 +52,10 @@ class Attributes:
     def title(self) -> str | None:
         """The name of the column that holds the titles, if there is one."""
         return title_column(self.columns)
+
+    def rows_of(self, items: Vocabulary) -> np.ndarray:
+        """Returns each of these items' row, or -1."""
+        return self.items.codes(items.ids) if len(self.items) else np.full(len(items), -1)
 
     def values(self, name: str, rows: np.ndarray) -> pa.Array:
         """Returns some rows of a column. Row -1 gives a null."""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,8 @@ class Cells(NamedTuple):
         if_different: Whether only a value that differs from the stored one is worth writing, as
             for the whole catalogue that each training is given.
         sets_type: Whether the attribute's other cells are converted to the type of `values`.
+        arrived: For each item, the Unix time at which it arrives if the catalogue lacks it. None,
+            or NaN, for an item that is no news, as those of `fit` are not.
     """
 
     name: str
@@ -57,9 +60,21 @@ class Cells(NamedTuple):
     written: float | None = None
     if_different: bool = False
     sets_type: bool = False
+    arrived: np.ndarray | None = None
 
     def keep(self, is_kept: np.ndarray) -> "Cells":
-        return self._replace(items=self.items.filter(is_kept), values=self.values.filter(is_kept))
+        return self.take(np.flatnonzero(is_kept))
+
+    def take(self, rows: np.ndarray) -> "Cells":
+        arrived = None if self.arrived is None else self.arrived[rows]
+        items, values = self.items.take(rows), self.values.take(rows)
+        return self._replace(items=items, values=values, arrived=arrived)
+
+
+def arriving(changes: Iterable[Cells]) -> list[Cells]:
+    """Notes the present as the time at which any new items of these cells arrive."""
+    now = time.time()
+    return [cells._replace(arrived=np.full(len(cells.items), now)) for cells in changes]
 
 
 def all_cells(attributes: Attributes, written: float | None = None) -> list[Cells]:
@@ -67,10 +82,11 @@ def all_cells(attributes: Attributes, written: float | None = None) -> list[Cell
     if written is None:
         written = -time.time()  # older than any real write, and than the cells of any earlier call
     ids = attributes.items.to_arrow()
-    return [
-        Cells(name, ids, column, written, if_different=True).keep(np.asarray(column.is_valid()))
+    every = (
+        Cells(name, ids, column, written, if_different=True, arrived=attributes.arrived)
         for name, column in attributes.columns.items()
-    ]
+    )
+    return [cells.keep(np.asarray(cells.values.is_valid())) for cells in every]
 
 
 def checked_cells(
@@ -88,7 +104,7 @@ def checked_cells(
     for frame in checked:
         types |= {each.name: each.values.type for each in changes if each.values.type != pa.null()}
         changes += _cells_of(frame, types, declared)
-    return changes
+    return arriving(changes)
 
 
 def feature_cells(frame: pd.DataFrame, types: Types) -> list[Cells]:
@@ -222,14 +238,30 @@ def with_cells(attributes: Attributes, changes: Iterable[Cells]) -> Attributes:
     columns = {name: _padded(each, len(items)) for name, each in attributes.columns.items()}
     for name, own in placed.items():
         columns[name] = _changed(columns.get(name, pa.nulls(len(items))), own)
-    return Attributes(items, columns)
+    return Attributes(items, columns, _arrivals(attributes, len(items), placed.values()))
+
+
+def _arrivals(
+    before: Attributes, size: int, placed: Iterable[list[tuple[np.ndarray, Cells]]]
+) -> np.ndarray | None:
+    """Returns when each of `size` items arrived. That never changes for an item that is there."""
+    known = len(before.items)
+    if size == known:
+        return before.arrived
+    arrived = np.full(size, np.inf)
+    for rows, cells in chain.from_iterable(placed):
+        arrived[rows] = np.minimum(
+            arrived[rows], np.nan if cells.arrived is None else cells.arrived
+        )
+    arrived[:known] = np.nan if before.arrived is None else before.arrived
+    return None if np.isnan(arrived).all() else arrived
 
 
 def last_set(changes: Sequence[Cells]) -> list[Cells]:
     """Drops the cells that a later one of the list replaces."""
     later: dict[str, pa.Array] = {}
     kept = []
-    for cells in reversed(changes):
+    for cells in reversed(_with_first_arrivals(changes)):
         ids = cells.items.cast(pa.string())
         replacing = later.get(cells.name, ids[:0])
         is_last = ~np.asarray(pc.is_in(ids, replacing))
@@ -237,6 +269,20 @@ def last_set(changes: Sequence[Cells]) -> list[Cells]:
         if is_last.any() or cells.sets_type:
             kept.append(cells if is_last.all() else cells.keep(is_last))
     return kept[::-1]
+
+
+def _with_first_arrivals(changes: Sequence[Cells]) -> Sequence[Cells]:
+    """Gives each cell its item's earliest arrival, which then survives the cell's replacement."""
+    timed = [cells for cells in changes if cells.arrived is not None]
+    if len({cells.name for cells in timed}) == len(timed):
+        return changes
+    ids = pa.concat_arrays([cells.items.cast(pa.string()) for cells in timed]).dictionary_encode()
+    times = pd.Series(np.concatenate([cells.arrived for cells in timed]))
+    first = times.groupby(ids.indices.to_numpy()).transform("min").to_numpy()
+    parts = iter(np.split(first, np.cumsum([len(cells.items) for cells in timed])))
+    return [
+        each if each.arrived is None else each._replace(arrived=next(parts)) for each in changes
+    ]
 
 
 def to_write(changes: Sequence[Cells], stored: Attributes) -> list[Cells]:
@@ -249,7 +295,7 @@ def to_write(changes: Sequence[Cells], stored: Attributes) -> list[Cells]:
             cells = cells._replace(name=name)
             if cells.if_different:
                 rows = stored.items.codes(cells.items.to_numpy(zero_copy_only=False))
-                cells = cells.keep(~_equal(cells.values, stored.values(name, rows)))
+                cells = cells.keep(~are_equal(cells.values, stored.values(name, rows)))
         if len(cells.items) or cells.sets_type:
             wanted.append(cells)
     wanted = conformed(wanted, stored.types)
@@ -436,7 +482,8 @@ def _padded(column: pa.Array, length: int) -> pa.Array:
     return pa.concat_arrays([column, pa.nulls(length - len(column), column.type)])
 
 
-def _equal(first: pa.Array, second: pa.Array) -> np.ndarray:
+def are_equal(first: pa.Array, second: pa.Array) -> np.ndarray:
+    """Compares two columns of attributes cell by cell."""
     both_empty = np.asarray(first.is_null()) & np.asarray(second.is_null())
     try:
         return both_empty | np.asarray(pc.equal(first, second).fill_null(False))

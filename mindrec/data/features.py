@@ -15,15 +15,21 @@ import pyarrow.compute as pc
 from mindrec.data.events import as_frame
 from mindrec.data.ids import Vocabulary, canonical_text
 from mindrec.data.sequences import Sequences
+from mindrec.data.text import encoder_of
 from mindrec.errors import DataError, quote_values
 from mindrec.limits import MAX_VALUES_PER_CELL, require_memory
 
 MAX_WORDS = 24
+# The column in which the items' features keep what `text_model` made of their titles.
+TEXT_VECTORS = "mindrec:text"
 _WEB_ADDRESS = r"(?i)^(https?:)?//|^www\."
 _TITLE_NAMES = re.compile(
     r"(?i)((line[ _]?item|item|product|movie|article|listing|post)[ _-]?)?(title|name|description)"
     "|(artikel|produkt)?(bezeichnung|name)|titel|商品名"
 )
+# These say whether an item is on offer, and nothing of what it is like. Any other column that keeps
+# changing is found by its changes.
+_RULE_NAMES = re.compile(r"(?i)available|published|(in[ _-]?)?stock|inventory|availability")
 # Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 # Python's \w leaves out accents and the vowel signs of Hebrew, Arabic and Indic scripts, and so
@@ -69,6 +75,11 @@ def is_title_column(name: str) -> bool:
     return _TITLE_NAMES.fullmatch(name.strip(" *")) is not None
 
 
+def is_for_rules_only(name: str) -> bool:
+    """Tells whether a column's name says that the network must not read it."""
+    return _RULE_NAMES.fullmatch(name) is not None
+
+
 def title_column(names: Iterable[str]) -> str | None:
     """Returns the column that names the items, if any does. A description is the last choice."""
     titles = filter(is_title_column, names)
@@ -96,6 +107,8 @@ class Features:
         tokens: The category values that have an embedding, as "column=value".
         scales: Each numeric column's centre and spread.
         words: Whether a title counts as a list of its words.
+        text_model: The sentence encoder that embeds the titles, or "".
+        churn: How much updates have found each column to change; see `catalogue_features`.
     """
 
     rows: int = 0
@@ -103,6 +116,8 @@ class Features:
     tokens: list[str] = field(default_factory=list)
     scales: dict[str, tuple[list[float], list[float]]] = field(default_factory=dict)
     words: bool = False
+    text_model: str = ""
+    churn: dict[str, float] = field(default_factory=dict)
 
     def merged(self, frame: pd.DataFrame | None, key: str, vocabulary: Vocabulary) -> "Features":
         """Adds rows for all of `vocabulary`, and overwrites the cells that a checked frame has."""
@@ -134,6 +149,27 @@ class Features:
                 f"the model was fitted without the features {quote_values(new)}: "
                 "drop them, or fit again"
             )
+
+    def texts(self) -> pa.Array:
+        """Returns each row's title and description as one text, which may be empty."""
+        titles = [column for column in self.columns.values() if column.type == TITLE]
+        parts = [column.fill_null("") for column in titles] or [pa.repeat("", self.rows)]
+        return pc.utf8_trim_whitespace(pc.binary_join_element_wise(*parts, " "))
+
+    def embedded(self, is_wanted: np.ndarray | bool = True) -> "Features":
+        """Has the `text_model`, if there is one, embed those wanted texts that lack a vector."""
+        if not self.text_model:
+            return self
+        texts = self.texts()
+        known = self.columns.get(TEXT_VECTORS, pa.nulls(self.rows, VECTOR)).cast(VECTOR)
+        is_missing = np.asarray(pc.and_(known.is_null(), pc.not_equal(texts, ""))) & is_wanted
+        if not is_missing.any():
+            return self
+        matrix = encoder_of(self.text_model).encode(texts.filter(is_missing).to_pylist())
+        new = pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1]).cast(VECTOR)
+        source = np.where(is_missing, self.rows + is_missing.cumsum() - 1, np.arange(self.rows))
+        vectors = pa.concat_arrays([known, new]).take(source)
+        return replace(self, columns=self.columns | {TEXT_VECTORS: vectors})
 
     def fitted(self) -> "Features":
         """Adds tokens for the category values that rows share, and scales for numeric columns."""
@@ -237,12 +273,15 @@ def as_lists(values: pa.Array) -> pa.Array:
 
 
 def _typed(column: pd.Series, kind: pa.DataType | None) -> pa.Array:
-    """Converts a column to `kind`, or to the kind of feature that its values suggest."""
-    name = str(column.name)
-    if column.dtype.kind == "M":
-        moments = (column if column.dt.tz is None else column.dt.tz_convert(None)).to_numpy()
-        column = pd.Series((moments - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
-    values = as_arrow(column)
+    return as_feature(str(column.name), as_arrow(column), kind)
+
+
+def as_feature(name: str, values: pa.Array, kind: pa.DataType | None) -> pa.Array:
+    """Converts cells to `kind`, or to the kind of feature that they suggest."""
+    if pa.types.is_timestamp(values.type):
+        moments = values.to_numpy(zero_copy_only=False)
+        seconds = (moments - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+        values = pa.array(seconds, from_pandas=True)
     is_list = hasattr(values.type, "value_field")
     if kind is None:
         kind = _suggested_kind(name, values.type)
@@ -285,7 +324,7 @@ def describe_feature(column: pd.Series, of: str) -> str:
     """Says in a few words what a model makes of a column of "item" or "user" features."""
     name = str(column.name)
     given = as_arrow(column).type
-    if of == "item" and name.lower() in ("available", "published"):
+    if of == "item" and is_for_rules_only(name):
         is_dated = pa.types.is_temporal(given)
         return "the date from which it is listed" if is_dated else "an attribute, for rules only"
     if pa.types.is_temporal(given):

@@ -4,13 +4,21 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from mindrec.data.attributes import AVAILABLE, PUBLISHED, Attributes
-from mindrec.data.cells import Cells, checked_cells, feature_cells, require_exact_with, with_cells
-from mindrec.data.features import Features, check_features, title_column
+from mindrec.data.attributes import Attributes
+from mindrec.data.catalogue_features import following
+from mindrec.data.cells import (
+    Cells,
+    arriving,
+    feature_cells,
+    require_exact_with,
+    with_cells,
+)
+from mindrec.data.features import Features, check_features, is_for_rules_only, title_column
 from mindrec.data.ids import Vocabulary
 from mindrec.data.interactions import Interactions
 from mindrec.engine import Engine
 from mindrec.errors import DataError, quote_values
+from mindrec.ranking.catalogue import joining_items
 
 
 class SideInformation(NamedTuple):
@@ -28,18 +36,37 @@ class SideInformation(NamedTuple):
     def with_frames(
         self, items: pd.DataFrame | None, users: pd.DataFrame | None, *, is_new: bool
     ) -> "SideInformation":
-        """Add the ids and rows of feature frames. Only a new model takes new columns."""
-        interactions = self.interactions
-        cells = []
+        """Add the ids and rows of feature frames.
+
+        A trained model also takes what else the catalogue has gained, with its new columns.
+        """
+        side = self._with_users(users, is_new=is_new)
         if items is not None:
             items = check_features(items, "item_id")
             cells = feature_cells(items, self.attributes.types)
             items = items.drop(columns=self._only_attributes(items))
-            if not is_new:
-                self.items.require_known_columns(items, "item_id")
-            else:
-                _require_shared_ids(items, "item", interactions.items)
-            interactions = interactions.with_ids(items=items["item_id"])
+            if is_new:
+                _require_shared_ids(items, "item", side.interactions.items)
+            side = side.with_cells(cells if is_new else arriving(cells))
+            side = side._replace(interactions=side.interactions.with_ids(items=items["item_id"]))
+        if is_new:
+            features = self.items.merged(items, "item_id", side.interactions.items)
+            if features.text_model and title_column(features.columns) is None:
+                raise DataError("text_model needs item_features with a title or a description")
+        else:
+            side = side._with_joining_items()  # noqa: SLF001
+            features = side._following(items)  # noqa: SLF001
+        return side._replace(items=features.embedded().fitted())
+
+    def has_unlearned_items(self) -> bool:
+        """Tell whether the catalogue has items, columns or cells that an update would learn."""
+        if self._with_joining_items().interactions.items is not self.interactions.items:
+            return True
+        known = self.items.merged(None, "item_id", self.interactions.items)
+        return self._following(None).columns != known.columns
+
+    def _with_users(self, users: pd.DataFrame | None, *, is_new: bool) -> "SideInformation":
+        interactions = self.interactions
         if users is not None:
             users = check_features(users, "user_id")
             if is_new:
@@ -48,10 +75,24 @@ class SideInformation(NamedTuple):
             if not is_new:
                 self.users.require_known_columns(users, "user_id")
             interactions = interactions.with_ids(users=users["user_id"])
-        item_features = self.items.merged(items, "item_id", interactions.items).fitted()
-        user_features = self.users.merged(users, "user_id", interactions.users).fitted()
-        side = self._replace(interactions=interactions, items=item_features, users=user_features)
-        return side.with_cells(cells)
+        features = self.users.merged(users, "user_id", interactions.users).fitted()
+        return self._replace(interactions=interactions, users=features)
+
+    def _with_joining_items(self) -> "SideInformation":
+        joining = joining_items(self.interactions, self.attributes)
+        if joining.empty:
+            return self
+        return self._replace(interactions=self.interactions.with_ids(items=joining))
+
+    def _following(self, frame: pd.DataFrame | None) -> Features:
+        """Return the items' features as a frame and the catalogue now have them."""
+        items = self.interactions.items
+        known = self.items.merged(None, "item_id", items)
+        if frame is not None:
+            spellings = {name.casefold(): name for name in known.columns if name not in frame}
+            frame = frame.rename(columns=lambda name: spellings.get(name.casefold(), name))
+        given = known if frame is None else known.merged(frame, "item_id", items)
+        return following(known, given, self.attributes, self.attributes.rows_of(items))
 
     def with_cells(self, cells: list[Cells]) -> "SideInformation":
         """Change attributes."""
@@ -66,14 +107,12 @@ class SideInformation(NamedTuple):
 
         A network that was fitted with one of them as a feature goes on reading it.
         """
-        named = [name for name in items if name.lower() in (AVAILABLE, PUBLISHED)]
+        named = [name for name in items if is_for_rules_only(name)]
         return [name for name in named if name not in self.items.columns]
 
     def with_titles(self, titles: pd.DataFrame) -> "SideInformation":
-        """Add a frame of `item_id` and `title`: as a feature too, if the network reads titles."""
-        column = title_column(self.items.columns)
-        if column is None:
-            return self.with_cells(checked_cells([titles], self.attributes.types))
+        """Add a frame of `item_id` and `title`."""
+        column = title_column(self.items.columns) or self.attributes.title or "title"
         return self.with_frames(titles.rename(columns={"title": column}), None, is_new=False)
 
 

@@ -138,9 +138,9 @@ class Recommender(Model[Engine]):
                 `visitor_id`, for a cookie or a device, may join `user_id` or replace it.
             valid: The holdout that early stopping watches, as `split` returns it. The default is
                 the last clicks of a sample of users.
-            item_features: A frame of `item_id` and any categories, numbers, vectors or titles. The
-                network learns from them, and they become the items' attributes. `available` and
-                `published` become attributes only.
+            item_features: A frame of `item_id` and any categories, numbers, vectors or titles. They
+                become the catalogue, which the rules read and the network learns from.
+                `available`, `published` and `stock` are for the rules only.
             user_features: A frame of `user_id` and the users' profiles.
             impressions: What was shown: `user_id`, `item_id`, `timestamp` and optionally a 0/1
                 `click`, with a row for each item of each list. "live" and "later" lower what a
@@ -192,7 +192,10 @@ class Recommender(Model[Engine]):
                     raise ConfigError(f"{kind!r} is in both target_events and negative_events")
             shown = Batch.of_frames(impressions=impressions).impressions
             interactions = merge_impressions(interactions, shown, prune=False).interactions
-            no_item_features = Features(words=settings.architecture.title_words)
+            no_item_features = Features(
+                words=settings.architecture.title_words,
+                text_model=settings.architecture.text_model,
+            )
             side = SideInformation(interactions, no_item_features, Features(), attributes)
             side = side.with_frames(item_features, user_features, is_new=True)
             interactions = side.interactions.all_learned()
@@ -233,8 +236,9 @@ class Recommender(Model[Engine]):
 
         Args:
             events: New events, with the columns that `fit` takes.
-            item_features: New or changed items, with columns that `fit` was given.
-            user_features: New or changed profiles, likewise.
+            item_features: New or changed items, with any columns. What `set_items` has stored is
+                learned too, but for columns that keep changing.
+            user_features: New or changed profiles, with columns that `fit` was given.
             impressions: What was shown, as `fit` takes it.
             titles: A frame of `item_id` and `title`, such as `read_dataset` finds in a log. It
                 names the items that have no title yet, and changes no other.
@@ -248,7 +252,7 @@ class Recommender(Model[Engine]):
             This model.
 
         Raises:
-            DataError: A frame is malformed, or has a feature that `fit` was not given.
+            DataError: A frame is malformed, or has a user feature that `fit` was not given.
             ModelError: The model is not fitted.
             TrainingError: The loss diverged. The model is then as it was.
             UpdateRefusedError: The check objected, and `on_worse` is "raise".
@@ -1002,13 +1006,12 @@ class Recommender(Model[Engine]):
     def set_items(
         self, frame: pd.DataFrame | None = None, *, types: Mapping[str, str] | None = None
     ) -> Self:
-        """Store items' attributes, for `where`, `boost` and `attributes`.
+        """Change the catalogue. Rules read it at once, and the next `update` learns it.
 
         Args:
             frame: `item_id` and any columns, old or new. Other items and columns keep their values.
-                `available` False withdraws an item from every list. An item that the model does
-                not know yet can be in "live" lists at once, and in the others once an `update`
-                brings its events or features.
+                `available` False withdraws an item from every list. A new item is placed by its
+                row, and can be in "now" and "live" lists at once, and in all after an `update`.
             types: New types for columns, such as `{"price": "number"}`: "number", "boolean",
                 "time" or "text". Their stored cells are converted, and `frame` must replace any
                 that can't be. Without this, a column keeps its type.

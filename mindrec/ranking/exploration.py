@@ -50,7 +50,9 @@ def explore(
 
 
 def _least_exposed(exposure: np.ndarray, eligible: Eligible | None) -> Eligible:
-    mask = np.ones(len(exposure), bool) if eligible is None else eligible.mask
+    mask = np.isfinite(exposure)  # dormant items would crowd out the new ones
+    if eligible is not None:
+        mask &= eligible.mask
     values = exposure[mask]
     size = max(int(POOL_SHARE * len(values)), min(MIN_POOL, len(values) // 2))
     if not size:

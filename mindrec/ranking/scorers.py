@@ -103,7 +103,7 @@ class RankingScorer(VectorScorer):
 
         found = _present([feature.candidates(users, depth, eligible) for feature in features])
         found.append(self.hot.search(vectors, users, hot_depth, skipped, eligible, boost))
-        if not self.hot.is_everything:
+        if not self.hot.suffice(depth, eligible):
             for level in [eligible] if boost is None else boost.levels(eligible):
                 items, _ = self.index.search(vectors, depth, skipped, level)
                 found.append(Sequences.from_table(items))

@@ -44,10 +44,10 @@ class _Shortlist:
         return np.argsort(-self.scores, kind="stable")
 
     def current(self, signals: Signals) -> np.ndarray:
-        """Return the sorted items that may be among the best now, and all new items."""
+        """Return the sorted items that may be among the best now, and the awake new ones."""
         learned = len(self.scores)
         hot = np.union1d(self.best, signals.activity.touched)
-        return np.concatenate([hot[hot < learned], np.arange(learned, signals.vectors.count)])
+        return np.concatenate([hot[hot < learned], signals.searched[learned:]])
 
 
 def guest_ranking(signals: Signals) -> tuple[np.ndarray, np.ndarray]:
@@ -57,8 +57,10 @@ def guest_ranking(signals: Signals) -> tuple[np.ndarray, np.ndarray]:
     """
     weights = signals.ranking.weights[signals.when.name].guest
     if len(signals.vectors.learned) <= HOT_ITEMS:
-        scores = Items(signals, np.arange(signals.vectors.count)).columns().weighted(weights)
-        return scores, np.argsort(-scores, kind="stable")
+        scores = np.zeros(signals.vectors.count, np.float32)
+        items = signals.searched
+        scores[items] = Items(signals, items).columns().weighted(weights)
+        return _with_dormant(signals, scores, items[np.argsort(-scores[items], kind="stable")])
     shortlist = _Shortlist.of(signals, weights)
     hot = shortlist.current(signals)
     scores = np.pad(shortlist.scores, (0, len(signals.vectors.new)))
@@ -68,27 +70,39 @@ def guest_ranking(signals: Signals) -> tuple[np.ndarray, np.ndarray]:
     rest = shortlist.order[is_rest[shortlist.order]]
     # New items are all among `hot`, but may belong far down.
     hot = hot[np.argsort(-scores[hot], kind="stable")]
-    return scores, np.insert(rest, np.searchsorted(-scores[rest], -scores[hot]), hot)
+    order = np.insert(rest, np.searchsorted(-scores[rest], -scores[hot]), hot)
+    return _with_dormant(signals, scores, order)
+
+
+def _with_dormant(
+    signals: Signals, scores: np.ndarray, order: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Put the dormant items last, with the lowest score of the others."""
+    if signals.awake is None:
+        return scores, order
+    dormant = np.flatnonzero(~signals.awake[: len(scores)])
+    scores[dormant] = scores[order[-1]]
+    return scores, np.concatenate([order, dormant])
 
 
 class HotItems:
     """The items with the largest trend terms, which are scored exactly for every user.
 
     Beyond these items the trend is low and flat, and the main index finds the best. All new items
-    are among these.
+    are among these, but for the dormant ones.
 
     Attributes:
         codes: The sorted items.
         columns: Their own columns.
-        is_everything: Whether they are the whole catalogue.
+        is_everything: Whether they are the whole catalogue, apart from any dormant items.
     """
 
     def __init__(self, signals: Signals, weights: dict[str, float]) -> None:
         vectors = signals.vectors
         self.is_everything = len(vectors.learned) <= HOT_ITEMS
         if self.is_everything:
-            self.codes = np.arange(vectors.count)
-            self._vectors = torch.cat(vectors) if len(vectors.new) else vectors.learned
+            self.codes = signals.searched
+            self._vectors = vectors.take(self.codes) if len(vectors.new) else vectors.learned
         else:
             self.codes = _Shortlist.of(signals, weights).current(signals)
             self._vectors = vectors.take(self.codes)
@@ -99,6 +113,12 @@ class HotItems:
             self._vectors = self._vectors * torch.from_numpy(scales[:, None]).to(device)
         self.columns = self._items.columns()
         self._scores = torch.from_numpy(self.columns.weighted(weights)).to(device)
+
+    def suffice(self, k: int, eligible: Eligible | None) -> bool:
+        """Return whether no other item need be searched for a list of `k`."""
+        if eligible is None or len(self.codes) == len(eligible.mask):
+            return self.is_everything
+        return self.is_everything and int(np.count_nonzero(eligible.mask[self.codes])) >= k
 
     def search(
         self,

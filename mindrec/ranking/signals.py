@@ -13,6 +13,7 @@ from mindrec.data.sequences import Sequences
 from mindrec.data.visits import visit_pause
 from mindrec.ranking.catalogue import ItemVectors
 from mindrec.ranking.columns import Columns
+from mindrec.ranking.news import HeadStarts, News
 from mindrec.ranking.pairs import DistinctItems, find
 from mindrec.ranking.recent import RecentClicks, visit_lengths
 from mindrec.ranking.rules import Rule, Rules
@@ -40,6 +41,8 @@ class Signals:
     Attributes:
         published: When each item was published, or NaN. None if no item says.
         lengths: The factors by which the network has shortened the vectors, if it has any.
+        news: The items that have been launched since training, if any.
+        awake: Which items are not dormant, or None if none is.
     """
 
     when: When
@@ -48,6 +51,8 @@ class Signals:
     vectors: ItemVectors
     published: np.ndarray | None
     lengths: RowTable | None
+    news: News | None
+    awake: np.ndarray | None
 
     def __getitem__(self, kind: type[FeatureT]) -> FeatureT:
         return self.activity[kind]
@@ -61,6 +66,12 @@ class Signals:
         """The features that this question uses."""
         features = [each for each in self.activity.features.values() if each.serves(self.when)]
         return [each for each in features if self.ranking.has_times or not each.needs_times]
+
+    @cached_property
+    def searched(self) -> np.ndarray:
+        """The sorted items that lists are chosen from: all but the dormant."""
+        count = self.vectors.count
+        return np.arange(count) if self.awake is None else np.flatnonzero(self.awake[:count])
 
     def visit_lengths(self, histories: Sequences) -> np.ndarray:
         """Return how many events of each history belong to a visit that is still going on."""
@@ -84,6 +95,18 @@ class Items:
     signals: Signals
     codes: np.ndarray
     cache: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def head_starts(self) -> HeadStarts | None:
+        """The head starts of those that have one, or None if none has."""
+        news = self.signals.news
+        return None if news is None else news.head_starts(self.codes, self.signals.now)
+
+    @cached_property
+    def relatives(self) -> "Items":
+        """The relatives of those with a head start, one item's after another's."""
+        assert self.head_starts is not None
+        return Items(self.signals, self.head_starts.relatives.ravel())
 
     def columns_by_feature(self) -> list[tuple["Feature", Columns]]:
         """Return the columns that are the same for every user."""

@@ -133,7 +133,9 @@ class Database:
         With `only_if_later`, a row stays if its value in that column is the greater one.
         """
         insert = (sqlite if isinstance(self.place, Path) else postgresql).insert(table)
-        values = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
+        names = [each.name for each in table.c if not each.primary_key]
+        names = [name for name in names if tables.IS_FIXED not in table.c[name].info]
+        values = {name: insert.excluded[name] for name in names}
         condition = None
         if only_if_later:
             condition = table.c[only_if_later] <= insert.excluded[only_if_later]

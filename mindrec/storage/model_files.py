@@ -38,6 +38,8 @@ PLACEMENTS = "placements.json"
 LINKS = "links.parquet"
 INDEX = "index.faiss"
 INTERESTS = "interests.safetensors"
+# The column of the snapshot's attributes that says when each item arrived.
+ARRIVED = "mindrec:arrived"
 # Marks a table whose ids are written as text, and of which the whole numbers stand for integers.
 _HOLDS_NUMBERS = b"holds_numbers"
 _EVENT_COLUMNS = ("items", "times", "kinds", "marks", "id_hashes")
@@ -103,6 +105,7 @@ def version_writers(engine: Engine) -> dict[str, Writer]:
         columns = features.merged(None, f"{side}_id", ids).columns
         writers[f"{side}s.parquet"] = _parquet(_table(f"{side}_id", ids, columns))
         schema[side] = {"tokens": features.tokens, "scales": list(features.scales.items())}
+        schema[side]["churn"] = features.churn
     writers["features.json"] = lambda path: path.write_text(json.dumps(schema))
 
     weights = engine.trained.network.state_dict()
@@ -124,7 +127,9 @@ def snapshot_writers(
     attributes: Attributes, erasures: Erasures, placements: Collection[Placement] = ()
 ) -> dict[str, Writer]:
     """Returns a writer for each file of the snapshot."""
-    writers = {ATTRIBUTES: _parquet(_table("item_id", attributes.items, attributes.columns))}
+    arrived = {} if attributes.arrived is None else {ARRIVED: pa.array(attributes.arrived)}
+    columns = attributes.columns | arrived
+    writers = {ATTRIBUTES: _parquet(_table("item_id", attributes.items, columns))}
     if erasures:
         rows = [
             {"digest": digest, **key._asdict(), **each._asdict(), "time": json.dumps(each.time)}
@@ -194,7 +199,9 @@ def read_version(
     )
     user_features = derived.with_encoding(user_features, "user", known)
     item_features = item_features.take(np.arange(fields["catalogue"]))
-    item_features = replace(item_features, words=architecture.title_words)
+    item_features = replace(
+        item_features, words=architecture.title_words, text_model=architecture.text_model
+    )
     item_features = derived.with_encoding(item_features, "item", known)
     event_tables: dict[str, Any] = {
         name: Sequences(**arrays_in(files[f"{name}.safetensors"]))
@@ -248,7 +255,9 @@ def clock_of(fields: Manifest) -> Clock:
 
 def read_attributes(content: Content) -> Attributes:
     """Reads the snapshot's attributes."""
-    return Attributes(*_read_columns(content))
+    items, columns = _read_columns(content)
+    arrived = columns.pop(ARRIVED).to_numpy() if ARRIVED in columns else None
+    return Attributes(items, columns, arrived)
 
 
 def read_erasures(content: Content) -> Erasures:
@@ -294,7 +303,8 @@ def _read_side(
     else:
         table = read_table(content, pq.read_schema(pa.BufferReader(content)).names[1:])
         columns = {name: table[name].combine_chunks() for name in table.column_names}
-    return ids, Features(len(ids), columns, schema["tokens"], dict(schema["scales"]))
+    scales = dict(schema["scales"])
+    return ids, Features(len(ids), columns, schema["tokens"], scales, churn=schema.get("churn", {}))
 
 
 def read_events(content: Content) -> Sequences:

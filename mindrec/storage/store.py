@@ -222,9 +222,12 @@ class Store:
         shared["written"] = time.time() if cells.written is None else cells.written
         items = cells.items.cast(pa.string()).to_pylist()
         texts = cells.values.cast(pa.string()).to_pylist()
+        times = [None] * len(items)
+        if cells.arrived is not None:
+            times = pa.array(cells.arrived, from_pandas=True).to_pylist()
         rows = [
-            {"item_id": item, "value": text, **shared}
-            for item, text in zip(items, texts, strict=True)
+            {"item_id": item, "value": text, "arrived": arrived, **shared}
+            for item, text, arrived in zip(items, texts, times, strict=True)
         ]
         guard = None if cells.written is None else "written"
         if rows:
@@ -816,8 +819,7 @@ def _in_commits(changes: Sequence[Cells]) -> Iterator[list[Cells]]:
                 yield commit
                 commit = []
                 room = CELLS_PER_COMMIT
-            part = slice(start, start + room)
-            commit.append(cells._replace(items=cells.items[part], values=cells.values[part]))
+            commit.append(cells.take(np.arange(start, min(start + room, len(cells.items)))))
             start += room
             room -= len(commit[-1].items)
     if commit:

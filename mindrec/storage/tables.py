@@ -61,6 +61,8 @@ _Revision = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 # In the `info` of a column or a table, the first format that has it. An older store gets it with
 # its next write.
 SINCE = "since"
+# In the `info` of a column: it keeps its first value when its row is replaced.
+IS_FIXED = "is_fixed"
 
 metadata = sa.MetaData()
 
@@ -96,6 +98,8 @@ cells = sa.Table(
     sa.Column("type", sa.Text, nullable=False),  # Arrow's name for it
     sa.Column("written", sa.Double, nullable=False),  # Unix seconds, like every real time here
     sa.Column("revision", _Revision, nullable=False, index=True),
+    # When its item arrived, if the catalogue lacked it then.
+    sa.Column("arrived", sa.Double, info={SINCE: 4, IS_FIXED: True}),
     sqlite_with_rowid=False,
 )
 

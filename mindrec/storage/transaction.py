@@ -118,17 +118,17 @@ class Transaction:
 def read_cells(reading: Transaction, after: int, *conditions: Any) -> list[Cells]:
     """Returns the cells written after a revision, grouped by attribute and type."""
     cells = tables.cells.c
-    query = sa.select(cells.attribute, cells.type, cells.item_id, cells.value)
+    query = reading.select([cells.attribute, cells.type, cells.item_id, cells.value, cells.arrived])
     query = query.where(cells.revision > after, *conditions).order_by(cells.revision)
-    groups: dict[tuple[str, str], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-    for name, kind, item, value in reading.connection.execute(query):
-        items, values = groups[name, kind]
-        items.append(item)
-        values.append(value)
+    groups: dict[tuple[str, str], list[sa.Row]] = defaultdict(list)
+    for row in reading.connection.execute(query):
+        groups[row[0], row[1]].append(row)
     changes = []
-    for (name, kind), (items, values) in groups.items():
+    for (name, kind), rows in groups.items():
+        _, _, items, values, arrived = zip(*rows, strict=True)
         typed = pa.array(values) if kind == "null" else pa.array(values, pa.string())
-        changes.append(Cells(name, pa.array(items, pa.string()), typed.cast(parse_type(kind))))
+        found = Cells(name, pa.array(items, pa.string()), typed.cast(parse_type(kind)))
+        changes.append(found._replace(arrived=np.array(arrived, np.float64)))
     return changes
 
 

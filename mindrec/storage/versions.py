@@ -213,7 +213,8 @@ class Contents:
             schema = pq.read_schema(source)
         except pa.ArrowInvalid as error:
             raise OSError(f"{entry['name']} can't be read") from error
-        return dict(zip(schema.names[1:], schema.types[1:], strict=True))
+        columns = zip(schema.names[1:], schema.types[1:], strict=True)
+        return {name: kind for name, kind in columns if name != model_files.ARRIVED}
 
     def erasures(self) -> Erasures:
         """Returns the snapshot's erasures, which every kept version obeys."""

@@ -18,7 +18,7 @@ from mindrec.data.meanings import describe_kinds
 from mindrec.data.splits import of_kinds
 from mindrec.errors import ConfigError, UpdateRefusedError, warn
 from mindrec.io.interactions import FINDINGS
-from mindrec.models.features import missing_titles
+from mindrec.models.features import SideInformation, missing_titles
 from mindrec.models.recommender import Recommender
 from mindrec.storage import facts
 from mindrec.storage.folder import prepare_folder
@@ -152,7 +152,7 @@ class Updater:
             # Its first training starts from scratch, so the files only have to be kept until then.
             has_changed = not files.is_empty
             _describe_items(model, files)
-        elif has_changed := bool(_unlearned(model) or newly_shown or files.has_features):
+        elif has_changed := bool(newly_shown or files.has_features or _has_to_learn(model)):
             model.update(
                 item_features=files.items,
                 user_features=files.users,
@@ -253,6 +253,14 @@ def _unlearned(model: Recommender) -> int:
     """Count the events that the model remembers, but has not been trained on."""
     interactions = model.engine.interactions
     return len(interactions.histories.items) - int(interactions.learned.sum())
+
+
+def _has_to_learn(model: Recommender) -> bool:
+    """Say whether the model holds events, or changes of the catalogue, that it has not learned."""
+    engine = model.engine
+    features = engine.trained.item_features, engine.trained.user_features
+    side = SideInformation(engine.interactions, *features, engine.rules.attributes)
+    return bool(_unlearned(model)) or side.has_unlearned_items()
 
 
 def _describe_items(model: Recommender, files: Files) -> None:

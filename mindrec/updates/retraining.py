@@ -7,10 +7,10 @@ import time
 from dataclasses import replace
 
 import numpy as np
-import pyarrow.compute as pc
 import torch
 
 from mindrec.config import Config, resolve
+from mindrec.data.catalogue_features import afresh, following
 from mindrec.data.features import Features
 from mindrec.data.impressions import pruned
 from mindrec.engine import Engine
@@ -125,12 +125,9 @@ def refitted(old: Engine, requested: Config, device: torch.device) -> Engine:
 
 
 def _item_features(engine: Engine, title_words: bool) -> Features:
-    """Return the items' features with new tokens and scales. Attributes fill the empty cells."""
+    """Return the items' features as the catalogue now has them, with new tokens and scales."""
     items = engine.interactions.items
+    attributes = engine.rules.attributes
     known = engine.trained.item_features.merged(None, "item_id", items)
-    described = engine.live_catalogue.features_of(np.arange(len(items)))
-    columns = {
-        name: pc.coalesce(column, (described or known).columns[name].cast(column.type))
-        for name, column in known.columns.items()
-    }
-    return Features(len(items), columns, words=title_words).fitted()
+    current = following(known, known, attributes, attributes.rows_of(items))
+    return afresh(current, title_words).embedded().fitted()

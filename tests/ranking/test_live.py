@@ -56,10 +56,13 @@ def test_a_new_item_is_listed_from_its_events_and_for_those_it_suits(today, fish
     assert personal[eats_fish].mean() > personal[~eats_fish].mean() + 0.5
 
 
-def test_an_item_is_listed_from_its_attributes_alone_without_taking_the_top(today):
+def test_an_item_is_listed_from_its_attributes_alone_for_those_it_suits(today, grocer):
     found = today.recommend([1], when="live", where="stock>0", attributes="aisle")
     assert found[["item_id", "aisle"]].to_numpy().tolist() == [[901, "dairy"]]
-    assert 901 not in today.recommend(USERS, when="live")["item_id"].tolist()
+    listed = today.recommend(USERS, when="live").query("item_id == 901")
+    buyers = grocer.events.merge(grocer.items).query("aisle == 'dairy'")["user_id"]
+    assert len(listed) > 0
+    assert listed["user_id"].isin(buyers).all()
 
 
 def test_a_new_item_can_be_withdrawn_excluded_and_boosted(today):

@@ -12,6 +12,7 @@ from mindrec.data.visits import visit_pause
 from mindrec.ranking.changes import HistoryChange, times_of
 from mindrec.ranking.columns import Columns
 from mindrec.ranking.features.base import Basis, Feature
+from mindrec.ranking.news import LIFTED_SHARE
 from mindrec.ranking.pairs import distinct_codes
 from mindrec.ranking.recent import visit_lengths
 from mindrec.ranking.signals import Items, Listed, Pairs, Users, cached_on_argument
@@ -20,7 +21,7 @@ from mindrec.ranking.tables import RowTable
 
 @dataclass(frozen=True, eq=False)
 class Age(Feature):
-    """The time since an item was published or first clicked.
+    """The time since an item was published, launched or first clicked.
 
     trend.new          how much less log(1 + the item's age) is than that of the log's span
     trend.upcoming     1 for an item that is not published yet
@@ -54,13 +55,17 @@ class Age(Feature):
 
     @cached_on_argument
     def ages(self, items: Items) -> np.ndarray:
-        """Return each item's age, or infinity if it was neither published nor clicked."""
+        """Return each item's age, or infinity if nothing tells it."""
         signals = items.signals
         start = self.first[items.codes]
         # A first event that is later than the clock has just happened.
         start[(start > signals.now) & (start < np.inf)] = signals.now
         if signals.published is not None:
             start = np.fmin(start, signals.published[items.codes])
+        if signals.news is not None:
+            days = signals.news.days(items.codes, signals.now)
+            launch = np.where(start < np.inf, np.nan, signals.now - days * signals.ranking.day)
+            start = np.fmin(start, launch)
         return np.where(start < np.inf, signals.now - start, np.inf)
 
     def item_columns(self, items: Items) -> Columns:
@@ -68,6 +73,13 @@ class Age(Feature):
         ages = self.ages(items)
         half_hour = ranking.day / 48
         newness = np.log1p(ranking.span / half_hour) - np.log1p(np.abs(ages) / half_hour)
+        weights = ranking.weights.get(items.signals.when.name)
+        if items.head_starts is not None and weights and weights.personal.get("trend.new", 0) > 0:
+            # Both reward the same thing, so newness counts only for what exceeds the head start.
+            places, shares, _ = items.head_starts
+            lifted = LIFTED_SHARE * shares * max(0, -weights.personal.get("trend.unclicked", 0))
+            is_unclicked = self.first[items.codes[places]] == np.inf
+            newness[places] -= is_unclicked * lifted / weights.personal["trend.new"]
         return Columns.of({"trend.new": np.maximum(newness, 0), "trend.upcoming": ages < 0})
 
     def pair_columns(self, pairs: Pairs) -> Columns:

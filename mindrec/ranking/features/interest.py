@@ -57,7 +57,7 @@ class Interest(Feature):
         """Return the factors for the items' vectors, or None if all are 1.
 
         The network shortens the vectors of the items that it has not learned, lest they flood the
-        lists. One that has an event, or was published lately, competes at its full length.
+        lists. One that has an event, or is new, competes at its full length.
         """
         signals = items.signals
         if signals.lengths is None:
@@ -65,6 +65,8 @@ class Interest(Feature):
         age = signals[Age]
         is_recent = np.abs(age.ages(items)) < RECENT_SHARE * signals.ranking.span
         competes = is_recent | (age.first[items.codes] < np.inf)
+        if items.head_starts is not None:
+            competes[items.head_starts.places] = True
         return np.where(competes, 1 / signals.lengths[items.codes], np.float32(1))
 
     @cached_on_argument

@@ -14,7 +14,7 @@ from mindrec.ranking.features.base import Basis, Feature, shared_out
 from mindrec.ranking.link_table import UNIT, LinkTable
 from mindrec.ranking.pairs import distinct_codes, find, from_keys, top_pairs
 from mindrec.ranking.recent import FADES
-from mindrec.ranking.signals import Listed, Pairs, Users, cached_on_argument
+from mindrec.ranking.signals import Items, Listed, Pairs, Users, cached_on_argument
 from mindrec.ranking.whens import When
 from mindrec.retrieval.index import Eligible
 
@@ -24,6 +24,7 @@ SHARE_SCALE = 100
 # An item "often follows" a click if that link weighs as much as this many users' next clicks.
 OFTEN = 3
 MIN_PATCH = 4096
+LENDERS = 3  # so many of a new item's relatives lend it their links
 _NAMES = [
     f"together.visit_{fade}_{way}{kind}"
     for kind in ("", "_share")
@@ -131,6 +132,19 @@ class Links(Feature):
             [table.take(clicks) for table in (self.learned, self.live, self.patch)]
         )
 
+    def _with_borrowed(self, clicks: Items) -> LinkTable:
+        """Do what `_of` does, and give an item with a head start its relatives' links too."""
+        links = self._of(clicks.codes)
+        if clicks.head_starts is None:
+            return links
+        places, _, relatives = clicks.head_starts
+        parts = [links]
+        for lenders in relatives.T[:LENDERS]:
+            lent = self.learned.take(lenders)
+            pairs = from_keys(lent.keys, len(places))
+            parts.append(LinkTable(pair_keys(places[pairs.rows()], pairs.items), lent.weights))
+        return LinkTable.sum(parts)
+
     def _weights(self, clicks: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Return the links' weights in users, as `[clicks, items, 2]`."""
         links = self._of(clicks)
@@ -143,7 +157,7 @@ class Links(Feature):
     @cached_on_argument
     def _linked(self, users: Users) -> _Linked:
         recent = users.recent
-        links = self._of(recent.clicks.items)
+        links = self._with_borrowed(Items(users.signals, recent.clicks.items))
         catalogue = users.signals.vectors.count
         # A link may lead to an item that this question can't list, and the fit takes users out
         # whose links were pruned.

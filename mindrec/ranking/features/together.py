@@ -16,6 +16,8 @@ class Together(Feature):
     """A user's summed weights in the item-to-item table that training builds, `Ranking.neighbours`.
 
     together.all  log(1 + the sum for the item, over the user's mean across the catalogue)
+
+    An item with a head start has that share of its relatives' mean.
     """
 
     term = "together"
@@ -31,8 +33,14 @@ class Together(Feature):
         parts = users.own_weights * row_sums.take(users.own.pairs.items, mode="clip")
         means = np.bincount(users.own_rows, parts, len(users)) / size
         sums = self._sums(users).at(pairs.rows, np.minimum(items, size - 1)) * (items < size)
-        lifts = sums / np.maximum(means, 1e-30)[pairs.rows]
-        return Columns.of({"together.all": log_of_one_plus(lifts)})
+        means = np.maximum(means, 1e-30)
+        column = log_of_one_plus(sums / means[pairs.rows])
+        if pairs.items.head_starts is not None:
+            places, shares, relatives = pairs.items.head_starts
+            rows = pairs.rows[places].repeat(relatives.shape[1])
+            borrowed = log_of_one_plus(self._sums(users).at(rows, relatives.ravel()) / means[rows])
+            column[places] = shares * borrowed.reshape(relatives.shape).mean(axis=1)
+        return Columns.of({"together.all": column})
 
     def candidates(self, users: Users, depth: int, eligible: Eligible | None) -> Sequences | None:
         if not users.weight("together.all"):

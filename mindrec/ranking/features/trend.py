@@ -12,6 +12,7 @@ from mindrec.ranking.columns import Columns, log_of_one_plus
 from mindrec.ranking.counts import DecayedCounts
 from mindrec.ranking.features.base import POSITIVE, Basis, Feature
 from mindrec.ranking.newcomers import NEWCOMER_FACTOR
+from mindrec.ranking.news import LIFTED_SHARE
 from mindrec.ranking.signals import Items, Listed, cached_on_argument
 from mindrec.ranking.tables import RowTable
 
@@ -33,6 +34,8 @@ class Trend(Feature):
     trend.faint_N    log(1 + 10 times that), which tells one old event from none
     trend.unclicked  1 for an item without any event
     trend.unlearned  1 for an item with events, none of which the network has learned
+
+    An item with a head start has at least that share of its relatives' users.
 
     Without times, the first two give way to `trend.all`, which is log(1 + all the item's users).
     """
@@ -85,6 +88,13 @@ class Trend(Feature):
     def item_columns(self, items: Items) -> Columns:
         counts = self.counts(items)
         is_clicked = counts[-1] >= 0.5
+        is_unclicked = (~is_clicked).astype(np.float32)
+        if items.head_starts is not None:
+            places, shares, relatives = items.head_starts
+            logs = log_of_one_plus(self.counts(items.relatives)).reshape(-1, *relatives.shape)
+            counts = counts.copy()
+            counts[:, places] = np.maximum(counts[:, places], shares * np.expm1(logs.mean(axis=2)))
+            is_unclicked[places] *= 1 - LIFTED_SHARE * shares
         if items.signals.when.improves_vectors:
             # The fit never meets an item without users. Its weights may well favour rare items,
             # and would then put all those without any first.
@@ -95,7 +105,7 @@ class Trend(Feature):
         else:
             names = ["trend.all"]
             parts = [log_of_one_plus(counts)]
-        flags = np.array([~is_clicked, is_clicked & ~self.is_learned[items.codes]])
+        flags = np.array([is_unclicked, is_clicked & ~self.is_learned[items.codes]])
         values = np.concatenate([*parts, flags], dtype=np.float32)
         return Columns([*names, "trend.unclicked", "trend.unlearned"], values)
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
+from torch.nn import functional
 
 from mindrec.data.sequences import LEARNED, Sequences, offsets_of
 from mindrec.ranking.changes import HistoryChange
@@ -59,13 +60,13 @@ class UserTastes(Feature):
 
     def means(self, items: Items) -> np.ndarray:
         """Return the mean taste of each item's users, `[items, dim]`."""
-        means = self.sums[items.codes]
+        means = self._sums_of(items)
         means /= self._sizes(items)[:, None]
         return means
 
     def pair_columns(self, pairs: Pairs) -> Columns:
         tastes = self._tastes(pairs.users).cpu().numpy()[pairs.rows]
-        products = np.einsum("pd,pd->p", tastes, self.sums[pairs.items.codes])
+        products = np.einsum("pd,pd->p", tastes, self._sums_of(pairs.items))
         return Columns.of({"interest.users": products / self._sizes(pairs.items)})
 
     def add_to_search(self, scores: Tensor, users: Users, rows: slice, items: Items) -> None:
@@ -78,6 +79,15 @@ class UserTastes(Feature):
         user = pairs.users
         changes = taste_changes(user, self._own_vectors(user))
         return user.weight("interest.users") * (self.means(pairs.items) @ changes.T)
+
+    def _sums_of(self, items: Items) -> np.ndarray:
+        """Return the items' `sums`. One with a head start has its relatives' mean as its prior."""
+        sums = self.sums[items.codes]
+        if items.head_starts is not None:
+            places, shares, relatives = items.head_starts
+            means = self.means(items.relatives).reshape(*relatives.shape, -1).mean(axis=1)
+            sums[places] += SHRINKAGE * shares[:, None] * means
+        return sums
 
     def _sizes(self, items: Items) -> np.ndarray:
         return items.signals[Trend].all_users(items) + SHRINKAGE
@@ -114,15 +124,19 @@ class UserTastes(Feature):
     def _own_vectors(self, users: Users) -> Tensor:
         """Return the own items' vectors less the centre.
 
-        For an item that the network has not learned, the mean taste of its users stands in.
+        For an item that the network has not learned, the mean taste of its users stands in. While
+        it has few, so does the vector that its features give it.
         """
         items = users.own.pairs.items
         vectors = users.signals[Interest].own_vectors(users)
         centred = vectors - vectors.new_tensor(self.basis.centre)
         unlearned = np.flatnonzero(~self.basis.is_learned[items])
         if len(unlearned):
-            means = self.means(Items(users.signals, items[unlearned]))
-            centred[unlearned] = centred.new_tensor(means)
+            new = Items(users.signals, items[unlearned])
+            described = functional.normalize(vectors[unlearned], dim=1).cpu().numpy()
+            shares = described.any(axis=1) * SHRINKAGE / self._sizes(new)
+            priors = shares[:, None] * (described - self.basis.centre)
+            centred[unlearned] = centred.new_tensor(self.means(new) + priors)
         return centred
 
     @cached_on_argument
