@@ -93,3 +93,9 @@ groups:
         for: 15m
         labels: {severity: ticket}
         annotations: {summary: The rules leave too few items for most lists}
+
+      - alert: MindrecPlacementFaults
+        expr: max by (job, placement) (mindrec_placement_faults) > 0
+        for: 5m
+        labels: {severity: ticket}
+        annotations: {summary: A placement has rules that the model can't apply}

@@ -128,3 +128,14 @@ tests:
         exp_alerts:
           - exp_labels: {severity: ticket, job: mindrec}
             exp_annotations: {summary: The rules leave too few items for most lists}
+
+  - interval: 1m
+    input_series:
+      - {series: 'mindrec_placement_faults{job="mindrec", placement="home"}', values: 0x10 1x10}
+    alert_rule_test:
+      - {alertname: MindrecPlacementFaults, eval_time: 12m}
+      - alertname: MindrecPlacementFaults
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: ticket, job: mindrec, placement: home}
+            exp_annotations: {summary: A placement has rules that the model can't apply}

@@ -251,7 +251,8 @@ def write_visitors(folder):
     log["user_id"] = log["user_id"].where(is_logged_in)
     singles = log[:5].assign(user_id=None, visitor_id=[f"once-{n}" for n in range(5)])
     model = mindrec.Recommender(mindrec.Config(dim=4, epochs=3), device="cpu")
-    model.fit(pd.concat([singles, log[:-100]])).update(log[-100:], on_worse="ignore")
+    model.fit(pd.concat([singles, log[:-100]])).set_retention(visitors="30d")
+    model.update(log[-100:], on_worse="ignore")
     rules = [{"pin": 30, "rank": 2, "from": "2020-01-01"}, {"boost": [31], "by": 9.0}]
     model.set_placement("home", {"k": 2}).set_placement("home", {"k": 4, "rules": rules})
     model.set_placement("cart", {}).forget([5]).save(path)
