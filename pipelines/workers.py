@@ -17,6 +17,7 @@ from typing import Any
 from unittest import mock
 
 import httpx
+import numpy as np
 import pandas as pd
 import psutil
 from common import fitted, hardware, isolated, peak_gib, print_table
@@ -90,10 +91,8 @@ def serving_memory(log: pd.DataFrame, config: mindrec.Config) -> list[dict[str, 
         for number, person in enumerate(people)
     ]
     lists = [*people, *({"history": items[start : start + 5]} for start in range(REQUESTS // 2))]
-    rows: list[dict[str, Any]] = [
-        {"events": f"{len(log):,}", "items": f"{known.catalogue_size:,}", "stage": stage}
-        for stage in ("after lists", "after a new version and live events")
-    ]
+    at_first: list[np.ndarray] = []
+    later: list[np.ndarray] = []
     with tempfile.TemporaryDirectory() as scratch:
         model.save(scratch)
         model.update(log.tail(100).assign(**now), on_worse="ignore").save(scratch)
@@ -101,14 +100,20 @@ def serving_memory(log: pd.DataFrame, config: mindrec.Config) -> list[dict[str, 
         for workers in (1, 4):
             with copy_of(Path(scratch)) as folder, serving(folder, workers=workers) as server:
                 send(server, "/recommend", lists)
-                rows[0][f"{workers}, MiB"] = proportional_mib(server)
+                at_first.append(proportional_mib(server))
                 mindrec.rollback(folder, to=2)
                 wait_for_version(server, 2)
                 for part in range(5):
                     send(server, "/events", events[part::5], REQUESTS // 5)
                     send(server, "/recommend", lists, REQUESTS // 5)
-                rows[1][f"{workers}, MiB"] = proportional_mib(server)
-    return [row | {"ratio": row["4, MiB"] / row["1, MiB"]} for row in rows]
+                later.append(proportional_mib(server))
+    stages = {"after lists": at_first, "after a new version and live events": later}
+    return [
+        {"events": f"{len(log):,}", "stage": stage, "libraries": libraries}
+        | {"1 worker, MiB": one, "4 workers, MiB": four, "ratio": four / one}
+        for stage, sizes in stages.items()
+        for libraries, one, four in zip(("as shared", "in full"), *sizes, strict=True)
+    ]
 
 
 def send(server: Server, route: str, bodies: list[dict[str, Any]], count: int = REQUESTS) -> None:
@@ -131,9 +136,25 @@ def wait_for_version(server: Server, version: int) -> None:
             time.sleep(0.05)
 
 
-def proportional_mib(server: Server) -> float:
-    processes = [server.process, *server.process.children(recursive=True)]
-    return sum(each.memory_full_info().pss for each in processes) / 2**20
+def proportional_mib(server: Server) -> np.ndarray:
+    """Return the server's proportional set size: as it is, and as if nothing else ran.
+
+    This script and any other program that uses torch take a share of the libraries' pages. So the
+    second figure counts each mapped file once, by the process that has the most of it.
+    """
+    total = others = 0
+    files: dict[str, int] = {}
+    for process in [server.process, *server.process.children(recursive=True)]:
+        for mapping in process.memory_maps():
+            total += mapping.pss
+            if mapping.path.startswith("/") and not mapping.path.startswith("/memfd:"):
+                files[mapping.path] = max(
+                    files.get(mapping.path, 0), mapping.rss - mapping.anonymous
+                )
+                others += min(mapping.private_dirty, mapping.anonymous)
+            else:
+                others += mapping.pss
+    return np.array([total, others + sum(files.values())]) / 2**20
 
 
 def main() -> None:
