@@ -120,10 +120,10 @@ def send(server: Server, route: str, bodies: list[dict[str, Any]], count: int = 
     """Send at least so many requests, over enough connections to reach every worker."""
     sent = 0.0
     while sent < count:
-        (result,) = measure([Load(route, bodies, 16)], server, seconds=0.5)
+        (result,) = measure([Load(route, bodies, 16)], server, seconds=1)
         if result["errors"]:
             sys.exit(f"{route} failed {result['errors']} times")
-        sent += result["requests/s"] * 0.5
+        sent += result["requests/s"]
 
 
 def wait_for_version(server: Server, version: int) -> None:

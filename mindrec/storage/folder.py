@@ -307,7 +307,9 @@ def _lock(folder: Path) -> FileLock:
 
 def _matches(content: Content, entry: Entry) -> bool:
     name = next(name for name in _HASHES if name in entry)
-    return bool(_HASHES[name](content).hexdigest() == entry[name])
+    hashed = _HASHES[name]()
+    hashed.update(content)  # which lets other threads run
+    return bool(hashed.hexdigest() == entry[name])
 
 
 def _is_ours(name: str) -> bool:

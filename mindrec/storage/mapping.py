@@ -25,7 +25,7 @@ from mindrec.data.flattening import Arrays
 # A smaller file is read, since every mapping keeps a file descriptor open.
 MIN_MAPPED_BYTES = 2**20
 
-Content = bytes | bytearray | mmap.mmap
+Content = bytes | bytearray | memoryview | mmap.mmap
 
 _DTYPES = {"BOOL": "?", "U8": "u1", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
 _DTYPES |= {"U16": "<u2", "U32": "<u4", "U64": "<u8", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
@@ -53,9 +53,8 @@ def use_copies(lock: Path | None) -> None:
 
 
 def _read(file: BinaryIO) -> Content:
-    content = bytearray(os.fstat(file.fileno()).st_size)
-    file.readinto(content)  # type: ignore[attr-defined]
-    return content
+    # Unlike a bytearray's, this memory is not filled first, which would hold up other threads.
+    return np.fromfile(file, np.uint8).data
 
 
 def _mapped(file: BinaryIO) -> Content:
@@ -111,11 +110,12 @@ def arrays_in(content: Content) -> Arrays:
     """Returns the arrays of a safetensors file as views of it. The library's reader copies them."""
     if isinstance(content, bytes):
         content = bytearray(content)
-    data = np.frombuffer(content, np.uint8)
+    data = memoryview(content)
     start = 8 + int.from_bytes(content[:8], "little")
     arrays = {}
-    for name, layout in json.loads(content[8:start]).items():
+    for name, layout in json.loads(bytes(content[8:start])).items():
         first, end = layout["data_offsets"]
-        values = data[start + first : start + end].view(_DTYPES[layout["dtype"]])
+        # Not a slice of one array for the whole file, which scipy would copy to save memory.
+        values = np.frombuffer(data[start + first : start + end], _DTYPES[layout["dtype"]])
         arrays[name] = values.reshape(layout["shape"])
     return arrays

@@ -18,7 +18,9 @@ from mindrec.data.overlay import Patch, differing_rows, with_rows
 from mindrec.data.sequences import Sequences
 from mindrec.ranking import changes
 from mindrec.ranking.activity import Activity
+from mindrec.ranking.features.trend import Trend
 from mindrec.ranking.newcomers import MIN_NEW_ACCOUNTS
+from mindrec.storage import folder as folders
 from mindrec.storage import mapping, model_files, saving
 from tests.storage.helpers import lists, load, places_that_hold
 
@@ -103,6 +105,24 @@ def test_stored_state_equals_state_recounted_from_the_log(learned, tmp_path, has
         np.testing.assert_equal(features.encoded, replace(features).encoded)
     assert_same_scores(loaded, recounted(model))
     assert lists(pickle.loads(pickle.dumps(loaded))) == lists(loaded)
+
+
+def test_the_large_arrays_lie_in_the_files(folder):
+    engine = load(folder).engine
+    files = [np.frombuffer(content, np.uint8) for content in folders._MAPPED]
+    arrays = [
+        engine.interactions.histories.items,
+        engine.interactions.users._parts[0].keys,
+        engine.table.numpy(),
+        engine.trained.network.items.ids.weight.numpy(),
+        engine.ranking.neighbours.data,
+        engine.ranking.neighbours.indices,
+        engine.ranking.links.keys,
+        engine.activity.returning[Trend].users.stored.base,
+        engine.stored_interests.table.base,
+    ]
+    for number, array in enumerate(arrays):
+        assert any(np.may_share_memory(array, file) for file in files), number
 
 
 def test_live_events_and_a_crowd_of_new_accounts_need_no_recount(folder):
