@@ -162,13 +162,19 @@ def accuracy(config: Config, name: str) -> list[dict[str, Any]]:
 
 
 def upload(name: str) -> list[dict[str, Any]]:
-    """The cost of lists and changes after a first upload of many old items, against none."""
+    """The cost of lists after a first upload of many old items, and after a launch."""
     launch = Launch.of(name)
-    rng = np.random.default_rng(0)
     old = launch.old.sample(UPLOAD, replace=True, random_state=0)
     old["item_id"] = np.arange(UPLOAD).astype(str) + "-old"
+    added = {"an upload": old, "a launch": launch.new}
+    return [{"after": label, **costs_with(launch, items)} for label, items in added.items()]
+
+
+def costs_with(launch: Launch, added: pd.DataFrame) -> dict[str, str]:
+    """Ask a model with these items and one without them in turn, and compare their CPU times."""
+    rng = np.random.default_rng(0)
     plain = launch.model(Config())
-    models = [plain, copy.copy(plain).set_items(old)]
+    models = [plain, copy.copy(plain).set_items(added)]
     users = rng.choice(launch.train["user_id"].unique(), 100)
     items = rng.choice(launch.train["item_id"].unique(), len(users))
 
@@ -187,14 +193,14 @@ def upload(name: str) -> list[dict[str, Any]]:
         "a click, then a list": after_click,
         "a change of stock, then a list": after_stock,
     }
-    listed = models[1].recommend(users, k=K, when="live")["item_id"].isin(old["item_id"]).mean()
-    row = {"places of old items": f"{listed:.1%}"}
+    listed = models[1].recommend(users, k=K, when="live")["item_id"].isin(added["item_id"]).mean()
+    row = {"their places": f"{listed:.1%}"}
     for label, action in actions.items():
         turns = range(len(users))
         costs = [[cpu_seconds(partial(action, each, turn)) for each in models] for turn in turns]
         without, with_upload = np.median(costs, axis=0)
         row[label] = f"{with_upload / without:.2f} times {1000 * without:.1f} ms"
-    return [row]
+    return row
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from mindrec.data.clock import DAY, Clock
 NEWS_DAYS = 14  # a head start fades over this time
 # If more items are new than this share of those with clicks, they share their head starts.
 MAX_NEWS_SHARE = 0.125
-RELATIVES = 8
+RELATIVES = 3  # with more, their mean is too ordinary to reach the top of a list
 # A full head start lifts this share of the ranking's penalty on items without any event.
 LIFTED_SHARE = 0.8
 

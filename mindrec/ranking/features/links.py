@@ -24,7 +24,6 @@ SHARE_SCALE = 100
 # An item "often follows" a click if that link weighs as much as this many users' next clicks.
 OFTEN = 3
 MIN_PATCH = 4096
-LENDERS = 3  # so many of a new item's relatives lend it their links
 _NAMES = [
     f"together.visit_{fade}_{way}{kind}"
     for kind in ("", "_share")
@@ -139,7 +138,7 @@ class Links(Feature):
             return links
         places, _, relatives = clicks.head_starts
         parts = [links]
-        for lenders in relatives.T[:LENDERS]:
+        for lenders in relatives.T:
             lent = self.learned.take(lenders)
             pairs = from_keys(lent.keys, len(places))
             parts.append(LinkTable(pair_keys(places[pairs.rows()], pairs.items), lent.weights))
