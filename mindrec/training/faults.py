@@ -180,7 +180,8 @@ class NewEvents:
         log = self.interactions
         learned = log.learned_histories()
         if learned.times is not None and learned.event_count:
-            last = min(learned.times.max(), log.newest)
+            # As a float, since the time that stands for "long ago" is the least of all integers.
+            last = float(min(learned.times.max(), log.newest))
             learned = learned.keep(learned.times > last - RECENT_DAYS * log.day)
         return np.bincount(learned.items, minlength=len(log.items))
 
