@@ -78,9 +78,13 @@ def test_trying_shows_what_the_api_gives_and_records_nothing(console, folder, op
     console.put("/placements/home", json={"settings": {"k": 5, "where": "stock>0"}})
     asked = {"user": 7, "context": [30], "placement": "home"}
     api = open_server(folder, "--events")
-    items = api.ask("/explain", **asked, reasons=True, attributes=["title"])["items"]
+    items = api.ask("/explain", **asked, reasons=True, attributes=["title", "price"])["items"]
     text = text_of(console, "/try", who=7, click=30, placement="home", why=10)
-    shown = [f"{e['title']} #{e['rank']} {e['item_id']}.50 {e['reason']}".strip() for e in items]
+    prices = ["" if each["price"] is None else f" {each['price']:.2f}" for each in items]
+    shown = [
+        f"{each['title']} #{each['rank']}{price} {each['reason']}".strip()
+        for each, price in zip(items, prices, strict=True)
+    ]
     assert [each for each in shown if each not in text] == []
     assert "It fails the condition stock>0: its stock is 0." in text
     assert "Shelves" in text

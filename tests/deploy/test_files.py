@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from mindrec import Recommender
 from mindrec.cli import deploy
 
 ROOT = Path(__file__).parents[2]
@@ -52,6 +53,7 @@ def test_prometheus_takes_its_settings():
 def test_the_alerts_read_only_metrics_that_a_server_has(saved):
     from fastapi.testclient import TestClient
 
+    Recommender.load(saved).set_placement("home", {}).save(saved)
     args = parse_serve(["serve", "--model", str(saved), "--events", "--update-every", "1h"])
     with TestClient(deploy._build_app(args, None)) as client:
         client.post("/recommend", json={"user": 1})

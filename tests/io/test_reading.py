@@ -272,7 +272,9 @@ def test_any_bytes_give_usable_ids_or_an_error_of_our_own_wording(read, content)
             assert len(str(error)) < 2000
             continue
         assert pd.api.types.infer_dtype(frame["item_id"]) in ("integer", "string", "empty")
-        assert not frame.filter(["user_id", "item_id", "timestamp"]).isna().any(axis=None)
+        # In a catalogue, the other two are features like any, whose cells may be empty.
+        needed = ["item_id"] if reader is read_features else ["user_id", "item_id", "timestamp"]
+        assert not frame.filter(needed).isna().any(axis=None)
         assert not frame["item_id"].astype(str).eq("").any()
 
 

@@ -64,7 +64,7 @@ def test_a_failed_update_changes_nothing(saved, model):
     with pytest.raises(DataError, match="colour"):
         loaded.update(
             pd.DataFrame({"user_id": [1], "item_id": [2], "timestamp": LATER}),
-            pd.DataFrame({"item_id": [2], "colour": ["red"]}),
+            user_features=pd.DataFrame({"user_id": [2], "colour": ["red"]}),
         )
     assert loaded.recommend([1]).equals(model.recommend([1]))
 

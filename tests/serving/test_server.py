@@ -238,7 +238,7 @@ def test_a_new_model_is_picked_up_and_a_damaged_one_is_not(client, folder, model
             (folder / "model.json").write_text("{")
             eventually(lambda: client.get("/health").json()["reload_failed"])
             assert ask() == new_list
-            model.save(folder)
+            model.save(folder, overwrite=True)
             eventually(lambda: ask() == old_list)
         finally:
             done.set()

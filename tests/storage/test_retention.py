@@ -167,7 +167,9 @@ def test_a_log_that_goes_on_after_years_keeps_its_users(fitted):
     crowd = events_of([(f"new {n}", n, 2000) for n in range(20)])
     model = copy.copy(fitted).update(crowd, on_worse="ignore")
     assert model.engine.interactions.newest == crowd["timestamp"].max().value
-    assert history(model, "u0") == history(fitted, "u0")
+    # The log already fills the 400 days, and the pause adds a week to the age of its events.
+    assert history(model, "u0") == history(fitted, "u0")[7:]
+    assert history(model, "yearly") == [1, 2]
 
 
 def test_one_click_visitors_beyond_the_limit_are_archived(log, fitted, monkeypatch, tmp_path):
