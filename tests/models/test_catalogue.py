@@ -61,6 +61,16 @@ def test_a_new_item_is_listed_at_once_for_those_who_like_its_kind(shop, small, l
         assert share_of(launch, shop.update().recommend(USERS, k=20, when=when)) > 0.01
 
 
+@pytest.mark.parametrize("weight", [-1.0, 1.0])
+def test_a_head_start_never_lowers_an_items_trend(shop, launch, monkeypatch, weight):
+    weights = shop.engine.ranking.weights
+    personal = {"trend.6": weight, "trend.unclicked": -0.1}
+    monkeypatch.setitem(weights, "live", weights["live"]._replace(personal=personal))
+    pairs = launch[["item_id"]].assign(user_id=1)
+    trends = shop.set_items(launch).score(pairs, when="live")["trend"]
+    assert trends.min() > 0 if weight > 0 else trends.tolist() == pytest.approx([-0.1] * len(pairs))
+
+
 def test_a_new_items_own_page_shows_its_kind(shop, launch):
     shop.set_items(launch)
     pages = shop.recommend(history=launch.assign(user_id=launch["topic"]), k=5, attributes="topic")

@@ -35,7 +35,7 @@ class Trend(Feature):
     trend.unclicked  1 for an item without any event
     trend.unlearned  1 for an item with events, none of which the network has learned
 
-    An item with a head start has at least that share of its relatives' users.
+    An item with a head start has at least that share of its relatives' users, if that raises it.
 
     Without times, the first two give way to `trend.all`, which is log(1 + all the item's users).
     """
@@ -88,13 +88,29 @@ class Trend(Feature):
     def item_columns(self, items: Items) -> Columns:
         counts = self.counts(items)
         is_clicked = counts[-1] >= 0.5
-        is_unclicked = (~is_clicked).astype(np.float32)
-        if items.head_starts is not None:
-            places, shares, relatives = items.head_starts
-            logs = log_of_one_plus(self.counts(items.relatives)).reshape(-1, *relatives.shape)
-            counts = counts.copy()
-            counts[:, places] = np.maximum(counts[:, places], shares * np.expm1(logs.mean(axis=2)))
-            is_unclicked[places] *= 1 - LIFTED_SHARE * shares
+        is_unlearned = is_clicked & ~self.is_learned[items.codes]
+        columns = self._columns(items, counts, np.array([~is_clicked, is_unlearned]))
+        return columns if items.head_starts is None else self._with_head_starts(items, columns)
+
+    def _with_head_starts(self, items: Items, own: Columns) -> Columns:
+        """Give new items their relatives' counts, where those score better than their own.
+
+        The counts' weights can be negative, to make up for the popularity within the vectors.
+        """
+        assert items.head_starts is not None
+        places, shares, relatives = items.head_starts
+        logs = log_of_one_plus(self.counts(items.relatives)).reshape(-1, *relatives.shape)
+        counts = np.maximum(self.counts(items)[:, places], shares * np.expm1(logs.mean(axis=2)))
+        is_unclicked, is_unlearned = own.values[-2:, places]
+        flags = np.array([is_unclicked * (1 - LIFTED_SHARE * shares), is_unlearned])
+        borrowed = self._columns(items, counts, flags).values
+        weights = items.signals.ranking.weights.get(items.signals.when.name)
+        changes = Columns(own.names, borrowed - own.values[:, places])
+        is_better = changes.weighted(weights.personal if weights else {}) >= 0
+        own.values[:, places[is_better]] = borrowed[:, is_better]
+        return own
+
+    def _columns(self, items: Items, counts: np.ndarray, flags: np.ndarray) -> Columns:
         if items.signals.when.improves_vectors:
             # The fit never meets an item without users. Its weights may well favour rare items,
             # and would then put all those without any first.
@@ -105,7 +121,6 @@ class Trend(Feature):
         else:
             names = ["trend.all"]
             parts = [log_of_one_plus(counts)]
-        flags = np.array([is_unclicked, is_clicked & ~self.is_learned[items.codes]])
         values = np.concatenate([*parts, flags], dtype=np.float32)
         return Columns([*names, "trend.unclicked", "trend.unlearned"], values)
 
