@@ -6,6 +6,7 @@ from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
 from mindrec.errors import ConfigError
+from mindrec.models.placement_settings import read_rule_time
 
 
 @cache
@@ -21,10 +22,7 @@ def zone_named(name: str) -> ZoneInfo:
 
 def moment_of(value: str | float) -> datetime:
     """Reads a Unix time, or ISO 8601, which is in UTC unless it names a zone."""
-    if not isinstance(value, str):
-        return datetime.fromtimestamp(value, UTC)
-    moment = datetime.fromisoformat(value)
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return read_rule_time(value) if isinstance(value, str) else datetime.fromtimestamp(value, UTC)
 
 
 def in_zone(value: str | float, zone: ZoneInfo) -> datetime:

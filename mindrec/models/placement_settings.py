@@ -220,12 +220,15 @@ def _read_time(value: object) -> str:
     return str(text).strip()
 
 
-def _seconds(text: str | None, default: float) -> float:
-    """Return an ISO 8601 time as a Unix time. One without a zone is in UTC."""
-    if text is None:
-        return default
+def read_rule_time(text: str) -> datetime:
+    """Read a rule's ISO 8601 time. One without a zone is in UTC."""
     moment = datetime.fromisoformat(text)
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _seconds(text: str | None, default: float) -> float:
+    """Return a rule's time as a Unix time."""
+    return default if text is None else read_rule_time(text).timestamp()
 
 
 def rules_of(name: str, value: Any, field: str) -> list[PlacementRule]:

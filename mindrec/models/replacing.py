@@ -6,12 +6,12 @@ import torch
 
 from mindrec.engine import Engine
 from mindrec.errors import ModelError, warn
-from mindrec.notes import Check, Notes
+from mindrec.notes import Check
 from mindrec.storage.database import StoreError
 from mindrec.storage.facts import Url
 from mindrec.storage.folder import has_model
 from mindrec.storage.saving import load_model
-from mindrec.storage.versions import contents_of
+from mindrec.storage.versions import contents_of, fit_id_of
 from mindrec.training.check import checked_retraining
 from mindrec.training.stopping import UNTRAINED
 
@@ -35,13 +35,13 @@ def checked_replacement(
         contents = contents_of(folder)
     except ModelError:
         return None  # the save decides whether a damaged folder may be replaced
-    if Notes.from_json(contents.version()["notes"]).fit_id == engine.notes.fit_id:
+    if fit_id_of(contents.version()) == engine.notes.fit_id:
         return None
     if contents.version()["training"].get("outcome") == UNTRAINED:
         return None
     # Training anew is how a damaged version is mended, so an earlier one stands in for it.
-    others = sorted(set(contents.versions) - {contents.serving}, reverse=True)
-    for version in (contents.serving, *others):
+    for fields in contents.serving_first():
+        version = fields["version"]
         try:
             stored, _ = load_model(folder, device, "exact", store, version)
         except StoreError:

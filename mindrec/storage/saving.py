@@ -21,7 +21,7 @@ from mindrec.data.times import Time, latest
 from mindrec.engine import Engine
 from mindrec.errors import ModelError, warn
 from mindrec.limits import MIN_ITEM_OVERLAP, require_number
-from mindrec.notes import Cursor, Notes, Position
+from mindrec.notes import Cursor, Position
 from mindrec.state import apply
 from mindrec.storage import facts, migrations, model_files
 from mindrec.storage.archive import ArchiveChange
@@ -44,7 +44,14 @@ from mindrec.storage.model_files import INDEX, Stored
 from mindrec.storage.placements import save_placements
 from mindrec.storage.store import Store
 from mindrec.storage.unsaved import Origin, Unsaved, random_id
-from mindrec.storage.versions import TESTED, Contents, contents_of, events_cursor, read_contents
+from mindrec.storage.versions import (
+    TESTED,
+    Contents,
+    contents_of,
+    events_cursor,
+    fit_id_of,
+    read_contents,
+)
 
 MAX_KEPT_VERSIONS = 1000
 
@@ -87,11 +94,10 @@ def load_model(
         files = contents.files_of(fields)
         snapshot = contents.attributes(), contents.erasures()
         stored = model_files.read_version(fields, files, *snapshot, device)
-        placed = apply(stored.engine, Batch(placements=contents.placements()))
-        stored = stored._replace(engine=placed)
+        engine = apply(stored.engine, Batch(placements=contents.placements()))
+        log = engine.interactions.with_retention(contents.retention)
+        engine = replace(engine, interactions=log)
         kind = index or stored.index_kind
-        log = stored.engine.interactions.with_retention(contents.retention)
-        engine = replace(stored.engine, interactions=log)
         stored = Stored(engine.indexed(kind, files.get(INDEX)), stored.requested, kind)
         return contents, fields, stored
 
@@ -102,8 +108,9 @@ def load_model(
             "the folder"
         )
     position = Position(events_cursor(fields), contents.snapshot_cursor)
-    notes = replace(stored.engine.notes, position=position, version=fields["version"])
-    notes = replace(notes, saved_at=contents.version(fields["version"])["saved_at"])
+    number = fields["version"]
+    saved_at = contents.version(number)["saved_at"]
+    notes = replace(stored.engine.notes, position=position, version=number, saved_at=saved_at)
     engine = migrations.with_unmoved_events(replace(stored.engine, notes=notes), folder)
 
     def applied(engine: Engine, source: Store) -> Engine:
@@ -418,9 +425,8 @@ class _Save:
         If that version can't be read, the newest one that can stands in for it.
         """
         contents = self.contents
-        for number in sorted(contents.versions, key=lambda n: (n != contents.serving, -n)):
-            fields = contents.versions[number]
-            if Notes.from_json(fields["notes"]).fit_id == engine.notes.fit_id:
+        for fields in contents.serving_first():
+            if fit_id_of(fields) == engine.notes.fit_id:
                 return
             try:
                 old = contents.bare_model(fields).engine

@@ -133,6 +133,11 @@ class Contents:
         entries = [*(each for files in groups for each in files.values()), *self.archive]
         return list({each["name"]: each for each in entries}.values())
 
+    def serving_first(self) -> list[Manifest]:
+        """Returns the serving version, and then its stand-ins in case of damage, newest first."""
+        numbers = sorted(self.versions, key=lambda number: (number != self.serving, -number))
+        return [self.versions[number] for number in numbers]
+
     def models(self) -> list[Manifest]:
         """Returns the fields of every version, and of every tested model."""
         versions = list(self.versions.values())
@@ -265,6 +270,11 @@ def contents_of(folder: Path) -> Contents:
 def events_cursor(fields: Manifest) -> Cursor:
     """Returns how far a version has followed the store's events."""
     return Notes.from_json(fields["notes"]).position.events
+
+
+def fit_id_of(fields: Manifest) -> str:
+    """Returns the id of the `fit` that a version stems from."""
+    return Notes.from_json(fields["notes"]).fit_id
 
 
 def user_ids(path: str | PathLike[str]) -> Vocabulary:
