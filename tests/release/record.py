@@ -1,7 +1,8 @@
 """Record what a release promises: `python -m tests.release.record WHAT DESTINATION`.
 
-WHAT is routes, examples, folders, shop, versions or visitors. Run it on the commit that is being
-released, and never over an earlier record. A release's `names.json` is written from its user docs.
+WHAT is routes, examples, folders, shop, versions, visitors or catalogue. Run it on the commit that
+is being released, and never over an earlier record. A release's `names.json` is written from its
+user docs.
 """
 
 import json
@@ -267,6 +268,28 @@ def write_visitors(folder):
     visitor_lists(path).to_csv(folder / "lists.csv", index=False, float_format="%.4f")
 
 
+def catalogue_lists(folder):
+    """Return the lists that the folder of `write_catalogue` gives, with its launched products."""
+    model = mindrec.Recommender.load(folder, device="cpu")
+    lists = [
+        model.recommend(USERS, candidates=[9001, 9002, 17], when="live"),
+        model.recommend(history=[9002], k=5),
+    ]
+    return pd.concat(lists, ignore_index=True)[["item_id", "score"]]
+
+
+def write_catalogue(folder):
+    """Record a column that an update learned, a launch before that update, and one after it."""
+    path = folder / "model"
+    data = mindrec.demo_data(users=80, items_per_topic=8)
+    model = mindrec.Recommender(mindrec.Config(dim=4, epochs=3), device="cpu")
+    model.fit(data.events, None, data.items)
+    model.set_items(data.items[["item_id"]].assign(size=["small", "large"] * 48))
+    model.set_items(data.items[:1].assign(item_id=9001)).update().save(path)
+    mindrec.Recommender.load(path).set_items(data.items[-1:].assign(item_id=9002)).save(path)
+    catalogue_lists(path).to_csv(folder / "lists.csv", index=False, float_format="%.4f")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     destination = Path(sys.argv[2])
@@ -278,5 +301,6 @@ if __name__ == "__main__":
         "shop": write_shop,
         "versions": write_versions,
         "visitors": write_visitors,
+        "catalogue": write_catalogue,
     }
     writers[sys.argv[1]](destination)

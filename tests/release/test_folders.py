@@ -9,7 +9,14 @@ import pytest
 
 import mindrec
 from mindrec import MindrecWarning, Recommender
-from tests.release.record import HISTORY, USERS, kept_lists, shop_lists, visitor_lists
+from tests.release.record import (
+    HISTORY,
+    USERS,
+    catalogue_lists,
+    kept_lists,
+    shop_lists,
+    visitor_lists,
+)
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FOLDERS = sorted(path.parent for path in FIXTURES.glob("format-*-variants/*/model.json"))
@@ -131,3 +138,13 @@ def test_the_visitors_and_links_of_format_4(tmp_path):
     first = first.nsmallest(1, "timestamp").drop(columns="user_id").assign(visitor_id="c-5")
     with pytest.warns(MindrecWarning, match="linked to forgotten users"):
         model.remember(first)
+
+
+def test_the_launches_and_learned_columns_of_format_4(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-4-catalogue/model", tmp_path / "model")
+    expected = pd.read_csv(FIXTURES / "format-4-catalogue/lists.csv")
+    pd.testing.assert_frame_equal(catalogue_lists(folder), expected, check_dtype=False, atol=1e-3)
+
+    model = Recommender.load(folder).update()
+    assert "size=large" in model.engine.trained.item_features.tokens
+    assert {9001, 9002} <= set(model.recommend([1], k=999, when="later")["item_id"])
