@@ -115,6 +115,12 @@ def leave_one_out(events: pd.DataFrame) -> tuple[pd.DataFrame, mindrec.Holdout, 
     return *mindrec.split(train), test
 
 
+def recall(lists: pd.DataFrame, targets: pd.DataFrame) -> pd.Series:
+    """The share of each user's targets that their list holds."""
+    hits = targets[["user_id", "item_id"]].merge(lists, how="left")["rank"].notna()
+    return hits.groupby(targets["user_id"].to_numpy()).mean()
+
+
 def with_margin(values: pd.Series, digits: int = 3) -> str:
     """The mean, and half the width of its 95% interval."""
     low, high = student_interval(values.dropna().to_numpy(float))

@@ -14,6 +14,7 @@ from common import (
     gain,
     leave_one_out,
     load,
+    recall,
     run_parts,
     titled,
     with_margin,
@@ -94,11 +95,6 @@ def scored(holdout: Holdout) -> Holdout:
     targets = holdout.targets[~pairs[1].isin(pairs[0]) & ~pairs[1].duplicated()]
     targets = targets[targets["user_id"].isin(holdout.history["user_id"])]
     return Holdout(holdout.history[holdout.history["user_id"].isin(targets["user_id"])], targets)
-
-
-def recall(lists: pd.DataFrame, targets: pd.DataFrame) -> pd.Series:
-    hits = targets[["user_id", "item_id"]].merge(lists, how="left")["rank"].notna()
-    return hits.groupby(targets["user_id"].to_numpy()).mean()
 
 
 class NearestTitles:
