@@ -57,6 +57,7 @@ class DenseCapsules(nn.Module):
         out_dim: The width of an output capsule.
         iterations: Rounds of routing, at least 1.
         detach: Keep gradients out of the agreement, as in `dynamic_routing`.
+        agreement_scale: Multiplies the agreement, as in `dynamic_routing`.
     """
 
     def __init__(
@@ -68,10 +69,12 @@ class DenseCapsules(nn.Module):
         *,
         iterations: int = 3,
         detach: bool = False,
+        agreement_scale: float = 1.0,
     ) -> None:
         super().__init__()
         self.iterations = iterations
         self.detach = detach
+        self.agreement_scale = agreement_scale
         # Routing starts with couplings of 1 / outputs. At this spread, inputs of unit length then
         # give a sum of votes of about unit length, where squash is neither flat nor saturated.
         spread = outputs / (inputs * out_dim) ** 0.5
@@ -103,7 +106,12 @@ class DenseCapsules(nn.Module):
         is_plain_cpu = capsules.device.type == "cpu" and not torch.compiler.is_compiling()
         batches = capsules.split(CPU_BATCH) if is_plain_cpu else [capsules]
         parts = [
-            dynamic_routing(self.votes(batch), self.iterations, detach=self.detach)
+            dynamic_routing(
+                self.votes(batch),
+                self.iterations,
+                detach=self.detach,
+                agreement_scale=self.agreement_scale,
+            )
             for batch in batches
         ]
         return Routed(*map(torch.cat, zip(*parts, strict=True)))

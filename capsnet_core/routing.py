@@ -47,6 +47,7 @@ def dynamic_routing(
     weights: Tensor | None = None,
     normalize: bool = False,
     detach: bool = False,
+    agreement_scale: float = 1.0,
 ) -> Routed:
     """Route inputs to the outputs that agree with their votes.
 
@@ -54,7 +55,7 @@ def dynamic_routing(
 
         coupling = softmax(logits over outputs) * weights
         capsules = squash(sum over inputs of coupling * votes)
-        logits  += votes . capsules
+        logits  += agreement_scale * votes . capsules
 
     Args:
         votes: `[..., outputs, inputs, dim]`. Axes of size 1 broadcast, without being copied.
@@ -64,6 +65,8 @@ def dynamic_routing(
         weights: Broadcasts like the logits. 0 marks padding; other values are priors.
         normalize: Take the coupled mean of the votes in place of their sum.
         detach: Keep gradients out of the agreement, so that they flow through the last sum alone.
+        agreement_scale: Multiplies the agreement. Where many votes add up to one capsule, each is
+            so short that at 1, as in the paper, the coupling stays nearly uniform.
 
     Returns:
         The output capsules, and the coupling of the last iteration.
@@ -96,6 +99,7 @@ def dynamic_routing(
     for _ in range(iterations - 1):
         priors = None if weights is None else detached(weights)
         capsules = route(detached(logits), detached(votes), priors).capsules
+        capsules = agreement_scale * capsules
         logits = logits + torch.einsum("...od,...oid->...oi", capsules, detached(votes))
     return route(logits, votes, weights)
 

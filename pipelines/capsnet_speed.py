@@ -24,7 +24,7 @@ def plain_capsules(layer: DenseCapsules, inputs: Tensor) -> Tensor:
     logits = torch.zeros_like(votes[..., :1])
     for _ in range(layer.iterations):
         capsules = squash((logits.softmax(dim=1) * votes).sum(dim=2, keepdim=True))
-        logits = logits + (votes * capsules).sum(dim=-1, keepdim=True).detach()
+        logits = logits + layer.agreement_scale * (votes * capsules).sum(dim=-1, keepdim=True)
     return capsules[:, :, 0]
 
 

@@ -16,11 +16,14 @@ import torch
 from common import print_table
 
 MODELS = {
-    "capsnet": [],
-    "cnn": ["--model", "cnn"],
-    "1-iteration": ["--iterations", "1"],
-    "no-decoder": ["--reconstruction", "0"],
-    "1-iteration-no-decoder": ["--iterations", "1", "--reconstruction", "0"],
+    "capsnet": "",
+    "cnn": "--model cnn --learning-rate 0.004",
+    "1-iteration": "--iterations 1",
+    "unscaled": "--agreement-scale 1",
+    "detached": "--detach",
+    "weak-decoder": "--reconstruction 0.003",
+    "no-decoder": "--reconstruction 0",
+    "unscaled-detached-weak-decoder": "--agreement-scale 1 --detach --reconstruction 0.003",
 }
 ERRORS = {
     "test_error": "error",
@@ -33,18 +36,11 @@ def run(task: str, model: str, seed: int, args: argparse.Namespace) -> dict[str,
     """Return one run's result, training it first unless it is finished or --cached is given."""
     on_gpu = torch.cuda.is_available()
     schedule = args.images or ("full" if on_gpu else "short")
-    result = args.out / f"{task}-{model}-{schedule}-{seed}" / "result.json"
+    flags = args.flags.split()
+    result = args.out / f"{task}-{model}-{schedule}-{seed}{''.join(flags)}" / "result.json"
     if not result.exists() and not args.cached:
-        options = [
-            *MODELS[model],
-            "--task",
-            task,
-            "--seed",
-            str(seed),
-            "--out",
-            str(result.parent),
-            "--resume",
-        ]
+        options = [*flags, *MODELS[model].split(), "--task", task, "--seed", str(seed)]
+        options += ["--out", str(result.parent), "--resume"]
         if args.images:
             options += ["--images", str(args.images)]
         if on_gpu:
@@ -81,6 +77,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--images", type=int, help="a short schedule of so many images")
+    parser.add_argument("--flags", default="", help='for every run, as in --flags="--validate"')
     parser.add_argument(
         "--cached", action="store_true", help="print what has been run, and run nothing"
     )

@@ -20,6 +20,7 @@ from training_speed import PEER_BATCH, Peer
 import mindrec
 from capsnet_core.mnist.data import Digits, load_mnist
 from capsnet_core.mnist.experiments import run_experiment
+from capsnet_core.mnist.model import RECONSTRUCTION
 from capsnet_core.mnist.training import Run
 from mindrec.data.sequences import Sequences
 from mindrec.retrieval.choice import build_index
@@ -128,7 +129,7 @@ def capsnet(toy: bool) -> Iterator[Row]:
         train, test, _ = load_mnist()
     images = 96 if toy else 10 * len(train.labels)
     batch_size = 16 if toy else 256
-    run = Run("digits", "capsnet", 3, 0.003, images, batch_size, 2e-3, 0)
+    run = Run("digits", "capsnet", 3, RECONSTRUCTION, images, batch_size, 2e-3, 0)
     device = torch.device(DEVICE)
     with tempfile.TemporaryDirectory() as folder:
         result = run_experiment(run, train.to(device), test.to(device), Path(folder))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from capsnet_core.mnist.data import load_mnist
+from capsnet_core.mnist.model import AGREEMENT_SCALE, CHANNELS, RECONSTRUCTION
 from capsnet_core.mnist.tasks import TASKS
 from capsnet_core.mnist.training import Run
 from capsnet_core.runtime.commands import Parser, between, run_command
@@ -35,8 +36,22 @@ def _parser() -> Parser:
     add(
         "--reconstruction",
         type=between(0.0, 1.0),
-        default=0.003,
+        default=RECONSTRUCTION,
         help="the weight of the reconstruction loss; 0 drops the decoder",
+    )
+    add(
+        "--agreement-scale",
+        type=between(0.0, 1000.0),
+        default=AGREEMENT_SCALE,
+        help=f"multiplies the agreement; the paper's is 1 (default: {AGREEMENT_SCALE:g})",
+    )
+    add("--detach", action="store_true", help="keep gradients out of the agreement")
+    add(
+        "--channels",
+        type=int,
+        choices=[32, 64, 128, CHANNELS],
+        default=CHANNELS,
+        help=f"the width of the CapsNet's convolutions (default: {CHANNELS}, as in the paper)",
     )
     length = parser.add_mutually_exclusive_group().add_argument
     length("--epochs", type=between(1, 2000), help="run the full schedule for so many epochs")
@@ -101,6 +116,9 @@ def _run(args: argparse.Namespace) -> None:
         batch_size=args.batch_size or (256 if full else 16),
         learning_rate=args.learning_rate or (2e-3 if full else 1e-3),
         seed=args.seed,
+        channels=args.channels,
+        agreement_scale=args.agreement_scale,
+        detach=args.detach,
     )
     result = run_experiment(
         run, train.to(device), test.to(device), out, resume=args.resume, compiled=args.compile

@@ -91,7 +91,8 @@ def coupling(model: CapsNet, scenes: Scenes) -> Figure:
     figure = Figure((6.5, 3.6), layout="constrained")
     axes = figure.subplots()
     for iterations in range(1, 6):
-        largest = dynamic_routing(votes, iterations).coupling.amax(dim=1)
+        routed = dynamic_routing(votes, iterations, agreement_scale=model.digits.agreement_scale)
+        largest = routed.coupling.amax(dim=1)
         strongest = largest.sort(descending=True).values.mean(dim=0)
         axes.plot(range(1, len(strongest) + 1), strongest.cpu(), label=f"iteration {iterations}")
     axes.set(xlabel="primary capsules, most decided first", ylabel="largest coupling", xscale="log")

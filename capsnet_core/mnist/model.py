@@ -10,6 +10,10 @@ from capsnet_core.losses import margin_loss
 from capsnet_core.mnist.tasks import Scenes
 
 CLASSES = 10
+CHANNELS = 256
+PRIMARY_DIM = 8
+RECONSTRUCTION = 0.02
+AGREEMENT_SCALE = 10.0
 
 
 class CapsNet(nn.Module):
@@ -20,22 +24,38 @@ class CapsNet(nn.Module):
 
     Args:
         size: The side of an image, in pixels.
+        channels: The width of both convolutions, a multiple of 8. A narrower network is faster.
         iterations: Rounds of routing.
         reconstruction: The weight of the decoder's summed squared error. At 0 there is no decoder.
+        agreement_scale: Multiplies the agreement, as in `dynamic_routing`. The paper's is 1.
+        detach: Keep gradients out of the agreement, which is faster and less accurate.
     """
 
     def __init__(
-        self, size: int = 28, *, iterations: int = 3, reconstruction: float = 0.003
+        self,
+        size: int = 28,
+        *,
+        channels: int = CHANNELS,
+        iterations: int = 3,
+        reconstruction: float = RECONSTRUCTION,
+        agreement_scale: float = AGREEMENT_SCALE,
+        detach: bool = False,
     ) -> None:
         super().__init__()
         self.size = size
         self.reconstruction = reconstruction
-        self.conv = nn.Linear(9 * 9, 256)
-        self.primary = PrimaryCapsules(256, 32, 8)
+        types = channels // PRIMARY_DIM
+        self.conv = nn.Linear(9 * 9, channels)
+        self.primary = PrimaryCapsules(channels, types, PRIMARY_DIM)
         grid = (size - 17) // 2 + 1
-        # Gradients through the agreement double this layer's cost, for no lower validation error.
         self.digits = DenseCapsules(
-            32 * grid**2, 8, CLASSES, 16, iterations=iterations, detach=True
+            types * grid**2,
+            PRIMARY_DIM,
+            CLASSES,
+            16,
+            iterations=iterations,
+            detach=detach,
+            agreement_scale=agreement_scale,
         )
         if reconstruction:
             self.decoder = nn.Sequential(
@@ -88,7 +108,7 @@ class WinogradConv2d(nn.Conv2d):
 
 
 class PoolingCnn(nn.Module):
-    """A CNN with max pooling, and as many parameters as a CapsNet without its decoder."""
+    """A pooling CNN with as many parameters as the paper's CapsNet without its decoder."""
 
     def __init__(self, size: int = 28) -> None:
         super().__init__()

@@ -5,13 +5,14 @@ import math
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from capsnet_core.mnist.data import Digits
-from capsnet_core.mnist.model import CapsNet, PoolingCnn
+from capsnet_core.mnist.model import AGREEMENT_SCALE, CHANNELS, CapsNet, PoolingCnn
 from capsnet_core.mnist.tasks import TASKS, Scenes
 from capsnet_core.runtime import SetupError
 from capsnet_core.runtime.devices import mixed_precision
@@ -23,6 +24,10 @@ Classifier = CapsNet | PoolingCnn
 CURVE_POINTS = 30
 WEIGHT_DECAY = 0.05
 WARMUP = 0.05  # as a share of all steps
+# A faster start can drive capsules to length 1, where squash has no gradient to bring them back.
+MIN_WARMUP_STEPS = 150
+# A checkpoint that does not record these settings was trained with these values.
+UNRECORDED_SETTINGS = {"channels": 256, "agreement_scale": 1.0, "detach": True}
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,9 @@ class Run:
     batch_size: int
     learning_rate: float
     seed: int
+    channels: int = CHANNELS
+    agreement_scale: float = AGREEMENT_SCALE
+    detach: bool = False
 
     def build(self, device: torch.device) -> Classifier:
         """Build the untrained model."""
@@ -44,7 +52,14 @@ class Run:
         size = TASKS[self.task].size
         if self.model == "cnn":
             return PoolingCnn(size).to(device)
-        model = CapsNet(size, iterations=self.iterations, reconstruction=self.reconstruction)
+        model = CapsNet(
+            size,
+            channels=self.channels,
+            iterations=self.iterations,
+            reconstruction=self.reconstruction,
+            agreement_scale=self.agreement_scale,
+            detach=self.detach,
+        )
         return model.to(device)
 
 
@@ -81,6 +96,7 @@ def train(
     )
     generator = torch.Generator(device).manual_seed(run.seed)
     steps = math.ceil(run.images / run.batch_size)
+    warmup = max(WARMUP * steps, MIN_WARMUP_STEPS)
     count = len(digits.labels)
     passes = math.ceil(steps * run.batch_size / count)
     order = torch.cat(
@@ -92,11 +108,7 @@ def train(
     curve: list[dict[str, float]] = []
     if resume and checkpoint.exists():
         state = load_checkpoint(checkpoint)
-        changed = [name for name, value in identity.items() if state["run"][name] != value]
-        if changed:
-            raise SetupError(
-                f"{checkpoint} is from a run with another {', '.join(changed)}: drop --resume"
-            )
+        _require_same_run(checkpoint, UNRECORDED_SETTINGS | state["run"], identity)
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
         generator.set_state(state["generator"])
@@ -113,7 +125,7 @@ def train(
             totals = torch.zeros(2, device=device)
             for step in stage.tolist():
                 share = (step + 0.5) / steps
-                rate = min(share / WARMUP, (1 + math.cos(math.pi * share)) / 2)
+                rate = min((step + 0.5) / warmup, (1 + math.cos(math.pi * share)) / 2)
                 optimizer.param_groups[0]["lr"] = run.learning_rate * rate
                 scenes = TASKS[run.task].scenes(digits, batches[step], generator)
                 optimizer.zero_grad()
@@ -146,3 +158,12 @@ def train(
             }
             save_checkpoint(state, checkpoint)
     return curve
+
+
+def _require_same_run(checkpoint: Path, saved: dict[str, Any], wanted: dict[str, Any]) -> None:
+    changed = [f"{name} ({saved[name]})" for name, value in wanted.items() if saved[name] != value]
+    if changed:
+        raise SetupError(
+            f"{checkpoint} is from a run with another {', '.join(changed)}: "
+            "give the same settings, or drop --resume"
+        )

@@ -1,13 +1,14 @@
 import gzip
 import hashlib
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from capsnet_core.mnist import __main__ as command
-from capsnet_core.mnist import data, training
+from capsnet_core.mnist import data, experiments, training
 from capsnet_core.mnist.model import CapsNet, PoolingCnn, WinogradConv2d, count_parameters
 from capsnet_core.mnist.tasks import TASKS, place, rotate
 from capsnet_core.runtime import SetupError
@@ -116,11 +117,47 @@ def test_a_resumed_run_equals_an_unbroken_one(digits, tmp_path, monkeypatch):
         )
 
 
+def test_a_checkpoint_that_records_no_routing_settings_goes_on_with_those_it_had(digits, tmp_path):
+    path = tmp_path / "run.pt"
+    default = training.Run("digits", "cnn", 3, 0, 4, 4, 1e-3, 0)
+    model = default.build(torch.device("cpu"))
+    curve = training.train(model, default, digits, path)
+    state = training.load_checkpoint(path)
+    for name in ("channels", "agreement_scale", "detach"):
+        del state["run"][name]
+    training.save_checkpoint(state, path)
+    with pytest.raises(SetupError, match=r"agreement_scale \(1.0\), detach \(True\)"):
+        training.train(model, default, digits, path, resume=True)
+    same = replace(default, agreement_scale=1.0, detach=True)
+    assert training.train(model, same, digits, path, resume=True) == curve
+
+
+def test_a_short_run_at_a_high_rate_does_not_drive_the_capsules_to_full_length(digits, tmp_path):
+    run = training.Run("overlap", "capsnet", 3, 0, 40, 4, 0.008, 0, channels=64)
+    model = run.build(torch.device("cpu"))
+    training.train(model, run, digits, tmp_path / "run.pt")
+    scenes = TASKS["overlap"].scenes(digits, torch.arange(8), torch.Generator())
+    assert training.predict(model, scenes).max() < 0.9
+
+
+def test_the_flags_reach_the_network(digits, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "load_mnist", lambda: data.Mnist(digits, digits))
+    runs = []
+    monkeypatch.setattr(experiments, "run_experiment", lambda run, *_, **__: runs.append(run) or {})
+    for flags in ("", "--channels 32 --agreement-scale 2 --detach"):
+        cli(*flags.split(), "--json", "--out", tmp_path, entry=command.main)
+    layers = [run.build(torch.device("cpu")).digits for run in runs]
+    assert [(len(each.weight), each.agreement_scale, each.detach) for each in layers] == [
+        (1152, 10, False),
+        (144, 2, True),
+    ]
+
+
 @pytest.mark.parametrize(
     ("options", "figures"),
     [
-        ("--task digits", {"reconstructions", "dimensions", "coupling"}),
-        ("--task overlap", {"separated", "dimensions", "coupling"}),
+        ("--task digits --channels 32", {"reconstructions", "dimensions", "coupling"}),
+        ("--task overlap --channels 32", {"separated", "dimensions", "coupling"}),
         ("--task affine --model cnn", {"rotation"}),
         pytest.param(
             "--device cuda --compile",

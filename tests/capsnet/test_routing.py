@@ -13,7 +13,7 @@ from capsnet_core import (
 )
 
 
-def plain_routing(votes, iterations, logits, weights, normalize):
+def plain_routing(votes, iterations, logits, weights, normalize, scale):
     """Route one example with loops, a vote at a time."""
     outputs, inputs, _ = votes.shape
     logits = logits.clone()
@@ -28,7 +28,7 @@ def plain_routing(votes, iterations, logits, weights, normalize):
             )
             capsules.append(total.dot(total) / (1 + total.dot(total)) * total / total.norm())
             for i in range(inputs):
-                logits[o, i] += votes[o, i].dot(capsules[o])
+                logits[o, i] += scale * votes[o, i].dot(capsules[o])
     return torch.stack(capsules), coupling
 
 
@@ -40,19 +40,19 @@ def plain_routing(votes, iterations, logits, weights, normalize):
     st.booleans(),
     st.booleans(),
     st.booleans(),
+    st.sampled_from([0.0, 1.0, 10.0]),
 )
 def test_routing_equals_the_plain_loop(
-    seed, outputs, inputs, iterations, normalize, shared, detach
+    seed, outputs, inputs, iterations, normalize, shared, detach, scale
 ):
     torch.manual_seed(seed)
     votes = torch.randn(2, 1 if shared else outputs, inputs, 3, dtype=torch.float64)
     logits = torch.randn(2, outputs, inputs).double()
     weights = torch.rand(2, outputs, inputs).double()
-    routed = dynamic_routing(votes, iterations, logits, weights, normalize, detach)
+    routed = dynamic_routing(votes, iterations, logits, weights, normalize, detach, scale)
     for row in range(2):
-        expected = plain_routing(
-            votes[row].expand(outputs, -1, -1), iterations, logits[row], weights[row], normalize
-        )
+        own = votes[row].expand(outputs, -1, -1)
+        expected = plain_routing(own, iterations, logits[row], weights[row], normalize, scale)
         torch.testing.assert_close((routed.capsules[row], routed.coupling[row]), expected)
 
 
@@ -141,9 +141,10 @@ def test_votes_use_a_matrix_for_each_pair():
 
 
 def test_a_large_batch_is_routed_as_a_whole_would_be():
-    layer = DenseCapsules(3, 4, 5, 6)
+    layer = DenseCapsules(3, 4, 5, 6, agreement_scale=0.5)
     inputs = torch.randn(101, 3, 4)
-    torch.testing.assert_close(layer(inputs), dynamic_routing(layer.votes(inputs)))
+    whole = dynamic_routing(layer.votes(inputs), agreement_scale=0.5)
+    torch.testing.assert_close(layer(inputs), whole)
 
 
 def test_a_detached_layer_gives_the_same_capsules_and_learns_through_the_last_sum_alone():
