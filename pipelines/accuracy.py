@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import pandas as pd
-from common import catalogue, fitted, gain, leave_one_out, load, run_parts, titled, with_margin
+from common import catalogue, fitted, leave_one_out, load, run_parts, titled, with_margin
 
 import mindrec
 from mindrec import Config
@@ -42,17 +42,6 @@ def headline(name: str) -> list[dict[str, Any]]:
         cells('`when="vectors"`', by_vectors(model, test)),
         cells("ItemKNN", mindrec.evaluate(rival, test)),
     ]
-
-
-def interests(name: str) -> list[dict[str, Any]]:
-    """Compare the Recall@50 of four interests with that of one."""
-    data = load(name)
-    train, valid, test = leave_one_out(data.events)
-    four, one = (
-        by_vectors(fitted(config, train, valid, data.items, data.users), test)["recall@50"]
-        for config in (Config(), Config(interests=1))
-    )
-    return [{"K=1": f"{one.mean():.3f}", "K=4": f"{four.mean():.3f}", "gain": gain(four, one)}]
 
 
 def cold_start(name: str) -> list[dict[str, Any]]:
@@ -135,14 +124,12 @@ if __name__ == "__main__":
         __doc__,
         {
             "headline": headline,
-            "interests": interests,
             "cold-start": cold_start,
             "ablation": ablation,
             "parts": parts,
         },
         {
             "headline": ["ml-100k", "ml-1m", "beauty", "beauty-dated", "toys", "cds"],
-            "interests": ["ml-100k", "beauty", "toys"],
             "cold-start": ["toys"],
             "ablation": ["beauty"],
             "parts": ["ml-100k", "beauty"],
