@@ -11,7 +11,6 @@ from mindrec.nn.network import infer_interests
 from mindrec.questions.interests import read_places
 from mindrec.ranking.scorers import RankingScorer
 from mindrec.ranking.signals import Pairs, Users
-from mindrec.ranking.whens import BY_VECTORS
 from mindrec.retrieval.index import Lists
 
 # Each click that is tested costs a pass through the network.
@@ -58,13 +57,13 @@ def _effects(
     engine: Engine, user: Query, items: np.ndarray, when: str
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the places of one user's clicks that count, and their effects `[items, clicks]`."""
+    tested, on_interest = _effects_on_interest(engine, user, items)
     if not engine.is_ranked(when):
-        return _effects_on_interest(engine, user, items, BY_VECTORS)
+        return tested, on_interest
     scorer = engine.scorer(user, when)
     assert isinstance(scorer, RankingScorer)
-    tested, on_interest = _effects_on_interest(engine, user, items, scorer.users.weights)
     effects = np.zeros((len(items), len(user.histories.items)), np.float32)
-    effects[:, tested] = on_interest
+    effects[:, tested] = scorer.users.weight("interest.best") * on_interest
     # The other features count an own item once, so its clicks share its effect.
     of_event = scorer.users.own.of_event
     effects += (_effects_of_own_items(scorer.users, items) / np.bincount(of_event))[:, of_event]
@@ -72,18 +71,16 @@ def _effects(
 
 
 def _effects_on_interest(
-    engine: Engine, user: Query, items: np.ndarray, weights: dict[str, float]
+    engine: Engine, user: Query, items: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Measure the effects through the interests, by running the network without each click."""
-    best_weight = weights.get("interest.best", 0.0)
-    mean_weight = weights.get("interest.mean", 0.0)
+    """Measure the effects on the best interest, by running the network without each click."""
     tower = engine.trained.network.users
     history = user.histories
     readable = np.flatnonzero(history.items < len(engine.table))
     read = readable[read_places(engine, engine.for_network(user).histories).items]
     read = read[-tower.window - 1 :]
     if len(read) <= 1:
-        return read, np.full((len(items), len(read)), best_weight + mean_weight, np.float32)
+        return read, np.ones((len(items), len(read)), np.float32)
     dropped = np.arange(len(read))[-min(tower.reach, MAX_TESTED_CLICKS) :]
     # The first variant drops nothing.
     is_kept = np.arange(len(read)) != np.append(-1, dropped)[:, None]
@@ -92,8 +89,7 @@ def _effects_on_interest(
     variants = untimed.at(places.items, places.offsets)
     profiles = engine.profiles(user).expand(len(variants), -1)
     interests = infer_interests(tower, engine.table, variants, profiles).searchable()
-    products = interests @ engine.vectors.take(items).T
-    scores = (best_weight * products.amax(dim=1) + mean_weight * products.mean(dim=1)).cpu().numpy()
+    scores = (interests @ engine.vectors.take(items).T).amax(dim=1).cpu().numpy()
     return read[dropped], (scores[0] - scores[1:]).T
 
 

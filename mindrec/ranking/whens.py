@@ -39,8 +39,6 @@ class When:
         follows_visit: Whether it uses the clicks just made: their links, vectors and repeats.
         has_just_clicked: Whether a history's newest click counts as just made, whatever its time.
             Otherwise a user who has paused for long has made none.
-        averages_interests: Whether it uses an item's mean product with the interests, beside the
-            best. By the best alone, an item gains nothing from fitting several.
         improves_vectors: Whether the vectors alone answer it while it has no weights, and wherever
             its fit does not beat them.
         contenders: If not 0, its weights are fitted a second time, on only so many of each
@@ -73,7 +71,6 @@ class When:
     reads_impressions: bool = False
     follows_visit: bool = False
     has_just_clicked: bool = False
-    averages_interests: bool = False
     improves_vectors: bool = False
     contenders: int = 0
     is_long_term: bool = False
@@ -103,7 +100,6 @@ NOW = When(
     rising=50,
     follows_visit=True,
     has_just_clicked=True,
-    averages_interests=True,
     improves_vectors=True,
     contenders=50,
     first_prior=BY_VECTORS,

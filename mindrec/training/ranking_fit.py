@@ -257,7 +257,7 @@ def _refitted(engine: Engine, split: RankingSplit, questions: list[str], span: f
         names = [
             f"{term}{part}"
             for term in ("interest.", "repeat.interest_")
-            for part in ("best", "mean", "taste", *(f"visit_{fade}" for fade in FADES))
+            for part in ("best", "taste", *(f"visit_{fade}" for fade in FADES))
         ]
         fixed[when.name] = {name: weights.get(name, 0.0) for name in names}
     past = replace(engine, ranking=Ranking.of(split.past, span)).with_interactions(split.past)

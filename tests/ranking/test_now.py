@@ -6,12 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import mindrec
 from mindrec import Recommender
 from mindrec.data.sequences import Sequences
-from mindrec.nn.network import infer_interests
 from mindrec.ranking.columns import Columns
 from mindrec.ranking.regression import Choices
 from mindrec.ranking.weights import Weights
@@ -20,7 +18,6 @@ from mindrec.training.ranking_examples import FittingData
 from mindrec.training.ranking_weights import fit_question
 
 AISLE = 20
-NO_PROFILE = torch.zeros(1, 8)
 START = pd.Timestamp("2024-01-01")
 END = START + pd.Timedelta(days=61)
 
@@ -139,43 +136,6 @@ def test_the_terms_sum_to_the_score_and_the_reason_names_the_click(shop):
     assert scored["together"][0] > 0
     total = scored[["interest", "trend", "repeat", "together"]].sum(axis=1)
     np.testing.assert_allclose(total, explained["score"], rtol=1e-4)
-
-
-def with_weights(model, personal):
-    ranking = model.engine.ranking
-    weights = ranking.weights | {"now": Weights(personal, {}, 100)}
-    engine = replace(model.engine, ranking=replace(ranking, weights=weights))
-    model._engine = engine.with_interactions(engine.interactions)
-    return model
-
-
-def test_the_mean_of_the_interests_is_fitted_for_the_next_click_alone(timed):
-    weights = timed.engine.ranking.weights
-    assert [name for name, each in weights.items() if "interest.mean" in each.personal] == ["now"]
-
-
-def test_the_mean_of_the_interests_retrieves_scores_and_explains(untimed):
-    model = with_weights(copy.copy(untimed), {"interest.best": 0.1, "interest.mean": 2.0})
-    history = [3, 50, 110, 4, 75, 52]
-    engine = model.engine
-
-    def scores(clicks):
-        codes = engine.interactions.item_codes(pd.Series(clicks))
-        row = Sequences.from_lengths(codes, [len(codes)])
-        interests = infer_interests(engine.trained.network.users, engine.table, row, NO_PROFILE)
-        products = (interests.searchable()[0] @ engine.table.T).numpy()
-        return pd.Series(
-            0.1 * products.max(0) + 2 * products.mean(0), engine.interactions.items.ids
-        )
-
-    expected = scores(history).drop(history).nlargest(3)
-    listed = model.explain(history=history, k=3, clicks=1)
-    assert listed["item_id"].tolist() == expected.index.tolist()
-    np.testing.assert_allclose(listed["score"], expected, atol=1e-3)
-    without = pd.DataFrame(
-        {gone: scores(np.array(history)[np.not_equal(history, gone)]) for gone in history}
-    )
-    assert listed["clicked_item_id"].tolist() == without.loc[expected.index].idxmin(axis=1).tolist()
 
 
 def test_a_model_without_its_weights_lists_by_the_vectors_until_an_update(shop):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mindrec.ranking.columns import Columns
 from mindrec.ranking.features.age import Age
-from mindrec.ranking.features.base import POSITIVE, Feature
+from mindrec.ranking.features.base import Feature
 from mindrec.ranking.signals import Items, Pairs, Users, cached_on_argument
 from mindrec.ranking.tastes import taste_changes, tastes_of
 
@@ -20,7 +20,6 @@ class Interest(Feature):
     """The products of an item's vector with a user's vectors.
 
     interest.best   the best product with any of the user's interests
-    interest.mean   the mean of those products, for a question that `averages_interests`
     interest.taste  the product with the user's taste
 
     The weight `interest.profile` is the least weight of the interests of a user who has only a
@@ -31,27 +30,20 @@ class Interest(Feature):
     term = "interest"
     prior: ClassVar = {"interest.profile": 0.5}
     # Retrieval relies on the interests favouring the items that it finds for them.
-    bounds: ClassVar = {"interest.best": (0.02, np.inf), "interest.mean": POSITIVE}
+    bounds: ClassVar = {"interest.best": (0.02, np.inf)}
     search_weights: ClassVar = {"interest.best": 0.3, "interest.taste": 0.2}
 
     def pair_columns(self, pairs: Pairs) -> Columns:
         products = self._products(pairs)
-        by_interest = products.T[:-1]
-        # `max` and `mean` are slow along so short an axis.
-        columns = {"interest.best": reduce(np.maximum, by_interest)}
-        if pairs.signals.when.averages_interests and len(by_interest) > 1:
-            columns["interest.mean"] = reduce(np.add, by_interest) / len(by_interest)
-        return Columns.of(columns | {"interest.taste": products[:, -1]})
+        best = reduce(np.maximum, products.T[:-1])  # `max` is slow along so short an axis
+        return Columns.of({"interest.best": best, "interest.taste": products[:, -1]})
 
     def best_interests(self, pairs: Pairs) -> np.ndarray:
         """Return the number of the interest that scores each pair's item best."""
         return self._products(pairs)[:, :-1].argmax(axis=1)
 
     def search_vectors(self, users: Users, interests: slice) -> Tensor:
-        own = self._interests(users)
-        vectors = users.weight("interest.best") * own[:, interests]
-        if weight := users.weight("interest.mean"):
-            vectors += weight * own.mean(dim=1, keepdim=True)
+        vectors = users.weight("interest.best") * self._interests(users)[:, interests]
         return vectors + users.weight("interest.taste") * self._tastes(users)[:, None]
 
     def effects(self, pairs: Pairs) -> np.ndarray:
@@ -90,11 +82,11 @@ class Interest(Feature):
     def _interests(self, users: Users) -> Tensor:
         """Return the users' interests, lengthened for those who have only a profile."""
         has_no_events = users.histories.lengths == 0
-        total = users.weight("interest.best") + users.weight("interest.mean")
+        best = users.weight("interest.best")
         least = users.weight("interest.profile")
-        if not (0 < total < least and has_no_events.any()):
+        if not (0 < best < least and has_no_events.any()):
             return users.interests
-        factors = np.where(has_no_events, least / total, 1)
+        factors = np.where(has_no_events, least / best, 1)
         return users.interests * users.interests.new_tensor(factors)[:, None, None]
 
     @cached_on_argument
