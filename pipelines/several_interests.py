@@ -33,14 +33,13 @@ QUESTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def topics_of(name: str, train: pd.DataFrame) -> pd.Series:
+def topics_of(name: str, items: pd.DataFrame | None, train: pd.DataFrame) -> pd.Series:
     """Return each item's topic: a department, a genre or, without categories, a cluster."""
     if name == "ml-1m":
         movies = mindrec.read_features(data_path("ml-1m/movies.dat"), encoding="latin-1")
         movies.columns = ["item_id", "title", "genres"]
         # The rarest, since "Drama" or "Comedy" would otherwise take most films.
         return labels_by_frequency(movies, "genres").last()
-    items = load(name).items
     if items is not None:
         return labels_by_frequency(items, "attributes").first()
     return clusters(train)
@@ -130,11 +129,12 @@ def compared(one: pd.DataFrame, four: pd.DataFrame) -> dict[str, str]:
 
 
 def table(name: str) -> list[dict[str, Any]]:
+    data = load(name)
     # A purchase after a cart would be a repeat, which no list here may hold.
-    events = load(name).events.drop_duplicates(["user_id", "item_id"])
+    events = data.events.drop_duplicates(["user_id", "item_id"])
     train, valid, test = leave_one_out(events)
     test = test.sample(USERS)
-    topics = topics_of(name, train)
+    topics = topics_of(name, data.items, train)
     choices = []
     results = []
     for interests in (1, 4):
