@@ -156,8 +156,8 @@ def test_the_flags_reach_the_network(digits, cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "figures"),
     [
-        ("--task digits --channels 32", {"reconstructions", "dimensions", "coupling"}),
-        ("--task overlap --channels 32", {"separated", "dimensions", "coupling"}),
+        ("--task digits", {"reconstructions", "dimensions", "coupling"}),
+        ("--task overlap", {"separated", "dimensions", "coupling"}),
         ("--task affine --model cnn", {"rotation"}),
         pytest.param(
             "--device cuda --compile",
